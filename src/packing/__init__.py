@@ -1,6 +1,42 @@
+"""Pack variable-length sequences into bins under a token cap.
+
+>>> best_fit_decreasing([700, 200, 900, 300, 100], capacity=1000).tolist()
+[[2, 4], [0, 3], [1]]
+"""
+
+from packing._bounds import lower_bound
 from packing._errors import InfeasibleError, OversizeError, PackingError
+from packing._inputs import MAX_ITEMS, MAX_LENGTH
+from packing._kernels.jit import warmup
+from packing._packers.greedy import (
+    best_fit,
+    best_fit_decreasing,
+    first_fit,
+    first_fit_decreasing,
+    next_fit,
+    worst_fit,
+    worst_fit_decreasing,
+)
+from packing._packers.table import ALGORITHMS, pack
+from packing._result import Packing
 
 __version__ = "0.1.0"
-__all__ = ["InfeasibleError", "OversizeError", "PackingError"]
-MAX_ITEMS = 1_000_000_000
-MAX_LENGTH = 2**48
+__all__ = [
+    "ALGORITHMS",
+    "MAX_ITEMS",
+    "MAX_LENGTH",
+    "InfeasibleError",
+    "OversizeError",
+    "Packing",
+    "PackingError",
+    "best_fit",
+    "best_fit_decreasing",
+    "first_fit",
+    "first_fit_decreasing",
+    "lower_bound",
+    "next_fit",
+    "pack",
+    "warmup",
+    "worst_fit",
+    "worst_fit_decreasing",
+]

@@ -5,11 +5,11 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-Int64s: TypeAlias = "np.ndarray[Any, np.dtype[np.int64]]"
-Int32s: TypeAlias = "np.ndarray[Any, np.dtype[np.int32]]"
-UInt32s: TypeAlias = "np.ndarray[Any, np.dtype[np.uint32]]"
-Floats: TypeAlias = "np.ndarray[Any, np.dtype[np.float64]]"
-Bools: TypeAlias = "np.ndarray[Any, np.dtype[np.bool_]]"
+Int64s: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
+UInt32s: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
+Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
+Bools: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
 
 class SupportsArray(Protocol):

@@ -1,0 +1,61 @@
+"""Speed and quality of every algorithm, beside the baselines and peers.
+
+Cases run input by input, so that the times in one ratio are taken close together.
+"""
+
+import pytest
+
+from bench.baselines import BASELINES, PEERS, peer
+from bench.measure import record_quality, run_once, run_timed
+from bench.workloads import GENERATED, REAL, load
+from packing import ALGORITHMS, lower_bound
+
+SIZES = (64, 512, 4096, 40_000, 250_000, 1_000_000, 10_000_000)
+PULL_REQUEST_SIZES = (5000, 10_000, 20_000, 40_000, 250_000)
+LISTS = "best_fit_decreasing, lists"
+LARGEST = {"scan_first_fit": 250_000, **dict.fromkeys(ALGORITHMS, SIZES[-1])}
+
+
+def cases():
+    inputs = [(name, size) for name in GENERATED for size in SIZES]
+    inputs += [("uniform", size) for size in PULL_REQUEST_SIZES if size not in SIZES]
+    for workload, items in [*inputs, *((name, 0) for name in REAL)]:
+        for method in (*ALGORITHMS, LISTS, *PEERS, *BASELINES):
+            quadratic = method in ("scan_first_fit", "bisect_bfd")
+            if items > LARGEST.get(method, 1_000_000):
+                continue
+            if quadratic and items > (250_000 if workload == "uniform" else 4096):
+                continue
+            slow = items >= (250_000 if quadratic else 1_000_000)
+            yield pytest.param(workload, items, method, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize(("workload", "items", "method"), list(cases()))
+def test_pack(benchmark, workload, items, method):
+    lengths, capacity = load(workload, items)
+    benchmark.group = f"{workload}, {len(lengths):,} items"
+    info = {"kind": "pack", "workload": workload, "items": len(lengths), "method": method}
+    if method in ALGORITHMS:
+        packer = ALGORITHMS[method]
+
+        def call():
+            result = packer(lengths, capacity)
+            return result, result.indices, result.offsets
+
+        loads = run_timed(benchmark, call, **info)[0].loads
+    elif method in BASELINES:
+        listed = lengths.tolist()
+        run = run_once if method == "scan_first_fit" and items > 40_000 else run_timed
+        loads = run(benchmark, lambda: BASELINES[method](listed, capacity), **info)
+    else:
+        listed = lengths.tolist()
+        packer = pack_lists if method == LISTS else peer(method)
+        bins = run_timed(benchmark, lambda: packer(listed, capacity), **info)
+        loads = [sum(listed[index] for index in each) for each in bins]
+    record_quality(benchmark, loads, capacity, lower_bound(lengths, capacity))
+    assert sum(loads) == lengths.sum()
+    assert max(loads) <= capacity
+
+
+def pack_lists(lengths, capacity):
+    return ALGORITHMS["best_fit_decreasing"](lengths, capacity).tolist()

@@ -1,0 +1,43 @@
+"""The inputs: three generated workloads, and real lengths where PACKING_DATA has them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from packing._types import Int64s
+
+GENERATED = {"uniform": 32_768, "long tail": 20_480, "short": 512}
+REAL = {
+    "rl_deepcoder_14b_16k": 24_576,
+    "rl_dapo_qwen25_32b": 12_288,
+    "rl_search_r1_qwen25_7b": 8_192,
+    "rl_video_qwen25_vl_7b": 20_480,
+    "vidur_arxiv_summarization": 9_216,
+    "mooncake_conversation": 131_072,
+    "azure_2023_conv": 16_384,
+    "openchat_v1": 32_768,
+}
+
+
+def data_path(name: str) -> Path:
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    path = Path(os.environ.get("PACKING_DATA", default)) / name
+    if not path.exists():
+        pytest.skip(f"{name} is absent: set PACKING_DATA to the folder that holds it")
+    return path
+
+
+def load(workload: str, items: int = 0, seed: int = 0) -> tuple[Int64s, int]:
+    """Lengths and capacity. A real file is taken whole."""
+    if workload in REAL:
+        return np.loadtxt(data_path(f"lengths/{workload}.txt"), np.int64), REAL[workload]
+    rng = np.random.default_rng(seed)
+    if workload == "uniform":
+        lengths = rng.integers(512, 4096, items, endpoint=True)
+    elif workload == "short":
+        lengths = rng.integers(1, 512, items, endpoint=True)
+    else:
+        lengths = rng.lognormal(np.log(3000), 1, items).clip(1, 16_384).astype(np.int64)
+    return lengths, GENERATED[workload]

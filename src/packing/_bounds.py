@@ -1,0 +1,107 @@
+"""Lower bounds on the number of bins. Each is a proof, in integer arithmetic."""
+
+import numpy as np
+
+from packing._inputs import MAX_TOTAL, read_lengths, whole_number
+from packing._pieces import Instance, Pieces, make_pieces, read_options
+from packing._types import Int64s, Labels, Numbers, Oversize
+
+_ROUNDINGS = 20
+
+
+def lower_bound(
+    lengths: Numbers,
+    capacity: int,
+    *,
+    oversize: Oversize = "error",
+    align: int = 1,
+    max_items: int | None = None,
+    together: Labels | None = None,
+) -> int:
+    """A number of bins that no packing under these options can go below. O(N log N).
+
+    It is the best of the token total, Martello and Toth's L2, Fekete and Schepers' dual feasible
+    functions and the item limit.
+
+    >>> lower_bound([6, 6, 6, 6, 6], 10)    # the token total alone would say 3
+    5
+    """
+    checked, _ = read_lengths(lengths)
+    capacity = whole_number(capacity, "capacity")
+    options = read_options(len(checked), oversize, align, max_items, together)
+    return pieces_bound(make_pieces(checked, capacity, options))
+
+
+def pieces_bound(pieces: Pieces) -> int:
+    return pieces.num_alone + instance_bound(pieces.instance())
+
+
+def volume_bound(instance: Instance) -> int:
+    """The cheapest bound: tokens over the capacity, and items over the item limit."""
+    sizes, capacity, max_items, weights = instance
+    items = len(sizes) if weights is None else int(weights.sum())
+    return max(-(-int(sizes.sum()) // max(capacity, 1)), -(-items // max_items))
+
+
+def instance_bound(instance: Instance) -> int:
+    sizes, counts = np.unique(instance.sizes, return_counts=True)
+    if instance.weights is None:
+        return histogram_bound(sizes, counts, instance.capacity, instance.max_items)
+    # The item limit is a second packing problem, with the weights as its sizes.
+    weights, repeats = np.unique(instance.weights, return_counts=True)
+    return max(
+        histogram_bound(sizes, counts, instance.capacity, instance.max_items // int(weights[0])),
+        histogram_bound(weights, repeats, instance.max_items, instance.max_items),
+    )
+
+
+def histogram_bound(sizes: Int64s, counts: Int64s, capacity: int, max_items: int) -> int:
+    """The bound for `counts[i]` items of each of the ascending `sizes`."""
+    bound = -(-int(counts.sum()) // max_items)
+    if len(sizes) and sizes[0] == 0:
+        sizes, counts = sizes[1:], counts[1:]
+    if not len(sizes):
+        return bound
+    # Loads are multiples of the sizes' common divisor, so the capacity beyond one is no use.
+    unit = int(np.gcd.reduce(sizes))
+    sizes, capacity = sizes // unit, capacity // unit
+    return max(
+        bound,
+        _dual_feasible_bound(sizes, counts, capacity),
+        _counting_bound(sizes, counts, capacity, max_items),
+    )
+
+
+def _dual_feasible_bound(sizes: Int64s, counts: Int64s, capacity: int) -> int:
+    """The token total after changes of size under which every bin that fitted still fits.
+
+    For a threshold t up to half the capacity, sizes under t vanish and sizes over capacity - t
+    fill a bin: over all t, that is L2. The sizes between are kept, or rounded down to a multiple
+    of 1/k of a bin as Fekete and Schepers do.
+    """
+    lows = np.arange(max(int(np.searchsorted(sizes, capacity // 2, "right")), 1))
+    highs = np.searchsorted(sizes, capacity - np.minimum(sizes[lows], capacity // 2), "right")
+    items = np.concatenate(([0], np.cumsum(counts)))
+    whole_bins = items[-1] - items[highs]
+
+    def best_total(values: Int64s, full: int) -> int:
+        totals = np.concatenate(([0], np.cumsum(values * counts)))
+        return int((whole_bins - (totals[lows] - totals[highs]) // full).max())
+
+    bound = best_total(sizes, capacity)
+    for k in range(1, _ROUNDINGS + 1):
+        if int(items[-1]) * k * (k + 1) > MAX_TOTAL:
+            break
+        steps, rest = np.divmod(sizes * (k + 1), capacity)
+        bound = max(bound, best_total(steps * (k + (rest > 0)), k * (k + 1)))
+    return bound
+
+
+def _counting_bound(sizes: Int64s, counts: Int64s, capacity: int, max_items: int) -> int:
+    """Of the items from some size up, a bin holds no more than the smallest of them that fit."""
+    items = np.concatenate(([0], np.cumsum(counts)))
+    tokens = np.concatenate(([0], np.cumsum(sizes * counts)))
+    reach = tokens[:-1] + np.minimum(capacity, tokens[-1] - tokens[:-1])
+    last = np.searchsorted(tokens[:-1], reach, "right") - 1
+    most = items[last] - items[:-1] + (reach - tokens[last]) // sizes[last]
+    return int((-((items[:-1] - items[-1]) // np.minimum(most, max_items))).max())

@@ -1,0 +1,49 @@
+"""The pictures behind `--plot`. matplotlib is imported only when one is asked for."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from packing import PackingError
+from packing._cli.display import duration, printable
+
+FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+BLUE, ORANGE = "#3b6ea8", "#d9822b"
+
+
+def check(path: str) -> None:
+    """Fail before the work is done, not after."""
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError as error:
+        raise ImportError("--plot needs matplotlib: pip install 'rl-packing[plot]'") from error
+    if Path(path).suffix.lower() not in FORMATS:
+        raise PackingError(f"--plot {path}: end the name in one of {', '.join(FORMATS)}")
+    if not Path(path).parent.is_dir():
+        raise PackingError(f"--plot {path}: the folder {Path(path).parent} does not exist")
+
+
+def _figure(title: str, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, height), dpi=120, layout="constrained")
+    figure.suptitle(textwrap.fill(printable(title), 110), parse_math=False, fontsize=11)
+    return figure
+
+
+def draw_comparison(path: str, title: str, rows: list[dict[str, Any]]) -> None:
+    figure = _figure(title, 1.4 + 0.36 * len(rows))
+    left, right = figure.subplots(1, 2, sharey=True)
+    names = [row["algorithm"] for row in rows]
+    gaps = [row["gap"] for row in rows]
+    left.bar_label(left.barh(names, gaps, color=BLUE), [f"{gap:+,}" for gap in gaps], padding=3)
+    left.set(xlabel="bins over the lower bound", xlim=(0, max(*gaps, 1) * 1.15))
+    left.locator_params(axis="x", integer=True)
+    left.invert_yaxis()
+    bars = right.barh(names, [row["seconds"] * 1e3 for row in rows], color=ORANGE)
+    right.bar_label(bars, [duration(row["seconds"]) for row in rows], padding=3)
+    right.set(xlabel="runtime (ms)")
+    right.margins(x=0.2)
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)

@@ -1,0 +1,223 @@
+"""The door: callers' values in, checked and owned int64 arrays and Python ints out."""
+
+import array
+import itertools
+import math
+import operator
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Set, Sized
+from typing import Any, NoReturn
+
+import numpy as np
+
+from packing._errors import PackingError
+from packing._types import Int64s, Labels, Numbers
+
+MAX_ITEMS = 1_000_000_000
+MAX_LENGTH = 2**48
+MAX_TOTAL = 2**63 - 1
+
+_INT64 = np.dtype(np.int64)
+_UINT64 = np.dtype(np.uint64)
+
+
+def show(value: object) -> str:
+    """A value as a message quotes it: short, and safe to print."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a number of {value.bit_length()} bits"
+    return reprlib.repr(value)
+
+
+def _as_whole(value: Any) -> int | None:
+    """`value` as an int if it is one whole number, of whatever type."""
+    if hasattr(value, "as_py"):
+        value = value.as_py()
+    elif getattr(value, "ndim", None) == 0 and not np.ma.is_masked(value):
+        value = value.item()
+    if isinstance(value, bool) or hasattr(value, "__len__"):
+        return None
+    try:
+        return operator.index(value)
+    except TypeError:
+        pass
+    try:
+        # Through float first: flooring Decimal("1e999999999") would not end.
+        return math.floor(value) if math.isfinite(value) and value == math.floor(value) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def whole_number(value: Any, name: str, low: int = 1, high: int = MAX_LENGTH) -> int:
+    number = value if type(value) is int else _as_whole(value)
+    if number is None or not low <= number <= high:
+        raise PackingError(f"{name} is {show(value)}; give a whole number from {low} to {high:,}")
+    return number
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise PackingError(f"{name} is {show(value)}; choose from {', '.join(map(repr, choices))}")
+
+
+def read_lengths(values: Numbers, name: str = "lengths") -> tuple[Int64s, int]:
+    """An owned int64 copy of `values`, and the largest of them (0 if there is none)."""
+    if (
+        type(values) is np.ndarray
+        and values.dtype is _INT64
+        and values.ndim == 1
+        and len(values) <= MAX_ITEMS
+    ):
+        lengths = values.copy()
+    else:
+        lengths = _convert(as_sequence(values, name), name)
+    if not len(lengths):
+        return lengths, 0
+    # Seen as unsigned, a negative length is huge, so one pass checks both ends.
+    longest: int = lengths.item(lengths.view(_UINT64).argmax())
+    if not 0 <= longest <= MAX_LENGTH:
+        index = int((lengths.view(_UINT64) > MAX_LENGTH).argmax())
+        _refuse(name, index, lengths[index])
+    if longest * len(lengths) > MAX_TOTAL:
+        check_total(lengths, name)
+    return lengths, longest
+
+
+def check_total(values: Int64s, name: str) -> None:
+    """Refuse non-negative `values` whose sum would wrap around."""
+    total = (int((values >> 32).sum()) << 32) + int((values & 0xFFFFFFFF).sum())
+    if total > MAX_TOTAL:
+        raise PackingError(
+            f"{name} sum to {total:,}, past the int64 limit of {MAX_TOTAL:,}; pack them in parts"
+        )
+
+
+def as_sequence(values: Any, name: str) -> Any:
+    """`values` as a list, a tuple or a one-dimensional array, of no more than MAX_ITEMS."""
+    if type(values) is not list and type(values) is not tuple:
+        if isinstance(values, str | bytes | bytearray | Mapping | Set) or not (
+            isinstance(values, Iterable) or hasattr(values, "__array__")
+        ):
+            raise PackingError(
+                f"{name} is {show(values)}, of type {type(values).__name__}; "
+                "give a list or an array with one value an item, in order"
+            )
+        if getattr(values, "ndim", 1) != 1:
+            raise PackingError(
+                f"{name} has shape {tuple(values.shape)}, but must be flat; give one value an item"
+            )
+        if isinstance(values, range):
+            _check_count(-((values.start - values.stop) // values.step), name)
+        elif isinstance(values, Sized):
+            _check_count(len(values), name)
+        values = _materialise(values)
+    _check_count(len(values), name)
+    return values
+
+
+def _materialise(values: Any) -> Any:
+    if np.ma.is_masked(values):
+        return values.tolist()
+    if not hasattr(values, "__array__"):
+        return list(itertools.islice(values, MAX_ITEMS + 1))
+    try:
+        converted = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError):  # a tensor on a GPU, in a graph or in bfloat16
+        return values.tolist() if hasattr(values, "tolist") else list(values)
+    return converted if converted.ndim == 1 else list(converted)
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_ITEMS:
+        raise PackingError(
+            f"{name} has {count:,} items, past the limit of {MAX_ITEMS:,}; pack them in parts"
+        )
+
+
+def _convert(values: Any, name: str) -> Int64s:
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind == "i" or (values.dtype.kind == "u" and values.itemsize < 8):
+            return values.astype(np.int64, order="C")
+        if values.dtype.kind in "uf":
+            wide = values.astype(np.promote_types(values.dtype, np.float64))
+            good = (wide >= 0) & (wide <= MAX_LENGTH) & (wide == np.floor(wide))
+            if not good.all():
+                _refuse(name, int(good.argmin()), values[good.argmin()])
+            return values.astype(np.int64, order="C")
+        if values.dtype.kind in "mM" and len(values):
+            _refuse(name, 0, str(values[0]))
+    elif values and isinstance(values[0], int | np.integer):
+        try:
+            lengths = np.frombuffer(array.array("q", values), _INT64)
+        except (TypeError, OverflowError):
+            pass
+        else:
+            # A bool passes for 0 or 1, so only those need a second look.
+            if lengths.item(lengths.argmin()) > 1 or not any(
+                type(values[i]) is bool for i in np.flatnonzero(lengths <= 1).tolist()
+            ):
+                return lengths
+    lengths = np.empty(len(values), np.int64)
+    for index, value in enumerate(values):
+        number = _as_whole(value)
+        if number is None or not 0 <= number <= MAX_LENGTH:
+            _refuse(name, index, value)
+        lengths[index] = number
+    return lengths
+
+
+def _is_missing(value: Any) -> bool:
+    try:
+        return value is None or bool(value != value)
+    except TypeError:  # pandas.NA has no truth value
+        return True
+
+
+def _refuse(name: str, index: int, value: Any) -> NoReturn:
+    number = _as_whole(value)
+    if number is not None and number < 0:
+        problem = "which is negative; give a whole number from 0 up"
+    elif number is not None:
+        problem = f"past the limit of {MAX_LENGTH:,}; count in a larger unit"
+    elif isinstance(value, str | bytes):
+        problem = "which is text, not a number; convert it with int()"
+    elif isinstance(value, Sized) and getattr(value, "ndim", 1) > 0:
+        problem = "which is nested; give one number an item, such as len(tokens)"
+    elif _is_missing(value):
+        problem = "which is missing; remove the item or fill it in"
+    else:
+        problem = "which is not a whole number; give a whole number from 0 up"
+    raise PackingError(f"item {index} of {name} is {show(value)}, {problem}")
+
+
+def check_one_each(values: Sized, count: int, name: str) -> None:
+    if len(values) != count:
+        raise PackingError(
+            f"{name} has {len(values):,} values for {count:,} items; give one value an item"
+        )
+
+
+def read_labels(labels: Labels, count: int) -> Int64s:
+    """Number the `together` labels 0, 1, 2, ... in order of first appearance."""
+    values = as_sequence(labels, "together")
+    check_one_each(values, count, "together")
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iubUS":
+        _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+        return firsts.argsort().argsort().astype(np.int64)[inverse]
+    numbers: dict[Any, int] = {}
+    numbered = []
+    for index, label in enumerate(values):
+        if getattr(label, "ndim", None) == 0:
+            label = label.item()  # tensors hash by identity
+        try:
+            known = label in numbers
+        except TypeError:
+            known = None
+        if not known and (known is None or getattr(label, "ndim", 0) > 0 or _is_missing(label)):
+            raise PackingError(
+                f"item {index} of together is {show(label)}, which cannot be a label; "
+                "give every item a number, string or tuple, and a lone item one of its own"
+            )
+        numbered.append(numbers.setdefault(label, len(numbers)))
+    return np.array(numbered, np.int64)

@@ -1,0 +1,45 @@
+"""What the placement rules share: sizing their tables, and turning bin numbers into lists."""
+
+from packing._kernels.jit import kernel
+from packing._types import Int64s, UInt32s
+
+
+@kernel
+def shortest(sizes: Int64s) -> int:
+    least = sizes[0]
+    for i in range(len(sizes)):
+        least = min(least, sizes[i])
+    return int(least)
+
+
+@kernel
+def most_bins(sizes: Int64s, capacity: int, max_items: int) -> int:
+    """The most bins that a rule can open if it opens one only when no other fits.
+
+    Of the bins with a free place, at most one is half full or less.
+    """
+    total = 0
+    for i in range(len(sizes)):
+        total += sizes[i]
+    return min(len(sizes), total // (capacity // 2 + 1) + len(sizes) // max_items + 1)
+
+
+@kernel
+def group(bin_of: UInt32s, indices: Int64s, offsets: Int64s) -> None:
+    """List the items bin by bin, ascending inside each."""
+    # offsets[b + 1] is first bin b's count, then its write cursor, and so in the end its end.
+    cursors = offsets[1:]
+    for b in range(len(offsets)):
+        offsets[b] = 0
+    for i in range(len(bin_of)):
+        cursors[bin_of[i]] += 1
+    start = 0
+    for b in range(len(cursors)):
+        count = cursors[b]
+        cursors[b] = start
+        start += count
+    for i in range(len(bin_of)):
+        b = bin_of[i]
+        position = cursors[b]
+        cursors[b] = position + 1
+        indices[position] = i

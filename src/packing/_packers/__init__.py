@@ -1,0 +1,1 @@
+"""The packers: options in, an item order and a placement rule, `Packing` out."""

@@ -1,0 +1,135 @@
+"""The seven greedy packers, behind one signature."""
+
+from typing import Protocol
+
+import numpy as np
+
+from packing._inputs import read_lengths, whole_number
+from packing._kernels.bins import group
+from packing._packers import placement
+from packing._packers.assemble import add_alone, assemble
+from packing._packers.placement import Greedy
+from packing._pieces import PLAIN, make_pieces, read_options
+from packing._result import Packing
+from packing._types import Labels, Numbers, Oversize
+
+_OPTIONS = """
+    Options:
+        oversize: what becomes of an item over the capacity: "error", "alone" (a bin of its own),
+            "drop", "truncate" or "split".
+        align: each item occupies its length rounded up to this multiple.
+        max_items: the most items in a bin.
+        together: one label an item; items with one label share a bin.
+    """
+_INT64 = np.dtype(np.int64)
+_UINT32 = np.dtype(np.uint32)
+
+
+class Packer(Protocol):
+    def __call__(
+        self,
+        lengths: Numbers,
+        capacity: int,
+        *,
+        oversize: Oversize = "error",
+        align: int = 1,
+        max_items: int | None = None,
+        together: Labels | None = None,
+    ) -> Packing: ...
+
+
+def _packer(name: str, algorithm: Greedy, doc: str) -> Packer:
+    place = algorithm.place
+
+    def packer(
+        lengths: Numbers,
+        capacity: int,
+        *,
+        oversize: Oversize = "error",
+        align: int = 1,
+        max_items: int | None = None,
+        together: Labels | None = None,
+    ) -> Packing:
+        sizes, longest = read_lengths(lengths)
+        count = len(sizes)
+        capacity = whole_number(capacity, "capacity")
+        options = read_options(count, oversize, align, max_items, together)
+        if options is PLAIN and count and longest <= capacity:
+            # Items are their own pieces. On a small batch the steps below cost more than packing.
+            bin_of = np.empty(count, _UINT32)
+            offsets = np.empty(place(sizes, capacity, count, bin_of) + 1, _INT64)
+            indices = np.empty(count, _INT64)
+            group(bin_of, indices, offsets)
+            return Packing(sizes, capacity, options, indices, offsets)
+        pieces = make_pieces(sizes, capacity, options)
+        assignment = add_alone(pieces, algorithm.assign(pieces.instance()), algorithm.decreasing)
+        return assemble(sizes, capacity, options, pieces, assignment)
+
+    packer.__name__ = packer.__qualname__ = name
+    packer.__doc__ = doc + _OPTIONS
+    return packer
+
+
+next_fit = _packer(
+    "next_fit",
+    placement.NEXT_FIT,
+    """Put each item in the newest bin, or else open one. Keeps the input order. O(N).
+
+    >>> next_fit([6, 8, 5, 2], 10).tolist()
+    [[0], [1], [2, 3]]
+    """,
+)
+first_fit = _packer(
+    "first_fit",
+    placement.FIRST_FIT,
+    """Put each item in the earliest bin that has room. O(N log N).
+
+    >>> first_fit([6, 8, 5, 2], 10).tolist()
+    [[0, 3], [1], [2]]
+    """,
+)
+best_fit = _packer(
+    "best_fit",
+    placement.BEST_FIT,
+    """Put each item in the fullest bin that has room; the earliest wins a tie. O(N log N).
+
+    >>> best_fit([6, 8, 5, 2], 10).tolist()
+    [[0], [1, 3], [2]]
+    """,
+)
+worst_fit = _packer(
+    "worst_fit",
+    placement.WORST_FIT,
+    """Put each item in the emptiest bin, if it has room; the earliest wins a tie. O(N log N).
+
+    >>> worst_fit([6, 8, 5, 2], 10).tolist()
+    [[0], [1], [2, 3]]
+    """,
+)
+first_fit_decreasing = _packer(
+    "first_fit_decreasing",
+    placement.FIRST_FIT_DECREASING,
+    """First-fit from the longest item down; equal items go in input order. O(N log N).
+
+    >>> first_fit_decreasing([1, 4, 7, 5], 10).tolist()
+    [[0, 2], [1, 3]]
+    """,
+)
+best_fit_decreasing = _packer(
+    "best_fit_decreasing",
+    placement.BEST_FIT_DECREASING,
+    """Best-fit from the longest item down; equal items go in input order. O(N log N).
+
+    >>> best_fit_decreasing([1, 4, 7, 5], 10).tolist()
+    [[2], [0, 1, 3]]
+    """,
+)
+worst_fit_decreasing = _packer(
+    "worst_fit_decreasing",
+    placement.WORST_FIT_DECREASING,
+    """Worst-fit from the longest item down; equal items go in input order. O(N log N).
+
+    >>> worst_fit_decreasing([1, 6, 8], 10).tolist()
+    [[2], [0, 1]]
+    """,
+)

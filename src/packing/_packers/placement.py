@@ -1,0 +1,75 @@
+"""Algorithms on a bare `Instance`: a placement rule, in input order or by decreasing size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from packing._kernels import weighted
+from packing._kernels.best_fit import best_fit
+from packing._kernels.best_fit_decreasing import best_fit_decreasing
+from packing._kernels.first_fit import first_fit
+from packing._kernels.next_fit import next_fit
+from packing._kernels.sort import look_up, rank_decreasing
+from packing._kernels.worst_fit import worst_fit
+from packing._pieces import Instance
+from packing._types import Int64s, UInt32s
+
+# (sizes, capacity, max_items, bin_of) -> the number of bins. There is at least one size.
+Place = Callable[[Int64s, int, int, UInt32s], int]
+
+
+class Assignment(NamedTuple):
+    bin_of: UInt32s
+    bins: int
+
+
+def sort_decreasing(sizes: Int64s, ranks: UInt32s) -> Int64s:
+    """The sizes in decreasing order. `ranks` receives each one's place."""
+    run_sizes = np.empty(min(len(sizes), int(sizes.max()) + 1), np.int64)
+    run_ends = np.zeros(len(run_sizes) + 1, np.uint32)
+    runs = rank_decreasing(sizes, ranks, run_sizes, run_ends[1:])
+    if runs == len(sizes):
+        return run_sizes
+    return run_sizes[:runs].repeat(run_ends[1 : runs + 1] - run_ends[:runs])
+
+
+def sorted_first(place: Place) -> Place:
+    def place_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
+        ordered = sort_decreasing(sizes, bin_of)
+        bin_by_rank = np.empty_like(bin_of)
+        bins = place(ordered, capacity, max_items, bin_by_rank)
+        look_up(bin_by_rank, bin_of)
+        return bins
+
+    return place_decreasing
+
+
+class Greedy(NamedTuple):
+    place: Place
+    rule: int  # the same rule for `weighted_fit`
+    decreasing: bool = False
+
+    def assign(self, instance: Instance) -> Assignment:
+        sizes, capacity, max_items, weights = instance
+        bin_of = np.empty(len(sizes), np.uint32)
+        if not len(sizes):
+            return Assignment(bin_of, 0)
+        if weights is None:
+            return Assignment(bin_of, self.place(sizes, capacity, max_items, bin_of))
+        order = np.argsort(-sizes, kind="stable") if self.decreasing else slice(None)
+        placed = np.empty_like(bin_of)
+        bins = weighted.weighted_fit(
+            sizes[order], weights[order], capacity, max_items, self.rule, placed
+        )
+        bin_of[order] = placed
+        return Assignment(bin_of, bins)
+
+
+NEXT_FIT = Greedy(next_fit, weighted.NEXT)
+FIRST_FIT = Greedy(first_fit, weighted.FIRST)
+BEST_FIT = Greedy(best_fit, weighted.BEST)
+WORST_FIT = Greedy(worst_fit, weighted.WORST)
+FIRST_FIT_DECREASING = Greedy(sorted_first(first_fit), weighted.FIRST, decreasing=True)
+BEST_FIT_DECREASING = Greedy(best_fit_decreasing, weighted.BEST, decreasing=True)
+WORST_FIT_DECREASING = Greedy(sorted_first(worst_fit), weighted.WORST, decreasing=True)

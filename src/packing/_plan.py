@@ -1,0 +1,272 @@
+"""What every result shares: frozen flat arrays, equality, a fingerprint, pickling, `restore`."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn, TypeVar, overload
+
+import numpy as np
+
+from packing._errors import PackingError
+from packing._inputs import show
+from packing._pieces import Options, aligned
+from packing._types import Int64s
+
+NO_FILL: Any = type("NoFill", (), {"__repr__": lambda self: "..."})()
+
+
+Array = TypeVar("Array", bound="np.ndarray[Any, Any]")
+
+
+def frozen(array: Array) -> Array:
+    array.setflags(write=False)
+    return array
+
+
+def sum_runs(values: "np.ndarray[Any, Any]", offsets: Int64s) -> "np.ndarray[Any, Any]":
+    """The total of each `values[offsets[b]:offsets[b + 1]]`; an empty run gives 0."""
+    totals = np.zeros(len(offsets) - 1, values.dtype)
+    filled = offsets[1:] > offsets[:-1]
+    totals[filled] = np.add.reduceat(values, offsets[:-1][filled])
+    return totals
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of integers and integer arrays, the same on every machine."""
+    import hashlib  # slow to import, and most calls never need it
+
+    state = hashlib.sha256()
+    for part in parts:
+        values = np.ascontiguousarray(part, "<i8").reshape(-1)
+        state.update(len(values).to_bytes(8, "little"))
+        state.update(values.data)
+    return state.hexdigest()[:16]
+
+
+class Plan:
+    """Items assigned to bins: bin `b` is `indices[offsets[b]:offsets[b + 1]]`."""
+
+    indices: Int64s
+    offsets: Int64s
+    capacity: int | None
+    _lengths: Int64s
+    _options: Options
+
+    _FORMAT: ClassVar[int] = 1
+    _STORED: ClassVar[tuple[str, ...]] = ("indices", "offsets", "capacity", "_lengths")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is frozen; cannot set {name}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is frozen; cannot delete {name}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {name.lstrip("_"): getattr(self, name) for name in self._STORED}
+        return {"format": self._FORMAT, **fields, **self._options._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state, self._FORMAT, f"this pickled {type(self).__name__}")
+        for name in self._STORED:
+            value = state[name.lstrip("_")]
+            vars(self)[name] = frozen(value) if isinstance(value, np.ndarray) else value
+        vars(self)["_options"] = Options(*(state[name] for name in Options._fields))
+
+    def _contents(self) -> tuple[Any, ...]:
+        shape = (self.capacity or 0, self._options.align)
+        return shape, self._lengths, self.indices, self.offsets
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan) or type(other) is not type(self):
+            return NotImplemented
+        return all(map(np.array_equal, self._contents(), other._contents()))
+
+    def __hash__(self) -> int:
+        return int(self.fingerprint, 16)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short hash of the lengths and the plan, equal in every process and on every machine."""
+        return digest(*self._contents())
+
+    @cached_property
+    def sizes(self) -> Int64s:
+        """Beside `indices`: the real tokens of each entry."""
+        return frozen(self._lengths[self.indices])
+
+    @cached_property
+    def _bin_loads(self) -> Int64s:
+        occupied = aligned(self.sizes, self._options.align)
+        return frozen(sum_runs(occupied, self.offsets))
+
+    @cached_property
+    def _bin_of(self) -> Int64s:
+        bin_of = np.full(len(self._lengths), -1, np.int64)
+        leading = self._leading_entries()
+        bin_of[self.indices[leading]] = self._entry_bins()[leading]
+        return frozen(bin_of)
+
+    def _entry_bins(self) -> Int64s:
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+    def _leading_entries(self) -> Any:
+        """Selects the first entry of each item."""
+        return slice(None)
+
+    @cached_property
+    def dropped(self) -> Int64s:
+        """The items that `oversize="drop"` left out, ascending."""
+        return frozen(np.flatnonzero(self._bin_of < 0))
+
+    @cached_property
+    def lost_tokens(self) -> int:
+        """The tokens that were dropped or cut off."""
+        return int(self._lengths.sum() - self.sizes.sum())
+
+    def _lists(self) -> list[list[int]]:
+        flat = self.indices.tolist()
+        return [flat[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
+
+    def _bin(self, b: int) -> list[int]:
+        items: list[int] = self.indices[self.offsets[b] : self.offsets[b + 1]].tolist()
+        return items
+
+    def restore(self, values: Any, *, fill: Any = NO_FILL) -> Any:
+        """Put per-item `values`, given in `indices` order, back in input order.
+
+        An array gives an array, a tensor a tensor (with its gradient), anything else a list.
+        Items that are not in the plan get `fill`.
+        """
+        torch = sys.modules.get("torch")
+        is_tensor = torch is not None and isinstance(values, torch.Tensor)
+        if not is_tensor and not isinstance(values, np.ndarray):
+            values = values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+        given = len(values) if getattr(values, "ndim", 1) else 0
+        if given != len(self.indices):
+            raise PackingError(
+                f"restore got {given:,} values for {len(self.indices):,} packed items; "
+                "give one value for each entry of indices, joined over all bins"
+            )
+        source = np.full(len(self._lengths), given, np.int64)
+        source[self.indices] = np.arange(given)
+        if given < len(source):
+            if fill is NO_FILL:
+                raise PackingError(
+                    f"item {source.argmax()} is not in the plan, so it has no value; "
+                    "pass fill= to stand in for such items"
+                )
+            values = _append(values, fill, torch if is_tensor else None)
+        return [values[i] for i in source.tolist()] if isinstance(values, list) else values[source]
+
+    def validate(self) -> None:
+        """Check the invariants, and raise `PackingError` if one is broken."""
+        indices, offsets = self.indices, self.offsets
+        counts = np.diff(offsets)
+        require(offsets[0] == 0 and offsets[-1] == len(indices), "offsets do not span indices")
+        require(counts >= 0, "offsets fall")
+        require((indices >= 0) & (indices < len(self._lengths)), "an index is out of range")
+        bins = self._entry_bins()
+        require((np.diff(indices) > 0) | (np.diff(bins) > 0), "indices do not ascend in a bin")
+        self._validate_entries()
+
+        oversize, _, max_items, labels = self._options
+        require(max_items is None or counts <= max_items, "a bin holds more than max_items")
+        piece_of = indices
+        if labels is not None:
+            piece_of = labels[indices]
+            homes = np.full(len(labels), -1)
+            homes[piece_of] = bins
+            require(homes[piece_of] == bins, "a label is spread over bins")
+        if self.capacity is not None:
+            over = (self._bin_loads > self.capacity)[bins]
+            lone = (piece_of == piece_of[offsets[bins]]) & (oversize == "alone")
+            require(~over | lone, "a bin is over the capacity")
+
+    def _validate_entries(self) -> None:
+        """Check that just the entries that the options call for are there, once each."""
+        raise NotImplementedError
+
+
+class Bins(Plan, Sequence[list[int]]):
+    """A plan that reads as a sequence of bins, each a list of item indices."""
+
+    @property
+    def loads(self) -> Int64s:
+        """The tokens that each bin's items occupy, alignment padding included."""
+        return self._bin_loads
+
+    @property
+    def bin_of(self) -> Int64s:
+        """Each item's bin (its first piece's, if split), or -1 if it was dropped."""
+        return self._bin_of
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @overload
+    def __getitem__(self, b: int) -> list[int]: ...
+    @overload
+    def __getitem__(self, b: slice) -> list[list[int]]: ...
+    def __getitem__(self, b: int | slice) -> list[int] | list[list[int]]:
+        if isinstance(b, slice):
+            return [self._bin(each) for each in range(len(self))[b]]
+        return self._bin(position(b, len(self), "bin"))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return map(self._bin, range(len(self)))
+
+    def tolist(self) -> list[list[int]]:
+        """The bins as new lists, which the caller may change."""
+        return self._lists()
+
+    def validate(self) -> None:
+        super().validate()
+        require(np.diff(self.offsets) > 0, "a bin is empty")
+
+
+def position(index: int, count: int, what: str) -> int:
+    index = operator.index(index)
+    if not -count <= index < count:
+        raise IndexError(f"there is no {what} {index}; the plan has {count}")
+    return index % count
+
+
+def require(holds: Any, fault: str) -> None:
+    if not np.all(holds):
+        raise PackingError(f"invalid plan: {fault}")
+
+
+def check_format(state: Any, known: int, what: str) -> None:
+    found = state.get("format") if isinstance(state, dict) else None
+    if type(found) is not int or found < 1:
+        raise PackingError(f"{what} has no format version, so packing did not write it")
+    if found > known:
+        raise PackingError(
+            f"{what} has format {show(found)}, but this release reads up to {known}; "
+            "upgrade rl-packing"
+        )
+
+
+def _append(values: Any, fill: Any, torch: Any) -> Any:
+    """`values` and one more row of `fill`, in a type wide enough for both."""
+    if isinstance(values, list):
+        return [*values, fill]
+    shape = (1, *values.shape[1:])
+    if torch is not None:
+        dtype = torch.result_type(values, fill)
+        if isinstance(fill, int) and not (dtype.is_floating_point or dtype == torch.bool):
+            limits = torch.iinfo(dtype)
+            dtype = dtype if limits.min <= fill <= limits.max else torch.int64
+        row = torch.as_tensor(fill, dtype=dtype, device=values.device)
+        return torch.cat([values.to(dtype), row.expand(shape)])
+    row = np.asarray(fill)
+    if row.dtype.kind in "biuf" and values.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            narrow = row.astype(values.dtype)
+        if values.dtype.kind == "f" or np.all(narrow == row):
+            row = narrow
+    elif row.dtype.kind != values.dtype.kind:
+        row = row.astype(object)
+    return np.concatenate([values, np.broadcast_to(row, shape)])

@@ -1,0 +1,148 @@
+import pickle
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+import packing
+from packing import OversizeError, PackingError, best_fit_decreasing, first_fit
+
+LENGTHS = [5, 2, 8, 4, 0, 100]
+FORMS = {
+    "tuple": tuple,
+    "generator": lambda values: (value for value in values),
+    "dict values": lambda values: dict(enumerate(values)).values(),
+    "floats": lambda values: [float(value) for value in values],
+    "mixed": lambda values: [values[0], Decimal(values[1]), *map(Fraction, values[2:])],
+    "numpy scalars": lambda values: list(np.array(values, np.uint8)),
+    "tensor scalars": lambda values: list(torch.tensor(values)),
+    "arrow scalars": lambda values: list(pa.array(values)),
+    **{
+        name: lambda values, name=name: np.array(values, name)
+        for name in ("i1", "u1", "i4", "u4", "i8", "u8", ">i8", "f2", "f4", "f8", "O")
+    },
+    "strided": lambda values: np.array(values).repeat(2)[::2],
+    "reversed": lambda values: np.array(values[::-1])[::-1],
+    "read-only": lambda values: np.frombuffer(np.array(values).tobytes(), np.int64),
+    "masked": lambda values: np.ma.array(values),
+    "tensor": lambda values: torch.tensor(values, dtype=torch.int32),
+    "bfloat16": lambda values: torch.tensor(values, dtype=torch.bfloat16),
+    "with gradient": lambda values: torch.tensor(values, dtype=torch.float32, requires_grad=True),
+    "arrow": lambda values: pa.array([9, *values])[1:],
+    "chunked": lambda values: pa.chunked_array([values[:2], values[2:]]),
+    "series": lambda values: pd.Series(values, index=range(len(values), 0, -1), dtype="Int64"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
+def test_every_form_gives_the_same_plan(form):
+    assert best_fit_decreasing(form(LENGTHS), 110) == best_fit_decreasing(LENGTHS, 110)
+
+
+def test_ranges_and_other_scalar_types():
+    expected = first_fit([1, 2, 3], 4, align=2)
+    for capacity in (4.0, np.uint8(4), torch.tensor(4)):
+        assert first_fit(range(1, 4), capacity, align=np.int16(2)) == expected
+
+
+def test_the_plan_owns_its_data():
+    lengths = np.array(LENGTHS)
+    result = best_fit_decreasing(lengths, 110)
+    assert lengths.tolist() == LENGTHS
+    lengths[:] = 1
+    assert result.loads.sum() == sum(LENGTHS)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        ([1, -2], "item 1 of lengths is -2, which is negative"),
+        (np.array([1, -2, -3]), "item 1 of lengths is -2, which is negative"),
+        ([1, 2.9], "item 1 of lengths is 2.9, which is not a whole number"),
+        (np.array([1, 2.5]), "item 1 of lengths is 2.5, which is not a whole number"),
+        ([1, float("inf")], "item 1 of lengths is inf"),
+        ([1, None], "item 1 of lengths is None, which is missing"),
+        ([1, pd.NA], "item 1 of lengths is <NA>, which is missing"),
+        (pd.Series([1, None], dtype="Int64"), "which is missing"),
+        (pa.array([1, None]), "item 1 of lengths is nan, which is missing"),
+        (np.ma.array([1, 2], mask=[0, 1]), "item 1 of lengths is None, which is missing"),
+        ([1, "2"], "item 1 of lengths is '2', which is text"),
+        (np.array(["1"]), "item 0 of lengths is '1', which is text"),
+        ([3, True], "item 1 of lengths is True"),
+        (np.array([True]), "item 0 of lengths is True"),
+        ([1, 2j], "item 1 of lengths is 2j"),
+        (np.array([5], "m8[ns]"), "item 0 of lengths is '5 nanoseconds'"),
+        ([1, [2, 3]], "item 1 of lengths is [2, 3], which is nested"),
+        ([torch.tensor([1])], "which is nested"),
+        (pa.array([[1], [2, 3]]), "which is nested"),
+        (np.ones((2, 3), int), "shape (2, 3), but must be flat"),
+        ([1, 2**70], "past the limit"),
+        ([10**5000], "past the limit"),
+        (np.array([2**63], np.uint64), "is 9223372036854775808, past the limit"),
+        ([2**48] * 2**15, "past the int64 limit"),
+        (range(10**30), "past the limit of 1,000,000,000"),
+        (np.broadcast_to(1, 10**12), "past the limit of 1,000,000,000"),
+        *((value, "give a list or an array") for value in (None, 7, "12", b"12", {1: 2}, {1})),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_lengths(lengths, message):
+    for call in (first_fit, packing.lower_bound):
+        with pytest.raises(PackingError, match=re.escape(message)):
+            call(lengths, 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(({"capacity": bad}, f"capacity is {bad!r}") for bad in (0, -1, 2.5, "8", None, True)),
+        ({"capacity": 2**63}, "from 1 to 281,474,976,710,656"),
+        ({"align": 0}, "align is 0"),
+        ({"align": True}, "align is True"),
+        ({"max_items": 0}, "max_items is 0"),
+        ({"oversize": "clip"}, "oversize is 'clip'; choose from 'error'"),
+        ({"algorithm": "bfd"}, "algorithm is 'bfd'; choose from 'next_fit'"),
+        ({"alignment": 8}, "no option alignment (given 8); its options are oversize"),
+        ({"together": [1]}, "together has 1 values for 2 items"),
+        ({"together": [1, None]}, "item 1 of together is None"),
+        ({"together": np.array([1, np.nan])}, "item 1 of together is nan"),
+        ({"together": [[1], [1]]}, "item 0 of together is [1]"),
+        ({"capacity": 1, "oversize": "split"}, "would make 1,099,511,627,777 pieces"),
+    ],
+)
+def test_bad_options(arguments, message):
+    with pytest.raises(PackingError, match=re.escape(message)):
+        packing.pack([1, 2**40], **{"capacity": 2**41, **arguments})
+
+
+def test_padding_cannot_overflow():
+    with pytest.raises(PackingError, match="aligned lengths sum to"):
+        first_fit([1] * 2**15, 2**48, align=2**48)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["b", 1, "b", "1"],
+        [("x", 1), ("x", 2), ("x", 1), ("y", 1)],
+        np.array([9, 3, 9, 1]),
+        np.array(["z", "a", "z", "b"]),
+        torch.tensor([9, 3, 9, 1]),
+        list(torch.tensor([9, 3, 9, 1])),
+        pd.Series(["z", "a", "z", "b"], dtype="category"),
+    ],
+)
+def test_labels_of_any_kind(labels):
+    assert first_fit([3, 6, 3, 6], 6, together=labels).tolist() == [[0, 2], [1], [3]]
+
+
+def test_oversize_error_survives_a_trip_between_processes():
+    with pytest.raises(OversizeError) as caught:
+        first_fit([1, 11], 10)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.index, copy.length, copy.capacity) == (str(caught.value), 1, 11, 10)

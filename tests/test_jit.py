@@ -1,0 +1,140 @@
+"""The JIT policy, tried on copies of the package in fresh processes."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import packing
+from packing._kernels.jit import KERNELS
+from tests.test_inputs import FORMS, LENGTHS
+
+SCRIPT = "import packing; print(packing.worst_fit([6, 7, 8, 9, 3, 2], 10).tolist())"
+ANSWER = "[[0, 4], [1, 5], [2], [3]]"
+
+
+class Install:
+    def __init__(self, root):
+        self.root = root
+        self.kernels = root / "packing" / "_kernels"
+
+    def start(self, before="", **variables):
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
+        environment.update(PYTHONPATH=str(self.root), HOME=str(self.root / "home"), **variables)
+        environment.update(NUMBA_DEBUG_CACHE="1", PYTHONDONTWRITEBYTECODE="1")
+        return subprocess.Popen(
+            [sys.executable, "-c", before + SCRIPT],
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, before="", **variables):
+        return finish(self.start(before, **variables))
+
+
+def finish(process):
+    """The answer, and whether anything was compiled and saved or loaded."""
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0
+    return output.splitlines()[-1], {
+        verb for verb in ("saved", "loaded") if f"data {verb}" in output
+    }
+
+
+@pytest.fixture
+def cold(tmp_path):
+    source = Path(packing.__file__).parent
+    shutil.copytree(source, tmp_path / "packing", ignore=shutil.ignore_patterns("__pycache__"))
+    return Install(tmp_path)
+
+
+def test_the_cache_is_used_and_heals(cold):
+    assert cold.run() == (ANSWER, {"saved"})
+    assert cold.run() == (ANSWER, {"loaded"})
+    for path in cold.kernels.rglob("*.nb?"):
+        path.write_bytes(b"")
+    assert cold.run() == (ANSWER, {"saved"})
+    assert cold.run() == (ANSWER, {"loaded"})
+    for path in cold.kernels.rglob("*.nbc"):
+        data = path.read_bytes()
+        path.write_bytes(data[:2000] + bytes(2000) + data[4000:])
+    answer, actions = cold.run()
+    assert answer == ANSWER
+    assert "saved" in actions
+
+
+def test_an_edited_callee_is_not_stale(cold):
+    assert cold.run()[0] == ANSWER
+    callee = cold.kernels / "bins.py"
+    # Same size and time stamp, in another file than its caller.
+    stamp = callee.stat()
+    callee.write_text(callee.read_text().replace("least = min(", "least = max("))
+    os.utime(callee, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert cold.run()[0] == cold.run(NUMBA_DISABLE_JIT="1")[0] != ANSWER
+
+
+def test_nowhere_to_write(cold):
+    # Files in place of the folders stop root too, which permissions would not.
+    (cold.kernels / "__pycache__").touch()
+    (cold.root / "home").touch()
+    assert cold.run() == (ANSWER, set())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a file size limit")
+def test_a_full_disk(cold):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); "
+    assert cold.run(limit) == (ANSWER, set())
+    assert cold.run() == (ANSWER, {"saved"})
+
+
+def test_eight_processes_on_a_cold_cache(cold):
+    processes = [cold.start() for _ in range(8)]
+    assert {finish(process)[0] for process in processes} == {ANSWER}
+    assert cold.run() == (ANSWER, {"loaded"})
+
+
+def test_import_is_light():
+    heavy = {"numba", "llvmlite", "torch", "rich", "highspy", "scipy", "pyarrow"}
+    code = f"import sys, packing; packing.lower_bound([1], 2); print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_one_specialisation_a_kernel_and_no_gil():
+    packing.warmup()
+    for packer in packing.ALGORITHMS.values():
+        for form in FORMS.values():
+            packer(form(LENGTHS), np.int32(110), max_items=np.uint8(2))
+    for each in KERNELS:
+        assert len(each.compiled.signatures) == 1
+        assert each.compiled.targetoptions["nogil"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    "method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods()))
+)
+def test_workers_agree_with_the_parent(method):
+    lengths = np.random.default_rng(0).integers(0, 100, 500)
+    expected = [packer(lengths, 128) for packer in packing.ALGORITHMS.values()]
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        results = [pool.apply(packer, (lengths, 128)) for packer in packing.ALGORITHMS.values()]
+    assert results == expected
+
+
+@pytest.mark.parametrize("name", packing.ALGORITHMS)
+def test_memory_does_not_follow_the_capacity(name):
+    lengths = [2**39 + 1, 2**39, 2**31, 7]
+    packing.pack(lengths, 2**40, algorithm=name)
+    tracemalloc.start()
+    result = packing.pack(lengths, 2**40, algorithm=name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.is_optimal
+    assert peak < 2**20
