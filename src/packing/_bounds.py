@@ -26,7 +26,7 @@ def lower_bound(
     >>> lower_bound([6, 6, 6, 6, 6], 10)    # the token total alone would say 3
     5
     """
-    checked, _ = read_lengths(lengths)
+    checked = read_lengths(lengths)
     capacity = whole_number(capacity, "capacity")
     options = read_options(len(checked), oversize, align, max_items, together)
     return pieces_bound(make_pieces(checked, capacity, options))

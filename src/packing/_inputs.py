@@ -61,19 +61,29 @@ def one_of(value: Any, name: str, choices: Collection[str]) -> None:
         raise PackingError(f"{name} is {show(value)}; choose from {', '.join(map(repr, choices))}")
 
 
-def read_lengths(values: Numbers, name: str = "lengths") -> tuple[Int64s, int]:
-    """An owned int64 copy of `values`, and the largest of them (0 if there is none)."""
+def read_lengths(values: Numbers, name: str = "lengths") -> Int64s:
+    """An owned and checked int64 copy of `values`."""
+    lengths = as_int64(values, name).copy()
+    check_lengths(lengths, name)
+    return lengths
+
+
+def as_int64(values: Numbers, name: str = "lengths") -> Int64s:
+    """`values` as a flat int64 array, which may be the caller's own and is not yet checked."""
     if (
         type(values) is np.ndarray
         and values.dtype is _INT64
         and values.ndim == 1
         and len(values) <= MAX_ITEMS
     ):
-        lengths = values.copy()
-    else:
-        lengths = _convert(as_sequence(values, name), name)
+        return values
+    return _convert(as_sequence(values, name), name)
+
+
+def check_lengths(lengths: Int64s, name: str = "lengths") -> int:
+    """Refuse lengths outside the limits, and return the longest (0 if there is none)."""
     if not len(lengths):
-        return lengths, 0
+        return 0
     # Seen as unsigned, a negative length is huge, so one pass checks both ends.
     longest: int = lengths.item(lengths.view(_UINT64).argmax())
     if not 0 <= longest <= MAX_LENGTH:
@@ -81,7 +91,7 @@ def read_lengths(values: Numbers, name: str = "lengths") -> tuple[Int64s, int]:
         _refuse(name, index, lengths[index])
     if longest * len(lengths) > MAX_TOTAL:
         check_total(lengths, name)
-    return lengths, longest
+    return longest
 
 
 def check_total(values: Int64s, name: str) -> None:

@@ -1,18 +1,33 @@
 """Best-fit-decreasing without a search.
 
-Bins too full for the current size wait in a max-heap. As the size falls they leave it, each
-fuller than all that left before, so the bins that fit form a stack with the best fit on top.
-Neighbouring bins with the same contents move as one block, so the work follows the distinct
-sizes more than the items.
+Bins too full for the current size wait in a queue, roomiest first. As the size falls they leave
+it, each fuller than all that left before, so the bins that fit form a stack with the best fit on
+top. The queue is a row of skew heaps, one for each range of room: most hold a bin or two, and a
+crowded one still takes O(log N) amortised.
+
+Neighbouring bins with the same contents move as one block, so the work follows the distinct sizes
+more than the items. A block's node is its first bin plus one; node 0 is "none".
 """
 
 import numpy as np
 
 from packing._kernels.bins import most_bins
-from packing._kernels.heap import push, replace_top
 from packing._kernels.jit import kernel, signed
 from packing._kernels.sort import look_up, rank_decreasing
 from packing._types import Int64s, UInt32s
+
+
+@kernel
+def _merge(rooms: Int64s, left: UInt32s, right: UInt32s, a: int, b: int) -> int:
+    """Join two skew heaps. The later bin wins a tie, so the earlier ends up above it."""
+    tail = 0
+    while a and b:
+        if 2 * (rooms[b] - rooms[a]) + (b > a) > 0:
+            a, b = b, a
+        left[tail] = tail = a
+        a, right[tail] = signed(right[tail]), left[tail]
+    left[tail] = a + b
+    return signed(left[0])
 
 
 @kernel
@@ -23,69 +38,79 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
     runs = rank_decreasing(sizes, bin_of, run_sizes, run_ends)
     least = run_sizes[runs - 1]
 
-    # A block is known by its first bin. The heap grows from the front of `rooms` and `firsts`,
-    # and the stack from the back.
-    limit = most_bins(sizes, capacity, max_items)
-    rooms = np.empty(limit, np.int64)
-    firsts = np.empty(limit, np.int32)
-    widths = np.empty(limit, np.int32)
+    nodes = most_bins(sizes, capacity, max_items) + 1
+    rooms = np.empty(nodes, np.int64)
+    left = np.empty(nodes, np.uint32)  # also the next block down the stack
+    right = np.empty(nodes, np.uint32)
+    widths = np.empty(nodes, np.uint32)
     limited = max_items < n
-    places = np.empty(limit if limited else 0, np.int32)
+    places = np.empty(nodes if limited else 0, np.uint32)
     bin_by_rank = np.empty(n, np.uint32)
 
-    waiting = 0
-    top = limit
+    shift = 0
+    while (run_sizes[0] - least) >> shift > 2 * min(runs, nodes):
+        shift += 1
+    heap = (run_sizes[0] - least) >> shift
+    heaps = np.empty(heap + 1, np.uint32)
+    for each in range(len(heaps)):
+        heaps[each] = 0
+
+    top = 0
     bins = 0
     rank = 0
     for run in range(runs):
         size = run_sizes[run]
         end = signed(run_ends[run])
-        while waiting and rooms[0] >= size:
-            room, first = rooms[0], signed(firsts[0])
-            waiting -= 1
-            replace_top(rooms, firsts, waiting, rooms[waiting], firsts[waiting])
-            top -= 1
-            rooms[top], firsts[top] = room, first
+        while True:
+            node = signed(heaps[heap])
+            if node and rooms[node] >= size:
+                heaps[heap] = _merge(rooms, left, right, left[node], right[node])
+                left[node] = top
+                top = node
+            elif heap > (size - least) >> shift:
+                heap -= 1
+            else:
+                break
 
         while rank < end:
-            left = end - rank
-            opening = top == limit
-            if opening:
-                room, first, width, free = capacity, bins, left, max_items
+            node = top
+            if node:
+                room, width, top = rooms[node], signed(widths[node]), signed(left[node])
+                free = signed(places[node]) if limited else n
             else:
-                room, first = rooms[top], signed(firsts[top])
-                width = signed(widths[first])
-                free = signed(places[first]) if limited else n
-                top += 1
-            if left * size <= room and left <= free:
-                each, filled = left, 1
+                node, room, width, free = bins + 1, capacity, n, max_items
+            remaining = end - rank
+            if remaining * size <= room and remaining <= free:
+                each, filled = remaining, 1
             else:
                 each = min(room // size, free) if size else free
-                filled = min(width, left // each)
-            for b in range(first, first + filled):
+                filled = min(width, remaining // each) if width > 1 else 1
+            for b in range(node - 1, node - 1 + filled):
                 for place in range(rank, rank + each):
                     bin_by_rank[np.uint64(place)] = b
                 rank += each
 
-            if opening:
+            if node > bins:
                 bins += filled
             elif filled < width:
-                top -= 1
-                firsts[top] = first + filled
-                widths[first + filled] = width - filled
+                rest = node + filled
+                rooms[rest], widths[rest], left[rest] = room, width - filled, top
                 if limited:
-                    places[first + filled] = free
+                    places[rest] = free
+                top = rest
             room -= each * size
-            if room >= least and each < free:
-                widths[first] = filled
-                if limited:
-                    places[first] = free - each
-                if room >= size:
-                    top -= 1
-                    rooms[top], firsts[top] = room, first
-                else:
-                    push(rooms, firsts, waiting, room, first)
-                    waiting += 1
+            if room < least or each == free:
+                continue
+            rooms[node], widths[node] = room, filled
+            if limited:
+                places[node] = free - each
+            if room >= size:
+                left[node] = top
+                top = node
+            else:
+                left[node] = right[node] = 0
+                target = (room - least) >> shift
+                heaps[target] = _merge(rooms, left, right, heaps[target], node)
 
     look_up(bin_by_rank, bin_of)
     return bins

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from packing._inputs import read_lengths, whole_number
+from packing._inputs import as_int64, check_lengths, whole_number
 from packing._kernels.bins import group
 from packing._packers import placement
 from packing._packers.assemble import add_alone, assemble
@@ -21,6 +21,7 @@ _OPTIONS = """
         max_items: the most items in a bin.
         together: one label an item; items with one label share a bin.
     """
+_LARGE = 2**14
 _INT64 = np.dtype(np.int64)
 _UINT32 = np.dtype(np.uint32)
 
@@ -50,15 +51,21 @@ def _packer(name: str, algorithm: Greedy, doc: str) -> Packer:
         max_items: int | None = None,
         together: Labels | None = None,
     ) -> Packing:
-        sizes, longest = read_lengths(lengths)
-        count = len(sizes)
+        given = as_int64(lengths)
+        count = len(given)
+        if count < _LARGE:
+            sizes, indices = given.copy(), np.empty(count, _INT64)
+        else:
+            # Page faults rival the packing itself, and one large block takes far fewer than two.
+            sizes, indices = np.empty((2, count), _INT64)
+            sizes[:] = given
+        longest = check_lengths(sizes)
         capacity = whole_number(capacity, "capacity")
         options = read_options(count, oversize, align, max_items, together)
         if options is PLAIN and count and longest <= capacity:
             # Items are their own pieces. On a small batch the steps below cost more than packing.
             bin_of = np.empty(count, _UINT32)
             offsets = np.empty(place(sizes, capacity, count, bin_of) + 1, _INT64)
-            indices = np.empty(count, _INT64)
             group(bin_of, indices, offsets)
             return Packing(sizes, capacity, options, indices, offsets)
         pieces = make_pieces(sizes, capacity, options)

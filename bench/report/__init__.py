@@ -1,0 +1,1 @@
+"""Turns pytest-benchmark's JSON into the tables and plots in the docs."""
