@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -11,3 +12,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+UNJITTED = os.environ.get("NUMBA_DISABLE_JIT") == "1"
+jitted_only = pytest.mark.skipif(UNJITTED, reason="too large to run uncompiled")
+
+
+@pytest.fixture(autouse=UNJITTED, scope="session")
+def short_searches():
+    """Uncompiled, a search takes a thousand times as long to use up its budget."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("packing._packers.fewest.fast._MOST_WORK", 3000)
+        patch.setattr("packing._packers.fewest.recipes._SLICE", 1000)
+        patch.setattr("packing._packers.fewest.diving._WORK", 2_000_000)
+        yield

@@ -64,6 +64,20 @@ def test_compare(run):
     assert all(word in output for word in ("generated rollouts", "spread", *ALGORITHMS))
 
 
+def test_effort_chooses_fewest_bins(run):
+    for flags in ("--effort fast", "--effort thorough", "--algorithm fewest_bins"):
+        report = json.loads(run(f"pack FILE --capacity 10 --json {flags}", "4 4 3 3 3 3")[1])
+        assert (report["algorithm"], report["num_bins"]) == ("fewest_bins", 2)
+
+
+def test_a_histogram_packs_as_patterns(run):
+    text = "length,count\n4,1500\n3,4000\n4,500\n"
+    report = json.loads(run("pack FILE --capacity 10 --json", text)[1])
+    assert (report["num_bins"], report["bins"]) == (2000, [{"lengths": [4, 3, 3], "repeats": 2000}])
+    assert "2,000 bins by fewest_bins" in run("pack FILE --capacity 10", text)[1]
+    assert json.loads(run("compare FILE --capacity 10 --json", text)[1])["items"] == 6000
+
+
 def test_no_items(run):
     assert json.loads(run("pack FILE --capacity 10 --json", "")[1])["bins"] == []
     assert run("compare FILE --capacity 10 --plot out.png", "")[0] == 0
@@ -84,6 +98,9 @@ def test_a_file_name_stays_text(run, tmp_path):
         ("compare FILE --capacity 7", "5\n-8\n", "in.txt, line 2"),
         ("pack FILE --capacity 0", "5", "capacity is 0"),
         ("pack absent.txt --capacity 7", "", "absent.txt"),
+        ("pack FILE --capacity 7", "length,count\n5,2\n8,1\n", "in.txt, line 3"),
+        ("pack FILE --capacity 7 --oversize drop", "length,count\n5,2\n", "is a histogram"),
+        ("pack FILE --capacity 7 --effort fast --algorithm next_fit", "5", "is for fewest_bins"),
         ("compare FILE", "5", "give --capacity"),
         ("compare --plot out.txt", "", "end the name in one of .png"),
         ("compare --plot absent/out.png", "", "does not exist"),

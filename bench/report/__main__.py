@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from bench.report import packers  # noqa: F401 (registers its sections)
+from bench.report import fewest, packers  # noqa: F401 (they register their sections)
 from bench.report.results import ROOT, SECTIONS, NotMeasuredError, Results
 
 

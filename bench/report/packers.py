@@ -69,11 +69,15 @@ def baselines(results: Results) -> str:
         name = f"Python `{method}`" if method in BASELINES else f"`{method}`"
         rows.append([name, *(f"{duration(case.seconds)} / {case.bins:,}" for case in cases)])
     ratios = [
-        f"`{ours}` is {times(_speedup(results, ours, theirs, 'uniform', 40_000))} `{theirs}`"
-        for ours, theirs in (("first_fit", "scan_first_fit"), ("worst_fit", "heapq_worst_fit"))
+        f"`{ours}` is {times(_speedup(results, ours, theirs, 'uniform', n))} `{theirs}` at {n:,}"
+        for ours, theirs, n in (
+            ("first_fit", "scan_first_fit", 40_000),
+            ("worst_fit", "heapq_worst_fit", 40_000),
+            ("fewest_bins", "bisect_bfd", 250_000),
+        )
     ]
     header = ["Time / bins", *(f"{items:,}" for items in PULL_REQUEST_SIZES)]
-    return f"{table(header, rows)}\n\nAt 40,000 items, {' and '.join(ratios)}."
+    return f"{table(header, rows)}\n\nIn speed, {'; '.join(ratios)}."
 
 
 @section

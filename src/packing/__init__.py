@@ -8,6 +8,8 @@ from packing._bounds import lower_bound
 from packing._errors import InfeasibleError, OversizeError, PackingError
 from packing._inputs import MAX_ITEMS, MAX_LENGTH
 from packing._kernels.jit import warmup
+from packing._packers.fewest.histogram import pack_histogram
+from packing._packers.fewest.items import fewest_bins
 from packing._packers.greedy import (
     best_fit,
     best_fit_decreasing,
@@ -18,6 +20,7 @@ from packing._packers.greedy import (
     worst_fit_decreasing,
 )
 from packing._packers.table import ALGORITHMS, pack
+from packing._patterns import Patterns
 from packing._result import Packing
 
 __version__ = "0.1.0"
@@ -29,13 +32,16 @@ __all__ = [
     "OversizeError",
     "Packing",
     "PackingError",
+    "Patterns",
     "best_fit",
     "best_fit_decreasing",
+    "fewest_bins",
     "first_fit",
     "first_fit_decreasing",
     "lower_bound",
     "next_fit",
     "pack",
+    "pack_histogram",
     "warmup",
     "worst_fit",
     "worst_fit_decreasing",

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from packing._inputs import MAX_TOTAL, read_lengths, whole_number
+from packing._inputs import read_lengths, whole_number
 from packing._pieces import Instance, Pieces, make_pieces, read_options
 from packing._types import Int64s, Labels, Numbers, Oversize
 
 _ROUNDINGS = 20
+_CELLS_AT_ONCE = 2**14
 
 
 def lower_bound(
@@ -44,15 +45,23 @@ def volume_bound(instance: Instance) -> int:
 
 
 def instance_bound(instance: Instance) -> int:
-    sizes, counts = np.unique(instance.sizes, return_counts=True)
+    sizes, counts = _histogram(instance.sizes)
     if instance.weights is None:
         return histogram_bound(sizes, counts, instance.capacity, instance.max_items)
     # The item limit is a second packing problem, with the weights as its sizes.
-    weights, repeats = np.unique(instance.weights, return_counts=True)
+    weights, repeats = _histogram(instance.weights)
     return max(
         histogram_bound(sizes, counts, instance.capacity, instance.max_items // int(weights[0])),
         histogram_bound(weights, repeats, instance.max_items, instance.max_items),
     )
+
+
+def _histogram(values: Int64s) -> tuple[Int64s, Int64s]:
+    if values.max(initial=0) > 4 * len(values):
+        return np.unique(values, return_counts=True)
+    counts = np.bincount(values)
+    present = np.flatnonzero(counts)
+    return present, counts[present]
 
 
 def histogram_bound(sizes: Int64s, counts: Int64s, capacity: int, max_items: int) -> int:
@@ -84,14 +93,16 @@ def _dual_feasible_bound(sizes: Int64s, counts: Int64s, capacity: int) -> int:
     items = np.concatenate(([0], np.cumsum(counts)))
     whole_bins = items[-1] - items[highs]
 
-    def best_total(values: Int64s, full: int) -> int:
-        totals = np.concatenate(([0], np.cumsum(values * counts)))
-        return int((whole_bins - (totals[lows] - totals[highs]) // full).max())
+    def best_total(values: Int64s, full: Int64s) -> int:
+        """Each row of `values` is one change of sizes, in which a bin holds `full`."""
+        totals = np.zeros((len(values), len(sizes) + 1), np.int64)
+        np.cumsum(values * counts, axis=1, out=totals[:, 1:])
+        return int((whole_bins - (totals[:, lows] - totals[:, highs]) // full).max())
 
-    bound = best_total(sizes, capacity)
-    for k in range(1, _ROUNDINGS + 1):
-        if int(items[-1]) * k * (k + 1) > MAX_TOTAL:
-            break
+    bound = best_total(sizes[None], np.array(capacity))
+    rows = max(_CELLS_AT_ONCE // len(sizes), 1)
+    for first in range(1, _ROUNDINGS + 1, rows):
+        k = np.arange(first, min(first + rows, _ROUNDINGS + 1))[:, None]
         steps, rest = np.divmod(sizes * (k + 1), capacity)
         bound = max(bound, best_total(steps * (k + (rest > 0)), k * (k + 1)))
     return bound

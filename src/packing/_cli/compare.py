@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_arguments(parser, optional=True)
+    source.add_effort(parser)
     parser.add_argument("--plot", metavar="IMAGE", help="also draw the comparison (PNG, SVG, PDF)")
 
 
@@ -42,9 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     rows: list[dict[str, Any]] = []
     bound = 0
     for name, packer in packing.ALGORITHMS.items():
+        effort = source.effort_options(arguments) if packer is packing.fewest_bins else {}
         with given.located_errors():
             result, seconds = timed(
-                functools.partial(packer, lengths, given.capacity, **given.options)
+                functools.partial(packer, lengths, given.capacity, **given.options, **effort)
             )
         bound = max(bound, result.lower_bound)
         fills = result.loads / np.maximum(result.loads, result.capacity)

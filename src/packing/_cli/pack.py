@@ -1,6 +1,7 @@
 """`packing pack`."""
 
 import argparse
+import heapq
 import json
 from typing import Any
 
@@ -17,17 +18,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algorithm",
         choices=list(packing.ALGORITHMS),
-        default="best_fit_decreasing",
         metavar="NAME",
-        help="one of %(choices)s (default: %(default)s)",
+        help="one of %(choices)s (default: best_fit_decreasing; with --effort, fewest_bins)",
     )
+    source.add_effort(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     given = source.load(arguments)
+    searching = arguments.algorithm in (None, "fewest_bins")
+    if arguments.effort and not searching:
+        raise packing.PackingError(f"--effort is for fewest_bins, not {arguments.algorithm}")
+    if given.file is not None and given.file.counts is not None:
+        pack_histogram(given, arguments)
+        return
+    arguments.algorithm = arguments.algorithm or (
+        "fewest_bins" if arguments.effort else "best_fit_decreasing"
+    )
     with given.located_errors():
         result = packing.pack(
-            given.lengths(), given.capacity, algorithm=arguments.algorithm, **given.options
+            given.lengths(),
+            given.capacity,
+            algorithm=arguments.algorithm,
+            **given.options,
+            **source.effort_options(arguments),
         )
     if arguments.json:
         print(json.dumps(_as_json(result, arguments)))
@@ -42,11 +56,45 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if len(result) > SHOWN_BINS:
         say(f"The first {SHOWN_BINS} bins are shown; --json prints all.")
+    _summarise(result, len(result), arguments.algorithm)
+    report_losses(len(result.dropped), result.lost_tokens)
+
+
+def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
+    if (
+        arguments.algorithm not in (None, "fewest_bins")
+        or arguments.oversize != "error"
+        or arguments.together
+    ):
+        raise packing.PackingError(
+            f"{given.name} is a histogram, which fewest_bins packs with no --oversize or "
+            "--together; to pack one item a row, pass --column"
+        )
+    with given.located_errors():
+        result = packing.pack_histogram(
+            given.histogram(),
+            given.capacity,
+            align=arguments.align,
+            max_items=arguments.max_items,
+            **source.effort_options(arguments),
+        )
+    if arguments.json:
+        bins = [{"lengths": lengths, "repeats": repeats} for lengths, repeats in result]
+        print(json.dumps({**_figures(result, result.num_bins, "fewest_bins"), "bins": bins}))
+        return
+    say(f"{given.name}: a histogram, capacity {result.capacity:,}")
+    commonest = heapq.nlargest(SHOWN_BINS, result, key=lambda pattern: pattern[1])
+    print_table(["lengths", "bins"], ([shortened(p), f"{repeats:,}"] for p, repeats in commonest))
+    if len(result) > SHOWN_BINS:
+        say(f"The {SHOWN_BINS} commonest of {len(result):,} patterns are shown; --json prints all.")
+    _summarise(result, result.num_bins, "fewest_bins")
+
+
+def _summarise(result: packing.Packing | packing.Patterns, bins: int, algorithm: str) -> None:
     say(
-        f"{len(result):,} bins by {arguments.algorithm}; lower bound {result.lower_bound:,}"
+        f"{bins:,} bins by {algorithm}; lower bound {result.lower_bound:,}"
         f"{' (optimal)' if result.is_optimal else ''}; utilization {result.utilization:.2%}"
     )
-    report_losses(len(result.dropped), result.lost_tokens)
 
 
 def report_losses(dropped: int, lost_tokens: int) -> None:
@@ -54,17 +102,22 @@ def report_losses(dropped: int, lost_tokens: int) -> None:
         say(f"Lost to --oversize: {lost_tokens:,} tokens; {dropped:,} items dropped whole.")
 
 
-def _as_json(result: packing.Packing, arguments: argparse.Namespace) -> dict[str, Any]:
-    report: dict[str, Any] = {
-        "algorithm": arguments.algorithm,
+def _figures(
+    result: packing.Packing | packing.Patterns, bins: int, algorithm: str
+) -> dict[str, Any]:
+    return {
+        "algorithm": algorithm,
         "capacity": result.capacity,
-        "num_bins": len(result),
+        "num_bins": bins,
         "lower_bound": result.lower_bound,
         "is_optimal": result.is_optimal,
         "utilization": result.utilization,
-        "dropped": result.dropped.tolist(),
-        "lost_tokens": result.lost_tokens,
     }
+
+
+def _as_json(result: packing.Packing, arguments: argparse.Namespace) -> dict[str, Any]:
+    report = _figures(result, len(result), arguments.algorithm)
+    report.update(dropped=result.dropped.tolist(), lost_tokens=result.lost_tokens)
     if arguments.oversize not in ("truncate", "split"):
         return {**report, "bins": result.tolist()}
     pieces = [result.pieces(b) for b in range(len(result))]

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +56,18 @@ def add_arguments(
     )
 
 
+def add_effort(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--effort", choices=("fast", "thorough"), help="how hard fewest_bins tries (default: fast)"
+    )
+
+
+def effort_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.effort != "thorough":
+        return {}
+    return {"effort": "thorough", "progress": sys.stderr.isatty()}
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -70,9 +84,19 @@ class Source:
         total = sum(self.file.counts.tolist())
         if total > MAX_ITEMS:
             raise PackingError(
-                f"{self.name} counts {total:,} items, past the limit of {MAX_ITEMS:,}"
+                f"{self.name} counts {total:,} items, past the limit of {MAX_ITEMS:,} that can be "
+                "listed; packing pack takes it as it is"
             )
         return self.file.lengths.repeat(self.file.counts)
+
+    def histogram(self) -> Counter[int]:
+        assert self.file is not None and self.file.counts is not None
+        counts: Counter[int] = Counter()
+        for length, count in zip(
+            self.file.lengths.tolist(), self.file.counts.tolist(), strict=True
+        ):
+            counts[length] += count
+        return counts
 
     @contextlib.contextmanager
     def located_errors(self) -> Iterator[None]:

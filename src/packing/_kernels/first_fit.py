@@ -6,48 +6,69 @@ from packing._kernels.bins import most_bins
 from packing._kernels.jit import kernel
 from packing._types import Int64s, UInt32s
 
+_FAN = 8  # children a node: one cache line
+
 
 @kernel
-def _set_room(tree: Int64s, node: int, room: int) -> None:
-    while node > 0 and tree[node] != room:
-        tree[node] = room
-        room = max(room, tree[node ^ 1])
-        node >>= 1
+def _set_room(tree: Int64s, starts: Int64s, b: int, room: int) -> None:
+    node = b
+    for level in range(len(starts)):
+        if tree[starts[level] + node] == room:
+            return
+        tree[starts[level] + node] = room
+        node //= _FAN
+        first = starts[level] + node * _FAN
+        for child in range(_FAN):
+            room = max(room, tree[np.uint64(first + child)])
+
+
+@kernel
+def _first_with_room(tree: Int64s, starts: Int64s, size: int) -> int:
+    node = 0
+    for level in range(len(starts) - 2, -1, -1):
+        node *= _FAN
+        first = starts[level] + node
+        # Counts the children before the first with room. A branch here is unpredictable.
+        none_yet = 1
+        for child in range(_FAN - 1):
+            none_yet &= tree[np.uint64(first + child)] < size
+            node += none_yet
+    return node
 
 
 @kernel
 def first_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
-    # The newest bin takes most items, so it stays out of the tree until the next one opens.
-    leaves = most_bins(sizes, capacity, max_items)
-    # The deepest level starts at a power of two. Later bins wrap around to the level above it,
-    # which keeps left-to-right order with no padding.
-    deepest = 1
-    while deepest < leaves:
-        deepest *= 2
-    tree = np.empty(2 * leaves, np.int64)
+    width = most_bins(sizes, capacity, max_items)
+    places = np.empty(width, np.int32)
+    starts = np.empty(16, np.int64)  # of the levels in `tree`, from the bins up to the root
+    starts[0] = 0
+    levels = 1
+    while width > 1 or levels == 1:
+        width = (width + _FAN - 1) // _FAN
+        starts[levels] = starts[levels - 1] + width * _FAN
+        levels += 1
+    starts = starts[:levels]
+    root = starts[levels - 1]
+    tree = np.empty(root + _FAN, np.int64)
     for node in range(len(tree)):
         tree[node] = -1
-    places = np.empty(leaves, np.int32)
 
     bins = 0
+    # The newest bin takes most items, so it stays out of the tree until the next one opens.
     newest_room = -1
     newest_places = 0
     for i in range(len(sizes)):
         size = sizes[i]
-        if size <= tree[1]:
-            node = 1
-            while node < leaves:
-                node = 2 * node + (tree[2 * node] < size)
-            b = node - deepest if node >= deepest else node - deepest + leaves
+        if size <= tree[root]:
+            b = _first_with_room(tree, starts, size)
             places[b] -= 1
-            _set_room(tree, node, tree[node] - size if places[b] else -1)
+            _set_room(tree, starts, b, tree[b] - size if places[b] else -1)
             bin_of[i] = b
             continue
         if size > newest_room or newest_places == 0:
             if newest_places:
-                node = deepest + bins - 1
                 places[bins - 1] = newest_places
-                _set_room(tree, node if node < 2 * leaves else node - leaves, newest_room)
+                _set_room(tree, starts, bins - 1, newest_room)
             bins += 1
             newest_room = capacity
             newest_places = max_items

@@ -14,7 +14,8 @@ def worst_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> 
     least = shortest(sizes)
     rooms = np.empty(limit, np.int64)
     tags = np.empty(limit, np.int32)  # minus the bin number, so that the earliest wins a tie
-    places = np.empty(limit, np.int32)
+    limited = max_items < len(sizes)
+    places = np.empty(limit if limited else 0, np.int32)
 
     bins = 0
     waiting = 0
@@ -28,7 +29,8 @@ def worst_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> 
                 push(rooms, tags, waiting, room, -current)
                 waiting += 1
             current, room = bins, capacity
-            places[current] = max_items
+            if limited:
+                places[current] = max_items
             bins += 1
         elif waiting and (rooms[0] > room or (rooms[0] == room and -tags[0] < current)):
             top_room, top = rooms[0], -signed(tags[0])
@@ -38,7 +40,9 @@ def worst_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> 
                 waiting -= 1
                 replace_top(rooms, tags, waiting, rooms[waiting], tags[waiting])
             current, room = top, top_room
-        places[current] -= 1
-        room = room - size if places[current] else -1
+        room -= size
+        if limited:
+            places[current] -= 1
+            room = room if places[current] else -1
         bin_of[i] = current
     return bins

@@ -7,6 +7,7 @@ from typing import Any
 from packing._errors import PackingError
 from packing._inputs import one_of, show
 from packing._packers import greedy
+from packing._packers.fewest.items import fewest_bins
 from packing._result import Packing
 from packing._types import Numbers
 
@@ -19,6 +20,7 @@ ALGORITHMS: Mapping[str, Callable[..., Packing]] = MappingProxyType(
         "first_fit_decreasing": greedy.first_fit_decreasing,
         "best_fit_decreasing": greedy.best_fit_decreasing,
         "worst_fit_decreasing": greedy.worst_fit_decreasing,
+        "fewest_bins": fewest_bins,
     }
 )
 

@@ -1,0 +1,1 @@
+"""The search for the fewest bins, on items and on histograms."""

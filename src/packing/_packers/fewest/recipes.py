@@ -1,0 +1,76 @@
+"""The searches on a stock, whose cost follows its kinds and not its counts."""
+
+import numpy as np
+
+from packing._packers.fewest.diving import Best, dive
+from packing._packers.fewest.fast import SEED, fast_work, improve, search_fast
+from packing._packers.fewest.relaxation import is_tractable
+from packing._packers.fewest.stock import (
+    Recipe,
+    Stock,
+    Table,
+    fill_exactly,
+    fit_decreasing,
+    recipe_of,
+)
+
+_MOST_LISTED = 50_000  # items that local search takes out of a stock at one time
+_SLICE = 15_000_000  # of work; between these, Ctrl-C gets through
+_EARLY_SLICES = 1
+_LATE_SLICES = 20
+
+
+def pack_stock(stock: Stock, enough: int) -> Recipe:
+    """The `"fast"` effort. Stops early at `enough` bins."""
+    if stock.counts.sum() <= _MOST_LISTED or stock.weights is not None:
+        instance, kinds = stock.listed()
+        return recipe_of(kinds, search_fast(instance, enough)[0])
+    recipe = fit_decreasing(stock)
+    if recipe.total() > enough and stock.sizes[0] > 0:
+        recipe = min(recipe, fill_exactly(stock, SEED).recipe(), key=Recipe.total)
+    return polish(stock, recipe, enough, fast_work(_MOST_LISTED), SEED)
+
+
+def polish(stock: Stock, recipe: Recipe, enough: int, work: int, seed: int) -> Recipe:
+    """Local search on a bounded number of the recipe's bins."""
+    if recipe.total() <= enough:
+        return recipe
+    sample = _sample(stock, recipe, seed)
+    if sample.total() < 2:
+        return recipe
+    table = Table.of(sample)
+    counts = np.zeros_like(stock.counts)
+    np.add.at(
+        counts, table.kinds, table.copies * table.repeats.repeat(np.diff(table.ends, prepend=0))
+    )
+    instance, kinds = stock._replace(counts=counts).listed()
+    start = table.assign(counts, np.arange(len(kinds), dtype=np.uint32))
+    found = improve(instance, start, max(start.bins - recipe.total() + enough, 1), work, seed)
+    return recipe if found is start else recipe - sample + recipe_of(kinds, found)
+
+
+def _sample(stock: Stock, recipe: Recipe, seed: int) -> Recipe:
+    """Half from the emptiest bins, which hold the room to be gained, and half from all the rest."""
+    table = Table.of(recipe)
+    starts = table.ends - np.diff(table.ends, prepend=0)
+    items = np.add.reduceat(table.copies, starts)
+    if (items * table.repeats).sum() <= _MOST_LISTED:
+        return recipe
+    loads = np.add.reduceat(table.copies * stock.sizes[table.kinds], starts)
+    emptiest = loads.argsort(kind="stable")
+    scattered = (np.arange(len(loads)) * seed % 1_000_003).argsort(kind="stable")
+    taken = np.zeros_like(loads)
+    for order, most in ((emptiest, _MOST_LISTED), (scattered, 1 + _MOST_LISTED // items.sum())):
+        wanted = np.minimum(table.repeats - taken, most)[order]
+        spent = np.cumsum(wanted * items[order]) - wanted * items[order]
+        taken[order] += np.clip((_MOST_LISTED // 2 - spent) // items[order], 0, wanted)
+    return +Recipe(dict(zip(recipe, taken.tolist(), strict=True)))
+
+
+def search_thoroughly(stock: Stock, best: Best) -> None:
+    """The `"thorough"` effort, from where the fast one ended."""
+    work = min(_SLICE, 30 * fast_work(int(stock.counts.sum())))
+    for turn in range(_EARLY_SLICES + _LATE_SLICES):
+        if turn == _EARLY_SLICES and best.bins > best.bound and is_tractable(stock):
+            dive(stock, best, pack_stock)
+        best.offer(polish(stock, best.recipe, best.bound, work, SEED + 7919 * (turn + 1)))

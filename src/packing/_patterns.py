@@ -1,0 +1,75 @@
+"""`Patterns`, the result of `pack_histogram`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from packing._errors import PackingError
+from packing._inputs import MAX_ITEMS
+from packing._plan import check_format
+
+Contents = tuple[tuple[int, int], ...]  # one bin as (length, copies), longest first
+_FORMAT = 1
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Patterns:
+    """Iterates `(lengths_in_one_bin, repeats)`: `repeats` bins hold those lengths, longest first.
+
+    `len()` counts the distinct patterns, and `num_bins` the bins.
+    """
+
+    _groups: tuple[tuple[Contents, int], ...]
+    capacity: int
+    lower_bound: int
+
+    def __init__(self, groups: Iterable[tuple[Contents, int]], capacity: int, bound: int) -> None:
+        merged: Counter[Contents] = Counter()
+        for contents, repeats in groups:
+            merged[contents] += repeats
+        ordered = tuple(sorted(merged.items(), reverse=True))
+        vars(self).update(_groups=ordered, capacity=capacity, lower_bound=bound)
+
+    def __iter__(self) -> Iterator[tuple[tuple[int, ...], int]]:
+        for contents, repeats in self._groups:
+            items = sum(copies for _, copies in contents)
+            if items > MAX_ITEMS:
+                raise PackingError(
+                    f"one bin holds {items:,} items, past the limit of {MAX_ITEMS:,} that can be "
+                    "listed; set max_items"
+                )
+            yield tuple(length for length, copies in contents for _ in range(copies)), repeats
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __repr__(self) -> str:
+        return f"Patterns({len(self)} patterns, {self.num_bins} bins, capacity={self.capacity})"
+
+    @property
+    def num_bins(self) -> int:
+        return sum(repeats for _, repeats in self._groups)
+
+    @property
+    def is_optimal(self) -> bool:
+        """Whether `num_bins` meets the proven `lower_bound`."""
+        return self.num_bins == self.lower_bound
+
+    @property
+    def utilization(self) -> float:
+        """Real tokens over the bins' capacity; 1.0 when there are no bins."""
+        tokens = sum(
+            length * copies * repeats
+            for contents, repeats in self._groups
+            for length, copies in contents
+        )
+        return tokens / (self.num_bins * self.capacity) if self._groups else 1.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {"groups": self._groups, "capacity": self.capacity, "bound": self.lower_bound}
+        return {"format": _FORMAT, **fields}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state, _FORMAT, "this pickled Patterns")
+        Patterns.__init__(self, state["groups"], state["capacity"], state["bound"])
