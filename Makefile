@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
-UNJITTED := tests/test_packers.py tests/test_fewest.py
+UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py
 
 .PHONY: demo test lint bench report clean
 

@@ -83,3 +83,29 @@ def optimum(lengths, capacity, max_items=None, align=1, **options):
         return best
 
     return fewest(2 ** len(pieces) - 1)
+
+
+def karmarkar_karp(costs, k):
+    """The parts that largest differencing makes, as lists of indices."""
+
+    def total(part):
+        return sum(costs[index] for index in part)
+
+    states = [[[index]] + [[] for _ in range(k - 1)] for index in range(len(costs))]
+    while len(states) > 1:
+        states.sort(key=lambda state: total(state[0]) - total(state[-1]))
+        joined = [a + b for a, b in zip(states.pop(), reversed(states.pop()), strict=True)]
+        states.append(sorted(joined, key=total, reverse=True))
+    return states[0]
+
+
+def splits(items, k):
+    """Every way to divide `items` into k non-empty parts."""
+    if len(items) == k or k == 1:
+        yield [[item] for item in items] if k > 1 else [list(items)]
+        return
+    for parts in splits(items[1:], k - 1):
+        yield [[items[0]], *parts]
+    for parts in splits(items[1:], k):
+        for at in range(k):
+            yield [*parts[:at], [items[0], *parts[at]], *parts[at + 1 :]]

@@ -78,6 +78,19 @@ def test_a_histogram_packs_as_patterns(run):
     assert json.loads(run("compare FILE --capacity 10 --json", text)[1])["items"] == 6000
 
 
+def test_schedule(run, tmp_path):
+    text = "7 3 6 4 5 5 2 8"
+    report = json.loads(run("schedule FILE --capacity 10 --ranks 2 --json", text)[1])
+    assert (report["num_microbatches"], report["lockstep"], len(report["ranks"])) == (2, 1, 2)
+    flags = "--ranks 2 --multiple-of 3 --cost 10,1 --objective total --plot out.png"
+    status, output, _ = run(f"schedule FILE --capacity 10 {flags}", text)
+    assert status == 0
+    assert "first-fit" in output
+    assert (tmp_path / "out.png").exists()
+    assert "proven impossible" in run("schedule FILE --capacity 10 --ranks 9", text)[2]
+    assert run("schedule FILE --capacity 9 --ranks 2 --shortfall empty --plot o.png", "")[0] == 0
+
+
 def test_no_items(run):
     assert json.loads(run("pack FILE --capacity 10 --json", "")[1])["bins"] == []
     assert run("compare FILE --capacity 10 --plot out.png", "")[0] == 0

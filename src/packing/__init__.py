@@ -4,6 +4,10 @@
 [[2, 4], [0, 3], [1]]
 """
 
+from packing._balance.cost import Cost
+from packing._balance.partitions import partition
+from packing._balance.results import Partition, Schedule
+from packing._balance.schedules import schedule
 from packing._bounds import lower_bound
 from packing._errors import InfeasibleError, OversizeError, PackingError
 from packing._inputs import MAX_ITEMS, MAX_LENGTH
@@ -28,11 +32,14 @@ __all__ = [
     "ALGORITHMS",
     "MAX_ITEMS",
     "MAX_LENGTH",
+    "Cost",
     "InfeasibleError",
     "OversizeError",
     "Packing",
     "PackingError",
+    "Partition",
     "Patterns",
+    "Schedule",
     "best_fit",
     "best_fit_decreasing",
     "fewest_bins",
@@ -42,6 +49,8 @@ __all__ = [
     "next_fit",
     "pack",
     "pack_histogram",
+    "partition",
+    "schedule",
     "warmup",
     "worst_fit",
     "worst_fit_decreasing",

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from packing._errors import PackingError
-from packing._types import Int64s, Labels, Numbers
+from packing._types import Floats, Int64s, Labels, Numbers
 
 MAX_ITEMS = 1_000_000_000
 MAX_LENGTH = 2**48
 MAX_TOTAL = 2**63 - 1
+MAX_AMOUNT = 1e200  # of a cost: no sum of them overflows
 
 _INT64 = np.dtype(np.int64)
 _UINT64 = np.dtype(np.uint64)
@@ -199,6 +200,29 @@ def _refuse(name: str, index: int, value: Any) -> NoReturn:
     else:
         problem = "which is not a whole number; give a whole number from 0 up"
     raise PackingError(f"item {index} of {name} is {show(value)}, {problem}")
+
+
+def read_amounts(values: Numbers, name: str) -> Floats:
+    """An owned float64 copy of `values`, which must be from 0 to MAX_AMOUNT."""
+    given = as_sequence(values, name)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "iuf":
+        amounts = given.astype(np.float64)
+    else:
+        amounts = np.array([_as_float(value) for value in given], np.float64)
+    good = (amounts >= 0) & (amounts <= MAX_AMOUNT)
+    if not good.all():
+        index = int(good.argmin())
+        raise PackingError(
+            f"item {index} of {name} is {show(given[index])}; give a number from 0 to {MAX_AMOUNT}"
+        )
+    return amounts
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def check_one_each(values: Sized, count: int, name: str) -> None:

@@ -4,7 +4,7 @@ An *entry* is an item, or one cut of it, as the result lists it. A *piece* is wh
 places: one entry, or all the entries of one `together` label.
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,10 +80,9 @@ class Pieces(NamedTuple):
     max_items: int | None
     counts: Int64s | None  # by piece: its entries
     alone: Bools | None  # by piece: oversize, so it gets a bin of its own
-    item_of: Int64s | None  # by entry, ascending
-    piece_of: Int64s | None  # by entry
-    starts: Int64s | None  # by entry: where it starts in its item
-    tokens: Int64s | None  # by entry: its real length
+    item_of: Int64s | None = None  # by entry, ascending
+    piece_of: Int64s | None = None  # by entry
+    starts: Int64s | None = None  # by entry: where it starts in its item
 
     def instance(self) -> Instance:
         """The problem posed by the pieces that do not sit alone."""
@@ -98,6 +97,12 @@ class Pieces(NamedTuple):
         if weights.min() == weights.max():
             return Instance(sizes, self.room, self.max_items // int(weights[0]))
         return Instance(sizes, self.room, self.max_items, weights)
+
+    def take(self, chosen: Int64s) -> "Pieces":
+        """Some of the pieces, without their entries."""
+        counts = None if self.counts is None else self.counts[chosen]
+        alone = None if self.alone is None else self.alone[chosen]
+        return Pieces(self.sizes[chosen], self.room, self.max_items, counts, alone)
 
     @property
     def num_alone(self) -> int:
@@ -115,7 +120,10 @@ def sum_by(groups: Any, values: Any, count: int) -> Any:
     return totals
 
 
-def make_pieces(lengths: Int64s, capacity: int, options: Options) -> Pieces:
+def make_pieces(
+    lengths: Int64s, capacity: int, options: Options, subset: Int64s | None = None
+) -> Pieces:
+    """The pieces of all items, or of the ascending `subset` under a policy that does not cut."""
     oversize, align, max_items, labels = options
     room = capacity // align
     sizes = lengths
@@ -123,11 +131,14 @@ def make_pieces(lengths: Int64s, capacity: int, options: Options) -> Pieces:
         sizes = -(-lengths // align)
         if len(sizes) * align + int(lengths.sum()) > MAX_TOTAL:
             check_total(sizes * align, "the aligned lengths")
+    if subset is not None:
+        sizes = sizes[subset]
+        labels = None if labels is None else read_labels(labels[subset], len(subset))
     counts = None
     if labels is not None:
         counts = np.bincount(labels).astype(np.int64)
         sizes = sum_by(labels, sizes, len(counts))
-    pieces = Pieces(sizes, room, max_items, counts, None, None, labels, None, None)
+    pieces = Pieces(sizes, room, max_items, counts, None, subset, labels)
 
     over = sizes > room
     if over.any():
@@ -136,23 +147,33 @@ def make_pieces(lengths: Int64s, capacity: int, options: Options) -> Pieces:
         elif oversize == "drop":
             pieces = _drop(pieces, over)
         elif oversize == "error" or room == 0:
-            _refuse_oversize(lengths, capacity, options, int(over.argmax()))
+            piece = over.argmax()
+            items = _items(
+                pieces, np.array([piece]) if labels is None else np.flatnonzero(labels == piece)
+            )
+            raise oversize_error(int(items[0]), lengths[items].tolist(), capacity, align)
         else:
             pieces = _cut(pieces, lengths, align, keep_rest=oversize == "split")
     _check_label_counts(pieces)
     return pieces
 
 
+def _items(pieces: Pieces, entries: Int64s) -> Int64s:
+    return entries if pieces.item_of is None else pieces.item_of[entries]
+
+
 def _drop(pieces: Pieces, over: Bools) -> Pieces:
     kept = ~over
     if pieces.piece_of is None or pieces.counts is None:
-        return pieces._replace(sizes=pieces.sizes[kept], item_of=np.flatnonzero(kept))
-    item_of = np.flatnonzero(kept[pieces.piece_of])
+        return pieces._replace(
+            sizes=pieces.sizes[kept], item_of=_items(pieces, np.flatnonzero(kept))
+        )
+    entries = np.flatnonzero(kept[pieces.piece_of])
     return pieces._replace(
         sizes=pieces.sizes[kept],
         counts=pieces.counts[kept],
-        item_of=item_of,
-        piece_of=(np.cumsum(kept) - 1)[pieces.piece_of[item_of]],
+        item_of=_items(pieces, entries),
+        piece_of=(np.cumsum(kept) - 1)[pieces.piece_of[entries]],
     )
 
 
@@ -172,13 +193,7 @@ def _cut(pieces: Pieces, lengths: Int64s, align: int, keep_rest: bool) -> Pieces
         starts = (np.arange(total) - (np.cumsum(parts) - parts)[item_of]) * step
         pieces = pieces._replace(item_of=item_of, starts=starts)
         lengths = lengths[item_of] - starts
-    tokens = np.minimum(lengths, step)
-    return pieces._replace(sizes=-(-tokens // align), tokens=tokens)
-
-
-def _refuse_oversize(lengths: Int64s, capacity: int, options: Options, piece: int) -> NoReturn:
-    items = np.array([piece]) if options.labels is None else np.flatnonzero(options.labels == piece)
-    raise oversize_error(int(items[0]), lengths[items].tolist(), capacity, options.align)
+    return pieces._replace(sizes=-(-np.minimum(lengths, step) // align))
 
 
 def oversize_error(index: int, lengths: list[int], capacity: int, align: int) -> OversizeError:
@@ -204,7 +219,7 @@ def _check_label_counts(pieces: Pieces) -> None:
     if len(crowded):
         entry = crowded[0]
         raise InfeasibleError(
-            f"proven impossible: item {entry if pieces.item_of is None else pieces.item_of[entry]} "
+            f"proven impossible: item {_items(pieces, crowded)[0]} "
             f"is one of {pieces.counts[pieces.piece_of[entry]]} that go together, but max_items "
             f"is {pieces.max_items}; raise max_items or give them different labels"
         )

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 import packing
-from packing._cli import compare, pack
+from packing._cli import compare, pack, schedule
 from packing._cli.display import printable
 
-COMMANDS = {"pack": pack, "compare": compare}
+COMMANDS = {"pack": pack, "compare": compare, "schedule": schedule}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -4,8 +4,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from packing import PackingError
 from packing._cli.display import duration, printable
+from packing._types import Floats
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 BLUE, ORANGE = "#3b6ea8", "#d9822b"
@@ -46,4 +49,34 @@ def draw_comparison(path: str, title: str, rows: list[dict[str, Any]]) -> None:
     right.margins(x=0.2)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
+
+
+def draw_timelines(path: str, title: str, plans: dict[str, Floats], lockstep: bool) -> None:
+    """One panel a plan. Each has costs by [rank, slot], and all share one axis of time."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.patches import Patch
+
+    figure = _figure(title, 4.2)
+    for axes, (name, costs) in zip(
+        figure.subplots(1, len(plans), sharex=True, sharey=True), plans.items(), strict=True
+    ):
+        widths = costs / (costs.sum(axis=1).mean() or 1)
+        steps = np.broadcast_to(widths.max(axis=0), widths.shape) if lockstep else widths
+        starts = steps.cumsum(axis=1) - steps
+        end = steps.sum(axis=1).max()
+        rows = np.arange(len(costs))[:, None] + np.zeros_like(widths)
+        across = np.stack([starts, starts + widths, starts + widths, starts], axis=-1)
+        down = rows[..., None] + np.array([-0.4, -0.4, 0.4, 0.4])
+        axes.barh(range(len(costs)), end, color=ORANGE, linewidth=0)
+        boxes = np.stack([across, down], axis=-1).reshape(-1, 4, 2)
+        edge = 0.5 * (costs.size < 4000)
+        axes.add_collection(PolyCollection(list(boxes), fc=BLUE, ec="white", lw=edge))
+        axes.set_title(f"{name}: {costs.shape[1]} micro-batches, time {end:.3f}", fontsize=10)
+        axes.set(xlabel="modelled time (1 is perfect)", ylim=(len(costs) - 0.5, -0.5))
+        axes.locator_params(axis="y", integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set(ylabel="rank")
+    keys = [Patch(color=BLUE, label="working"), Patch(color=ORANGE, label="idle")]
+    figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path)

@@ -12,22 +12,10 @@ more than the items. A block's node is its first bin plus one; node 0 is "none".
 import numpy as np
 
 from packing._kernels.bins import most_bins
+from packing._kernels.heap import merge
 from packing._kernels.jit import kernel, signed
 from packing._kernels.sort import look_up, rank_decreasing
 from packing._types import Int64s, UInt32s
-
-
-@kernel
-def _merge(rooms: Int64s, left: UInt32s, right: UInt32s, a: int, b: int) -> int:
-    """Join two skew heaps. The later bin wins a tie, so the earlier ends up above it."""
-    tail = 0
-    while a and b:
-        if 2 * (rooms[b] - rooms[a]) + (b > a) > 0:
-            a, b = b, a
-        left[tail] = tail = a
-        a, right[tail] = signed(right[tail]), left[tail]
-    left[tail] = a + b
-    return signed(left[0])
 
 
 @kernel
@@ -64,7 +52,7 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
         while True:
             node = signed(heaps[heap])
             if node and rooms[node] >= size:
-                heaps[heap] = _merge(rooms, left, right, left[node], right[node])
+                heaps[heap] = merge(rooms, left, right, left[node], right[node])
                 left[node] = top
                 top = node
             elif heap > (size - least) >> shift:
@@ -110,7 +98,7 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
             else:
                 left[node] = right[node] = 0
                 target = (room - least) >> shift
-                heaps[target] = _merge(rooms, left, right, heaps[target], node)
+                heaps[target] = merge(rooms, left, right, heaps[target], node)
 
     look_up(bin_by_rank, bin_of)
     return bins

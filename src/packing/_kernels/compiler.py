@@ -28,15 +28,30 @@ _TYPES: dict[object, Any] = {
 def compile_function(function: Callable[..., Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return function
-    parameters = inspect.signature(function).parameters.values()
     dispatcher = numba.njit(**_options(function))(function)
     with global_compiler_lock:
         # numba raises here when no cache folder is writable. Then each process compiles.
         with contextlib.suppress(Exception):
             dispatcher._cache = _ForgivingCache(function)
-        dispatcher.compile(tuple(_TYPES[each.annotation] for each in parameters))
+        dispatcher.compile(_signature(function))
         dispatcher.disable_compile()
     return dispatcher
+
+
+def _signature(function: Callable[..., Any]) -> tuple[Any, ...]:
+    return tuple(_type(each.annotation) for each in inspect.signature(function).parameters.values())
+
+
+def _type(annotation: Any) -> Any:
+    if annotation in _TYPES:
+        return _TYPES[annotation]
+    # A NamedTuple of such types.
+    return numba.types.BaseTuple.from_types(_signature(annotation), annotation)
+
+
+def _layout(annotation: Any) -> Any:
+    fields = getattr(annotation, "_fields", ())
+    return annotation, [(name, _layout(annotation.__annotations__[name])) for name in fields]
 
 
 def _options(function: Callable[..., Any]) -> dict[str, Any]:
@@ -52,7 +67,8 @@ def _options(function: Callable[..., Any]) -> dict[str, Any]:
 def _identity(function: Callable[..., Any]) -> list[Any]:
     """All that ends up in a kernel's machine code, including its callees and constants."""
     code = function.__code__
-    parts: list[Any] = [code.co_code, code.co_consts, code.co_names, function.__annotations__]
+    parts: list[Any] = [code.co_code, code.co_consts, code.co_names]
+    parts += map(_layout, function.__annotations__.values())
     for name in code.co_names:
         value = function.__globals__.get(name)
         if isinstance(value, int | float):

@@ -1,7 +1,7 @@
-"""A binary max-heap of (key, tag) pairs, held in two arrays."""
+"""Max-heaps: a binary one of (key, tag) pairs in two arrays, and skew heaps that can be joined."""
 
-from packing._kernels.jit import kernel
-from packing._types import Int32s, Int64s
+from packing._kernels.jit import kernel, signed
+from packing._types import Int32s, Int64s, UInt32s
 
 
 @kernel
@@ -32,3 +32,16 @@ def replace_top(keys: Int64s, tags: Int32s, size: int, key: int, tag: int) -> No
         hole = child
         child = 2 * hole + 1
     keys[hole], tags[hole] = key, tag
+
+
+@kernel
+def merge(keys: Int64s, left: UInt32s, right: UInt32s, a: int, b: int) -> int:
+    """Join two skew heaps. Node 0 is "none", and the higher node wins a tie."""
+    tail = 0
+    while a and b:
+        if 2 * (keys[b] - keys[a]) + (b > a) > 0:
+            a, b = b, a
+        left[tail] = tail = a
+        a, right[tail] = signed(right[tail]), left[tail]
+    left[tail] = a + b
+    return signed(left[0])

@@ -1,5 +1,7 @@
 """The `"fast"` effort on items. It counts work, never time, so every machine gets one answer."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from packing._bounds import instance_bound, volume_bound
@@ -24,13 +26,13 @@ def fast_work(items: int) -> int:
     return min(_BASE_WORK + _WORK_AN_ITEM * items, _MOST_WORK, 500 * items**2)
 
 
-def search_fast(instance: Instance, enough: int = 0) -> tuple[Assignment, int]:
-    """The best assignment found and a lower bound. Stops early at `enough` bins."""
+def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple[Assignment, int]:
+    """The best assignment found and a lower bound. Stops early at `enough(bound)` bins."""
     best = BEST_FIT_DECREASING.assign(instance)
     bound = volume_bound(instance)
-    if best.bins > max(bound, enough):
+    if best.bins > max(bound, enough(bound)):
         bound = instance_bound(instance)
-    goal = max(bound, enough)
+    goal = max(bound, enough(bound))
     if best.bins > goal and instance.weights is None and not instance.sizes.all():
         best = fewer(best, _with_zeros_last(instance, goal))
     elif best.bins > goal:
@@ -54,11 +56,10 @@ def improve(instance: Instance, start: Assignment, goal: int, work: int, seed: i
         return start
     sizes, capacity, max_items, weights = instance
     bin_of = start.bin_of.copy()
-    order = np.bincount(bin_of, sizes).argsort(kind="stable")
     if weights is None:
         weights = np.ones(len(sizes), np.int64)
     wanted = start.bins - goal
-    if not remove_bins(sizes, weights, capacity, max_items, bin_of, order, wanted, work, seed):
+    if not remove_bins(sizes, weights, capacity, max_items, bin_of, wanted, work, seed):
         return start
     numbers = np.cumsum(np.bincount(bin_of) > 0)
     return Assignment((numbers - 1).astype(np.uint32)[bin_of], int(numbers[-1]))
@@ -67,7 +68,7 @@ def improve(instance: Instance, start: Assignment, goal: int, work: int, seed: i
 def _with_zeros_last(instance: Instance, goal: int) -> Assignment:
     """Empty items would only dilute the search. They take the places that it leaves."""
     real = instance.sizes > 0
-    (placed, bins), _ = search_fast(instance.take(real), goal)
+    (placed, bins), _ = search_fast(instance.take(real), lambda _: goal)
     zeros = len(real) - len(placed)
     bins = max(bins, -(-len(real) // instance.max_items))
     places = np.cumsum(instance.max_items - np.bincount(placed, minlength=bins))

@@ -24,7 +24,7 @@ def pack_stock(stock: Stock, enough: int) -> Recipe:
     """The `"fast"` effort. Stops early at `enough` bins."""
     if stock.counts.sum() <= _MOST_LISTED or stock.weights is not None:
         instance, kinds = stock.listed()
-        return recipe_of(kinds, search_fast(instance, enough)[0])
+        return recipe_of(kinds, search_fast(instance, lambda _: enough)[0])
     recipe = fit_decreasing(stock)
     if recipe.total() > enough and stock.sizes[0] > 0:
         recipe = min(recipe, fill_exactly(stock, SEED).recipe(), key=Recipe.total)

@@ -1,0 +1,1 @@
+"""Equal work: costs, partitions and data-parallel schedules."""

@@ -1,0 +1,88 @@
+"""What an item costs to train on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packing._balance.flops import forward_flops
+from packing._errors import PackingError
+from packing._inputs import MAX_AMOUNT, check_one_each, read_amounts, read_lengths, show
+from packing._pieces import aligned
+from packing._types import Floats, Int64s, Numbers
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An item of aligned length L costs `linear * L + quadratic * L**2`, in any unit.
+
+    >>> Cost(linear=24576, quadratic=1)([1000]).tolist()
+    [25576000.0]
+    """
+
+    linear: float = 1
+    quadratic: float = 0
+
+    def __post_init__(self) -> None:
+        for name in ("linear", "quadratic"):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float | np.number) and 0 <= value <= MAX_AMOUNT):
+                raise PackingError(
+                    f"Cost's {name} is {show(value)}; give a number from 0 to {MAX_AMOUNT}"
+                )
+            object.__setattr__(self, name, value.item() if isinstance(value, np.generic) else value)
+
+    def __call__(self, lengths: Numbers) -> Floats:
+        """The cost of each length, in floating point, which cannot overflow."""
+        return self._of(read_lengths(lengths))
+
+    def _of(self, lengths: Int64s) -> Floats:
+        tokens = lengths.astype(np.float64)
+        return (float(self.linear) + float(self.quadratic) * tokens) * tokens
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Cost":
+        """The forward FLOPs of a causal transformer, from its transformers config or a dict.
+
+        Counts the attention projections (grouped-query and latent too), the feed-forward weights
+        that a token uses (only its experts, in a mixture) and the output layer. Layers with a
+        sliding window count as full attention, which overstates items longer than the window.
+        """
+        return cls(*forward_flops(config))
+
+    @classmethod
+    def fit(cls, microbatches: Iterable[Numbers], seconds: Numbers) -> "Cost":
+        """Least squares on measured times: the lengths `microbatches[i]` took `seconds[i]`.
+
+        Errors count relative to the time, and neither term comes out negative.
+
+        >>> cost = Cost.fit([[10], [20], [10, 30]], [30.0, 80.0, 180.0])
+        >>> round(cost.linear, 6), round(cost.quadratic, 6)
+        (2.0, 0.1)
+        """
+        batches = [read_lengths(each, f"microbatches[{i}]") for i, each in enumerate(microbatches)]
+        times = read_amounts(seconds, "seconds")
+        check_one_each(times, len(batches), "seconds")
+        terms = np.array([[each.sum(), np.square(each, dtype=float).sum()] for each in batches])
+        if len(batches) < 2 or not times.all() or not terms.any():
+            raise PackingError(
+                "Cost.fit needs two or more micro-batches with tokens, and times above zero"
+            )
+        terms = terms / times[:, None]
+        scales = np.linalg.norm(terms, axis=0)
+        terms /= scales
+        solution, _, rank, _ = np.linalg.lstsq(terms, np.ones(len(times)), rcond=1e-9)
+        if rank < 2 or solution.min() < 0:
+            # The best single term; the linear one if the data cannot tell them apart.
+            alone = terms.sum(axis=0)
+            solution = alone * (np.arange(2) == (alone.argmax() if rank == 2 else 0))
+        return cls(*(solution / scales).tolist())
+
+
+def item_costs(cost: Cost | Numbers | None, lengths: Int64s, align: int) -> Floats:
+    if cost is None or isinstance(cost, Cost):
+        return (cost or Cost())._of(aligned(lengths, align))
+    costs = read_amounts(cost, "cost")
+    check_one_each(costs, len(lengths), "cost")
+    return costs

@@ -1,0 +1,161 @@
+"""`Partition` and `Schedule`."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+
+from packing._inputs import MAX_TOTAL
+from packing._pieces import make_pieces
+from packing._plan import Bins, Plan, frozen, position, require, sum_runs
+from packing._types import Floats, Int64s
+
+
+class _Balanced(Plan):
+    _item_costs: Floats
+    _subset: Int64s | None
+
+    _STORED = (*Plan._STORED, "_item_costs", "_subset")
+
+    def __init__(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            vars(self)[name] = frozen(value) if name in ("indices", "offsets") else value
+
+    @cached_property
+    def _bin_costs(self) -> Floats:
+        return frozen(sum_runs(self._item_costs[self.indices], self.offsets))
+
+    @cached_property
+    def dropped(self) -> Int64s:
+        """The items that `oversize="drop"` left out, ascending."""
+        asked = np.arange(len(self._lengths)) if self._subset is None else self._subset
+        return frozen(asked[self._bin_of[asked] < 0])
+
+    @cached_property
+    def lost_tokens(self) -> int:
+        """The tokens of the dropped items."""
+        return int(self._lengths[self.dropped].sum())
+
+    def _validate_entries(self) -> None:
+        pieces = make_pieces(self._lengths, self.capacity or MAX_TOTAL, self._options, self._subset)
+        items = np.arange(len(self._lengths)) if pieces.item_of is None else pieces.item_of
+        require(np.array_equal(np.sort(self.indices), items), "an item is missing or repeated")
+
+
+def _over_mean(time: float, totals: Floats) -> float:
+    return max(float(time / totals.mean()), 1.0) if totals.any() else 1.0
+
+
+class Partition(_Balanced, Bins):
+    """A frozen sequence of bins of near-equal cost, in the order of their first items."""
+
+    def __repr__(self) -> str:
+        return f"Partition({len(self)} bins, imbalance={self.imbalance:.4f})"
+
+    @property
+    def costs(self) -> Floats:
+        """Each bin's cost."""
+        return self._bin_costs
+
+    @property
+    def imbalance(self) -> float:
+        """The costliest bin over the mean. 1.0 is perfect."""
+        return _over_mean(self.costs.max(), self.costs)
+
+
+class Schedule(_Balanced, Sequence[list[list[int]]]):
+    """A frozen sequence of ranks: `schedule[rank][slot]` lists one micro-batch's items.
+
+    `indices` runs rank by rank, and slot by slot within a rank. Slots go from the costliest down.
+    """
+
+    capacity: int
+    ranks: int
+    lower_bound: int  # micro-batches a rank that no schedule can go below
+    total_loss_tokens: int | None
+    _may_be_empty: bool
+
+    _STORED = (*_Balanced._STORED, "ranks", "lower_bound", "total_loss_tokens", "_may_be_empty")
+
+    def __repr__(self) -> str:
+        return (
+            f"Schedule({self.ranks} ranks x {self.num_microbatches} micro-batches, "
+            f"{self.total_samples} items, lockstep={self.lockstep:.4f}, "
+            f"imbalance={self.imbalance:.4f})"
+        )
+
+    def __len__(self) -> int:
+        return self.ranks
+
+    @overload
+    def __getitem__(self, rank: int) -> list[list[int]]: ...
+    @overload
+    def __getitem__(self, rank: slice) -> list[list[list[int]]]: ...
+    def __getitem__(self, rank: int | slice) -> list[list[int]] | list[list[list[int]]]:
+        if isinstance(rank, slice):
+            return [self[each] for each in range(self.ranks)[rank]]
+        first = position(rank, self.ranks, "rank") * self.num_microbatches
+        return [self._bin(first + slot) for slot in range(self.num_microbatches)]
+
+    def __iter__(self) -> Iterator[list[list[int]]]:
+        return (self[rank] for rank in range(self.ranks))
+
+    def tolist(self) -> list[list[list[int]]]:
+        """The ranks as new lists, which the caller may change."""
+        bins, slots = self._lists(), self.num_microbatches
+        return [bins[rank * slots : (rank + 1) * slots] for rank in range(self.ranks)]
+
+    @property
+    def num_microbatches(self) -> int:
+        """The micro-batches that each rank runs."""
+        return (len(self.offsets) - 1) // self.ranks
+
+    @property
+    def is_optimal(self) -> bool:
+        """Whether `num_microbatches` is proven to be the fewest."""
+        return self.num_microbatches == self.lower_bound
+
+    @property
+    def loads(self) -> Int64s:
+        """Occupied tokens by [rank, slot]."""
+        return self._bin_loads.reshape(self.ranks, -1)
+
+    @property
+    def costs(self) -> Floats:
+        """Cost by [rank, slot]."""
+        return self._bin_costs.reshape(self.ranks, -1)
+
+    @cached_property
+    def rank_of(self) -> Int64s:
+        """Each item's rank, or -1 if it is not in the plan."""
+        return frozen(self._bin_of // max(self.num_microbatches, 1))
+
+    @property
+    def lockstep(self) -> float:
+        """The step time if ranks meet after every micro-batch, over the ideal. 1.0 is perfect."""
+        return _over_mean(self.costs.max(axis=0).sum(), self.costs.sum(axis=1))
+
+    @property
+    def imbalance(self) -> float:
+        """The step time if ranks meet once a step, over the ideal. 1.0 is perfect."""
+        totals = self.costs.sum(axis=1)
+        return _over_mean(totals.max(), totals)
+
+    @property
+    def total_samples(self) -> int:
+        return len(self.indices)
+
+    @property
+    def total_tokens(self) -> int:
+        """The real tokens of the planned items, on all ranks."""
+        return int(self.sizes.sum())
+
+    def _contents(self) -> tuple[Any, ...]:
+        return *super()._contents(), self.ranks
+
+    def validate(self) -> None:
+        super().validate()
+        require((len(self.offsets) - 1) % self.ranks == 0, "ranks have unequal counts")
+        require(self._may_be_empty or np.diff(self.offsets) > 0, "a micro-batch is empty")
+        require(self.lower_bound <= self.num_microbatches, "the bound is over the count")

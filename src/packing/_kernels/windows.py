@@ -1,0 +1,116 @@
+"""What the local searches share: bins as rings of items, and the sets of items that may move.
+
+A step looks at a window of a few items from a bin, so its cost does not grow with the bin.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from packing._kernels.jit import kernel, signed
+from packing._types import Int64s, UInt32s
+
+WINDOW = 8
+MOST_SETS = 64  # a window of 8 gives 58
+
+
+class Items(NamedTuple):
+    sizes: Int64s
+    weights: Int64s
+    values: Int64s
+
+
+class Rings(NamedTuple):
+    """Each bin is a ring of items, known by its last (-1 if it is empty)."""
+
+    following: UInt32s
+    lasts: Int64s
+    rooms: Int64s
+    places: Int64s  # what is left of the limit on weights
+    counts: Int64s
+
+
+class Sets(NamedTuple):
+    """Totals of sets of a window's items. Bit `at` of a mask stands for `window[at]`."""
+
+    sizes: Int64s
+    weights: Int64s
+    values: Int64s
+    counts: Int64s
+    masks: Int64s
+
+
+def new_sets() -> Sets:
+    return Sets(*np.zeros((len(Sets._fields), MOST_SETS), np.int64))
+
+
+def new_rings(items: Items, bin_of: UInt32s, bins: int, capacity: int, max_items: int) -> Rings:
+    columns = np.array([[-1], [capacity], [max_items], [0]], np.int64).repeat(bins, axis=1)
+    rings = Rings(np.empty_like(bin_of), *columns)
+    _fill(rings, items, bin_of)
+    return rings
+
+
+@kernel
+def _fill(rings: Rings, items: Items, bin_of: UInt32s) -> None:
+    for item in range(len(bin_of)):
+        enqueue(rings, bin_of[item], item)
+        charge(rings, items, bin_of[item], item, 1)
+
+
+@kernel
+def charge(rings: Rings, items: Items, b: int, item: int, sign: int) -> None:
+    """Count `item` into bin `b`'s totals, or with a `sign` of -1 out of them."""
+    rings.rooms[b] -= sign * items.sizes[item]
+    rings.places[b] -= sign * items.weights[item]
+    rings.counts[b] += sign
+
+
+@kernel
+def enqueue(rings: Rings, b: int, item: int) -> None:
+    last = item if rings.lasts[b] < 0 else rings.lasts[b]
+    rings.following[item] = rings.following[last] if last != item else item
+    rings.following[last] = rings.lasts[b] = item
+
+
+@kernel
+def dequeue(rings: Rings, b: int, window: Int64s) -> int:
+    """Fill `window` from the front of ring `b`, and return how many items that took."""
+    count = 0
+    while count < len(window) and rings.lasts[b] >= 0:
+        item = window[count] = signed(rings.following[rings.lasts[b]])
+        rings.following[rings.lasts[b]] = rings.following[item]
+        if item == rings.lasts[b]:
+            rings.lasts[b] = -1
+        count += 1
+    return count
+
+
+@kernel
+def list_sets(window: Int64s, items: Items, sets: Sets) -> int:
+    """Sort `window` and list its sets: none, one, two, or one with a run of the shortest."""
+    for at in range(1, len(window)):
+        item = window[at]
+        while at and items.sizes[window[at - 1]] > items.sizes[item]:
+            window[at] = window[at - 1]
+            at -= 1
+        window[at] = item
+    # Set 0 is empty, and set at + 1 is the item `at` alone. Each later set is an earlier one,
+    # the item `base` or the run that ends with it, and one more item.
+    count = 1
+    run = 0
+    for base in range(-1, len(window) - 1):
+        first = count
+        for way in range(1 + (base > 0)):
+            origin = run if way else base + 1
+            first = count
+            for at in range(base + 1, len(window)):
+                new, old, added = np.uint64(count), np.uint64(origin), np.uint64(at)
+                sets.sizes[new] = sets.sizes[old] + items.sizes[window[added]]
+                sets.weights[new] = sets.weights[old] + items.weights[window[added]]
+                sets.values[new] = sets.values[old] + items.values[window[added]]
+                sets.counts[new] = sets.counts[old] + 1
+                sets.masks[new] = sets.masks[old] | 1 << at
+                count += 1
+        run = first
+    return count
