@@ -101,11 +101,12 @@ def test_equal_size(problem, cost, k):
     st.integers(1, 3),
     st.integers(0, 3),
     st.sampled_from(["lockstep", "total"]),
+    st.none() | st.integers(0, 2**64 - 1),
 )
-def test_schedule(problem, cost, ranks, multiple_of, least, objective):
+def test_schedule(problem, cost, ranks, multiple_of, least, objective, seed):
     lengths, capacity, options = problem
     settings = {"ranks": ranks, "multiple_of": multiple_of, "min_microbatches": least}
-    settings.update(options, cost=cost, objective=objective)
+    settings.update(options, cost=cost, objective=objective, seed=seed)
     plan = schedule(lengths, capacity, shortfall="empty", **settings)
     plan.validate()
     bins = [each for rank in plan for each in rank]
@@ -139,7 +140,7 @@ def test_subset_and_owners(problem, cost, ranks, rng):
     assert plan.tolist() == [[[subset[i] for i in each] for each in rank] for rank in alone]
     assert plan.dropped.tolist() == [subset[i] for i in alone.dropped]
 
-    settings["oversize"] = "alone"
+    settings.update(oversize="alone", seed=rng.choice([None, 1]))
     again = schedule(
         lengths, -(-capacity // 2), owners=plan.rank_of, subset=plan.rank_of >= 0, **settings
     )

@@ -26,6 +26,7 @@ from packing._packers.greedy import (
 from packing._packers.table import ALGORITHMS, pack
 from packing._patterns import Patterns
 from packing._result import Packing
+from packing._rows import Layout, layout
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "MAX_LENGTH",
     "Cost",
     "InfeasibleError",
+    "Layout",
     "OversizeError",
     "Packing",
     "PackingError",
@@ -45,6 +47,7 @@ __all__ = [
     "fewest_bins",
     "first_fit",
     "first_fit_decreasing",
+    "layout",
     "lower_bound",
     "next_fit",
     "pack",

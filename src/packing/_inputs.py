@@ -255,3 +255,14 @@ def read_labels(labels: Labels, count: int) -> Int64s:
             )
         numbered.append(numbers.setdefault(label, len(numbers)))
     return np.array(numbered, np.int64)
+
+
+def check_format(state: Any, known: int, what: str) -> None:
+    found = state.get("format") if isinstance(state, Mapping) else None
+    if type(found) is not int or found < 1:
+        raise PackingError(f"{what} has no format version, so packing did not write it")
+    if found > known:
+        raise PackingError(
+            f"{what} has format {show(found)}, but this release reads up to {known}; "
+            "upgrade rl-packing"
+        )

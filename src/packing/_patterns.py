@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packing._errors import PackingError
-from packing._inputs import MAX_ITEMS
-from packing._plan import check_format
+from packing._inputs import MAX_ITEMS, check_format
 
 Contents = tuple[tuple[int, int], ...]  # one bin as (length, copies), longest first
 _FORMAT = 1

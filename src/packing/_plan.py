@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, overload
 import numpy as np
 
 from packing._errors import PackingError
-from packing._inputs import show
+from packing._inputs import check_format
 from packing._pieces import Options, aligned
 from packing._types import Int64s
 
@@ -236,17 +236,6 @@ def position(index: int, count: int, what: str) -> int:
 def require(holds: Any, fault: str) -> None:
     if not np.all(holds):
         raise PackingError(f"invalid plan: {fault}")
-
-
-def check_format(state: Any, known: int, what: str) -> None:
-    found = state.get("format") if isinstance(state, dict) else None
-    if type(found) is not int or found < 1:
-        raise PackingError(f"{what} has no format version, so packing did not write it")
-    if found > known:
-        raise PackingError(
-            f"{what} has format {show(found)}, but this release reads up to {known}; "
-            "upgrade rl-packing"
-        )
 
 
 def _append(values: Any, fill: Any, torch: Any) -> Any:

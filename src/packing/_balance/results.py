@@ -67,7 +67,8 @@ class Partition(_Balanced, Bins):
 class Schedule(_Balanced, Sequence[list[list[int]]]):
     """A frozen sequence of ranks: `schedule[rank][slot]` lists one micro-batch's items.
 
-    `indices` runs rank by rank, and slot by slot within a rank. Slots go from the costliest down.
+    `indices` runs rank by rank, and slot by slot within a rank. Without a seed, slots go
+    from the costliest down.
     """
 
     capacity: int

@@ -6,6 +6,7 @@ import numpy as np
 
 from packing._balance.cost import Cost
 from packing._balance.job import POLICIES, Job, Problem, make_job
+from packing._balance.mixing import repack
 from packing._balance.results import Schedule
 from packing._balance.search import Lockstep, Total, by_teams, improve
 from packing._balance.selection import read_owners, read_subset
@@ -13,6 +14,7 @@ from packing._balance.starts import by_differencing, from_packing
 from packing._bounds import pieces_bound
 from packing._errors import InfeasibleError, PackingError
 from packing._inputs import check_one_each, one_of, read_lengths, whole_number
+from packing._kernels.chance import random_order
 from packing._packers.assemble import add_alone
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import Assignment
@@ -48,6 +50,7 @@ def schedule(
     loss_tokens: Numbers | None = None,
     subset: Numbers | None = None,
     owners: Numbers | None = None,
+    seed: int | None = None,
     oversize: Literal["error", "alone", "drop"] = "error",
     align: int = 1,
     max_items: int | None = None,
@@ -65,6 +68,7 @@ def schedule(
         loss_tokens: one count an item, for `Schedule.total_loss_tokens`.
         subset: plan only these items (indices or a mask), and keep the caller's indices.
         owners: one rank an item, where it must stay, such as an earlier plan's `rank_of`.
+        seed: picks another mix of items and a random order of slots, with the same count.
 
     >>> plan = schedule([7, 3, 6, 4, 5, 5, 2, 8], 10, ranks=2)
     >>> plan.num_microbatches, plan.loads.tolist(), plan.lockstep
@@ -81,6 +85,7 @@ def schedule(
         shortfall == "empty",
     )
     options = read_options(len(checked), oversize, align, max_items, together, POLICIES)
+    seed = None if seed is None else whole_number(seed, "seed", 0, 2**64 - 1)
     chosen = None if subset is None else read_subset(subset, len(checked))
     if loss_tokens is not None:
         loss_tokens = read_lengths(loss_tokens, "loss_tokens")
@@ -88,10 +93,12 @@ def schedule(
     job = make_job(checked, capacity, options, cost, chosen)
 
     if owners is None:
-        bin_of, slots, bound = _plan_freely(job, ranks, counting, objective)
+        bin_of, slots, bound = _plan_freely(job, ranks, counting, objective, seed)
     else:
         owner_of = read_owners(owners, len(checked), job.pieces, ranks)
-        bin_of, slots, bound = _plan_in_place(job, owner_of, ranks, counting)
+        bin_of, slots, bound = _plan_in_place(job, owner_of, ranks, counting, seed)
+    if seed is not None:
+        bin_of = _renumber(bin_of, np.arange(ranks)[:, None] * slots + random_order(slots, seed))
     indices, offsets = job.list_items(bin_of, ranks * slots)
     return Schedule(
         indices=indices,
@@ -139,7 +146,7 @@ def _check_spare(pieces: int, bins: int) -> None:
 
 
 def _plan_freely(
-    job: Job, ranks: int, counting: Counting, objective: str
+    job: Job, ranks: int, counting: Counting, objective: str, seed: int | None
 ) -> tuple[UInt32s, int, int]:
     problem = job.problem
     packed, bound = _pack(job.pieces, ranks, counting)
@@ -149,6 +156,8 @@ def _plan_freely(
     _check_spare(len(packed.bin_of), bins)
     if not packed.bins:
         return packed.bin_of, slots, bound
+    if seed is not None:
+        packed = repack(job.pieces, packed, bins, seed)
     starts = from_packing(problem, packed, bins, ranks)
     if slots == 1 and len(packed.bin_of) > bins:
         start = by_differencing(problem.items.values, bins, False)
@@ -156,10 +165,12 @@ def _plan_freely(
 
     if objective == "total":
         starts = [_deal_to_ranks(problem, start, ranks, slots) for start in starts]
-        bin_of = improve(problem, starts, bins, Total(ranks, bins), close_enough=_CLOSE_ENOUGH)
+        bin_of = improve(
+            problem, starts, bins, Total(ranks, bins), close_enough=_CLOSE_ENOUGH, seed=seed
+        )
         return _sort_slots(problem, bin_of, ranks, slots), slots, bound
     lockstep = Lockstep(ranks, bins)
-    bin_of = improve(problem, starts, bins, lockstep, close_enough=_CLOSE_ENOUGH)
+    bin_of = improve(problem, starts, bins, lockstep, close_enough=_CLOSE_ENOUGH, seed=seed)
     # Which rank takes which bin of a slot is still free, and can even out the totals.
     return (
         _sort_slots(problem, _deal_to_ranks(problem, bin_of, ranks, slots), ranks, slots),
@@ -169,7 +180,7 @@ def _plan_freely(
 
 
 def _plan_in_place(
-    job: Job, owner_of: Int64s, ranks: int, counting: Counting
+    job: Job, owner_of: Int64s, ranks: int, counting: Counting, seed: int | None
 ) -> tuple[UInt32s, int, int]:
     """With the ranks' totals fixed, only `lockstep` is left to improve."""
     problem = job.problem
@@ -199,7 +210,12 @@ def _plan_in_place(
     if not len(start):
         return start, slots, bound
     bin_of = improve(
-        problem, [start], ranks * slots, Lockstep(ranks, slots), close_enough=_CLOSE_ENOUGH
+        problem,
+        [start],
+        ranks * slots,
+        Lockstep(ranks, slots),
+        close_enough=_CLOSE_ENOUGH,
+        seed=seed,
     )
     return _sort_slots(problem, bin_of, ranks, slots), slots, bound
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from packing._balance.job import Problem
+from packing._balance.mixing import stir
 from packing._kernels.exchange import Grid, exchange
 from packing._kernels.windows import new_rings, new_sets
 from packing._types import Int64s, UInt32s
@@ -78,14 +79,17 @@ def improve(
     objective: Objective,
     counts: tuple[int, int] | None = None,
     close_enough: float = 0.0,
+    seed: int | None = None,
 ) -> UInt32s:
     """The best assignment found from the best of `starts`.
 
     Each bin keeps between `counts` pieces, or else at least one. The search ends once it is
-    within the fraction `close_enough` of a perfect balance.
+    within the fraction `close_enough` of a perfect balance. A `seed` stirs the start first.
     """
     values = problem.items.values
     best = min(starts, key=lambda start: objective.view(problem.costs(start, bins)).time)
+    if seed is not None and len(values) >= bins:
+        best = stir(problem, best, bins, objective.team, seed)
     bin_of, costs = best.copy(), problem.costs(best, bins)
     view = objective.view(costs)
     best_time, best_lowest = view.time, view.levels.min()
@@ -107,8 +111,8 @@ def improve(
             # Few bins soon get stuck, and are quick to even out again after a hard shake.
             shake, effort = 4 * int(values.max()), 30 * bins
         grid = Grid(bin_of, costs, view.group_of, view.levels, fewest, most)
-        seed = _SEED * (turn + 1) ** 3 % (2**31 - 1)
-        exchange(problem.items, rings, grid, *sets, order, objective.team, shake, effort, seed)
+        state = _SEED * (turn + 1) ** 3 % (2**31 - 1)
+        exchange(problem.items, rings, grid, *sets, order, objective.team, shake, effort, state)
         view = objective.view(costs)
         if (view.time, -view.levels.min()) < (best_time, -best_lowest):
             best, best_time, best_lowest = bin_of.copy(), view.time, view.levels.min()

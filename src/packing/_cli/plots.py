@@ -8,6 +8,7 @@ import numpy as np
 
 from packing import PackingError
 from packing._cli.display import duration, printable
+from packing._extras import needs_extra
 from packing._types import Floats
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
@@ -16,10 +17,8 @@ BLUE, ORANGE = "#3b6ea8", "#d9822b"
 
 def check(path: str) -> None:
     """Fail before the work is done, not after."""
-    try:
+    with needs_extra("plot", "--plot"):
         import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'rl-packing[plot]'") from error
     if Path(path).suffix.lower() not in FORMATS:
         raise PackingError(f"--plot {path}: end the name in one of {', '.join(FORMATS)}")
     if not Path(path).parent.is_dir():

@@ -37,13 +37,18 @@ def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple
         best = fewer(best, _with_zeros_last(instance, goal))
     elif best.bins > goal:
         if instance.weights is None:
-            stock, ranks = tally(instance)
-            best = fewer(best, fill_exactly(stock, SEED).assign(stock.counts, ranks))
+            best = fewer(best, filled(instance, SEED))
         best = improve(instance, best, goal, fast_work(len(instance.sizes)), SEED)
     for greedy in (FIRST_FIT, FIRST_FIT_DECREASING):
         if best.bins > goal:
             best = fewer(best, greedy.assign(instance))
     return best, bound
+
+
+def filled(instance: Instance, seed: int) -> Assignment:
+    """Exact fills, for an instance with no weights and no size of zero."""
+    stock, ranks = tally(instance)
+    return fill_exactly(stock, seed).assign(stock.counts, ranks)
 
 
 def fewer(first: Assignment, second: Assignment) -> Assignment:

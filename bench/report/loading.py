@@ -1,0 +1,22 @@
+"""The sections on data loading."""
+
+from bench.report.results import Results, section, table, times
+from bench.test_torch import FORMS, ROWS
+from packing._cli.display import duration
+
+
+@section
+def loading(results: Results) -> str:
+    def speedup(row: str, form: str) -> str:
+        ours, theirs = (
+            results.one("collator", workload=row, form=form, method=method).seconds
+            for method in ("ours", "theirs")
+        )
+        return f"{duration(ours)}, {times(theirs / ours)}"
+
+    plan, state = (duration(results.one("sampler", method=m).seconds) for m in ("plan", "state"))
+    rows = [[row, *(speedup(row, form) for form in FORMS)] for row in ROWS]
+    return (
+        f"{table(['Row', *(f'From {form}' for form in FORMS)], rows)}\n\nFor a million long-tailed "
+        f"samples on 8 ranks, the sampler plans an epoch in {plan}, and `state_dict` takes {state}."
+    )

@@ -1,0 +1,94 @@
+"""Where samples stand in one packed row."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from packing._errors import PackingError
+from packing._inputs import read_lengths, whole_number
+from packing._pieces import aligned
+from packing._types import Int32s, Int64s, Numbers
+
+MAX_ROW = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The offsets and per-token arrays of a row.
+
+    Tail padding is a last sequence with no real tokens.
+    """
+
+    cu_seqlens: Int32s  # cumulative real tokens
+    cu_seqlens_padded: Int32s  # where each sequence starts in the row
+    max_seqlen: int  # the longest sequence, with its padding
+    cp: int
+
+    @cached_property
+    def position_ids(self) -> Int64s:
+        """Each token's place in its sequence. Padding counts on from the real tokens."""
+        starts = self.cu_seqlens_padded[:-1].repeat(self._widths)
+        return np.arange(len(starts), dtype=np.int64) - starts
+
+    @cached_property
+    def seq_idx(self) -> Int32s:
+        """Each token's sequence."""
+        return np.arange(len(self._widths), dtype=np.int32).repeat(self._widths)
+
+    @cached_property
+    def token_indices(self) -> Int64s:
+        """Where the real tokens stand in the row."""
+        shifts = (self.cu_seqlens_padded - self.cu_seqlens)[:-1].repeat(np.diff(self.cu_seqlens))
+        return np.arange(len(shifts), dtype=np.int64) + shifts
+
+    @property
+    def _widths(self) -> Int32s:
+        return self.cu_seqlens_padded[1:] - self.cu_seqlens_padded[:-1]
+
+    def cp_indices(self, cp_rank: int) -> Int64s:
+        """The row's positions for one context-parallel rank.
+
+        Each sequence is cut into `2 * cp` chunks, and the rank takes one from each end, which
+        evens out the work of causal attention.
+        """
+        cp_rank = whole_number(cp_rank, "cp_rank", 0, self.cp - 1)
+        if self.cp == 1:
+            return np.arange(self.cu_seqlens_padded[-1], dtype=np.int64)
+        chunks = self._widths.astype(np.int64) // (2 * self.cp)
+        places = np.array([cp_rank, 2 * self.cp - 1 - cp_rank])
+        starts = (self.cu_seqlens_padded[:-1, None] + chunks[:, None] * places).ravel()
+        sizes = chunks.repeat(2)
+        shifts: Int64s = (starts - (sizes.cumsum() - sizes)).repeat(sizes)
+        return np.arange(len(shifts), dtype=np.int64) + shifts
+
+
+def layout(lengths: Numbers, *, align: int = 1, pad_to_multiple: int = 1, cp: int = 1) -> Layout:
+    """Lay samples end to end, each padded to `align` and the row to `pad_to_multiple`. O(N).
+
+    With `cp > 1`, both are also padded to a multiple of `2 * cp`. The packer must have charged for
+    all of this: give it the same `align`, and a capacity that `pad_to_multiple` divides.
+
+    >>> row = layout([5, 3], cp=2)
+    >>> row.cu_seqlens.tolist(), row.cu_seqlens_padded.tolist(), row.cp_indices(0).tolist()
+    ([0, 5, 8], [0, 8, 12], [0, 1, 6, 7, 8, 11])
+    """
+    checked = read_lengths(lengths)
+    cp = whole_number(cp, "cp", high=MAX_ROW)
+    unit = 2 * cp if cp > 1 else 1
+    align = math.lcm(whole_number(align, "align", high=MAX_ROW), unit)
+    multiple = math.lcm(whole_number(pad_to_multiple, "pad_to_multiple", high=MAX_ROW), unit)
+    widths = aligned(checked, align)
+    used = int(np.minimum(widths, MAX_ROW + 1).sum())
+    tail = -used % multiple
+    if used + tail > MAX_ROW:
+        raise PackingError(
+            f"the row would hold {sum(widths.tolist()) + tail:,} tokens, past the int32 limit of "
+            f"{MAX_ROW:,} that attention kernels have; pack fewer in a row"
+        )
+    totals = np.zeros((2, 1 + len(checked) + (tail > 0)), np.int32)
+    totals[:, 1 : 1 + len(checked)] = checked, widths
+    totals[1, -1] += tail
+    real, padded = totals.cumsum(axis=1, dtype=np.int32)
+    return Layout(real, padded, int(totals[1].max()), cp)

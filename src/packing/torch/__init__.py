@@ -1,0 +1,25 @@
+"""Packed, distributed, resumable training in PyTorch. Needs the extra `torch`."""
+
+from packing._extras import needs_extra
+
+with needs_extra("torch", "packing.torch"):
+    from packing.torch._collator import PackedCollator
+    from packing.torch._distributed import Share, check_agreement, gather, scatter
+    from packing.torch._hugging_face import PackedTrainerMixin, prepare_loader
+    from packing.torch._isolation import check_isolation
+    from packing.torch._loss import loss_scale, sum_loss
+    from packing.torch._sampler import PackedBatchSampler
+
+__all__ = [
+    "PackedBatchSampler",
+    "PackedCollator",
+    "PackedTrainerMixin",
+    "Share",
+    "check_agreement",
+    "check_isolation",
+    "gather",
+    "loss_scale",
+    "prepare_loader",
+    "scatter",
+    "sum_loss",
+]

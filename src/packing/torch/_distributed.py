@@ -1,0 +1,172 @@
+"""Moves samples and results between ranks. Whatever fails on one rank raises on all."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from packing import PackingError, Schedule
+
+
+class Share(list[list[Any]]):
+    """One rank's micro-batches of samples, with their `indices` and the whole plan's totals."""
+
+    def __init__(self, samples: Sequence[Any], plan: Schedule, rank: int) -> None:
+        self.indices = plan[rank]
+        super().__init__([samples[i] for i in each] for each in self.indices)
+        self.ranks = plan.ranks
+        self.num_items = len(plan.rank_of)
+        self.total_samples = plan.total_samples
+        self.total_tokens = plan.total_tokens
+        self.total_loss_tokens = plan.total_loss_tokens
+        self.fingerprint = plan.fingerprint
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        # A view would take its whole storage along, and a GPU tensor would land on the same GPU.
+        copy: Any = value.detach().to("cpu", copy=True)
+        return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _world(group: Any) -> tuple[int, int]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1, 0
+    return dist.get_world_size(group), dist.get_rank(group)
+
+
+def _all_gather(value: Any, group: Any) -> list[Any]:
+    values = [value] * _world(group)[0]
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+def _together(step: Callable[[], Any], group: Any) -> Any:
+    """Run `step` on every rank. If it raises on any, raise on all, so that none is left waiting."""
+    try:
+        result, failure = step(), None
+    except Exception as error:
+        result, failure = None, error
+    # The library's own errors travel as they are; another might not unpickle.
+    report = failure
+    if failure is not None and not isinstance(failure, PackingError):
+        report = PackingError(f"rank {_world(group)[1]} failed: {failure!r}")
+    for each in _all_gather(report, group):
+        if each is not None:
+            raise each from (None if failure is report else failure)
+    return result
+
+
+def _check_rank(rank: int, name: str, size: int) -> None:
+    if not 0 <= rank < size:
+        raise PackingError(f"{name} is {rank}; give a rank of the group, from 0 to {size - 1}")
+
+
+def _check_ranks(plan: Schedule | Share, size: int) -> None:
+    if plan.ranks != size:
+        raise PackingError(f"the plan is for {plan.ranks} ranks, but the group has {size}")
+
+
+def scatter(
+    samples: Sequence[Any] | None,
+    plan: Schedule | Callable[[], Schedule] | None,
+    *,
+    src: int = 0,
+    group: Any = None,
+) -> Share:
+    """Send each rank only its own micro-batches. All ranks call it; only `src`'s arguments count.
+
+    `plan` may be a function that makes the plan, so that an error in planning reaches every rank
+    too. `src` counts within `group`. Tensors arrive on the CPU.
+    """
+    size, rank = _world(group)
+
+    def divide() -> list[bytes] | None:
+        _check_rank(src, "src", size)
+        if rank != src:
+            return None
+        made = plan() if callable(plan) else plan
+        if samples is None or not isinstance(made, Schedule):
+            raise PackingError(f"rank {src} must pass the samples and their Schedule to scatter")
+        _check_ranks(made, size)
+        if len(samples) != len(made.rank_of):
+            raise PackingError(
+                f"scatter got {len(samples)} samples for a plan of {len(made.rank_of)}"
+            )
+        return [_dumps(Share(samples, made, each)) for each in range(size)]
+
+    shares = _together(divide, group)
+    received: list[Any] = [shares[0] if size == 1 else None]
+    if size > 1:
+        dist.scatter_object_list(received, shares, group=group, group_src=src)
+    share: Share = pickle.loads(received[0])
+    return share
+
+
+def gather(
+    results: Iterable[Any],
+    plan: Schedule | Share,
+    *,
+    dst: int | None = 0,
+    group: Any = None,
+    fill: Any = None,
+) -> list[Any] | None:
+    """Bring per-sample results to `dst`, or to all ranks if it is None, in input order.
+
+    `results` has one entry for each of this rank's samples, in the order of its micro-batches.
+    Samples that are not in the plan get `fill`. Other ranks get None. Tensors arrive on the CPU.
+    """
+    size, rank = _world(group)
+
+    def label() -> bytes:
+        _check_rank(dst or 0, "dst", size)
+        _check_ranks(plan, size)
+        indices = [
+            i for each in (plan.indices if isinstance(plan, Share) else plan[rank]) for i in each
+        ]
+        values = list(results)
+        if len(values) != len(indices):
+            raise PackingError(
+                f"rank {rank} passed {len(values)} results for its {len(indices)} samples; give "
+                "one flat list, joined over the micro-batches"
+            )
+        return _dumps(list(zip(indices, values, strict=True)))
+
+    own = _together(label, group)
+    check_agreement(plan, group=group)
+    if dst is None or size == 1:
+        parts = _all_gather(own, group)
+    else:
+        parts = [None] * size
+        dist.gather_object(own, parts if rank == dst else None, group=group, group_dst=dst)
+        if rank != dst:
+            return None
+    ordered = [fill] * (plan.num_items if isinstance(plan, Share) else len(plan.rank_of))
+    for part in parts:
+        for index, value in pickle.loads(part):
+            ordered[index] = value
+    return ordered
+
+
+def check_agreement(plan: Any, *, group: Any = None) -> None:
+    """Raise on every rank unless all hold the same plan, sampler or fingerprint."""
+    own = _together(lambda: plan if isinstance(plan, str) else plan.fingerprint, group)
+    fingerprints = _all_gather(own, group)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
+            raise PackingError(
+                f"the ranks' plans differ: rank 0 has {fingerprints[0]} and rank {rank} has "
+                f"{fingerprint}; give all the same lengths, options, seed, epoch and release"
+            )

@@ -1,0 +1,249 @@
+"""`PackedBatchSampler`."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch.distributed as dist
+from torch.utils.data import Sampler
+
+from packing import Cost, PackingError, Schedule, schedule
+from packing._inputs import check_format, read_amounts, read_labels, read_lengths, whole_number
+from packing._types import Bools, Labels, Numbers
+from packing.torch._epoch import Epoch, decode
+from packing.torch._loss import By, loss_scale
+
+_FORMAT = 1
+_MOST = 2**64 - 1
+Batch = TypeVar("Batch")
+
+
+class PackedBatchSampler(Sampler[list[int]]):
+    """Batches under a token cap, for `DataLoader(batch_sampler=...)`.
+
+    Every sample comes once an epoch, on one rank. All ranks plan alike with no communication, and
+    `len()` is the same on every rank and in every epoch. Call `set_epoch` for a new mix.
+
+    Args:
+        num_replicas, rank: by default from `torch.distributed`, or `WORLD_SIZE` and `RANK`.
+        shuffle: if false, every epoch is the same plan, with its costliest batches first.
+        multiple_of: `len()` is a multiple of this: your gradient accumulation steps.
+        loss_tokens: one count a sample, for `loss_scales`.
+        Other options are as in `packing.schedule`.
+
+    >>> sampler = PackedBatchSampler([3] * 12, capacity=9)
+    >>> len(sampler), sorted(map(len, sampler))
+    (4, [3, 3, 3, 3])
+    """
+
+    def __init__(
+        self,
+        lengths: Numbers,
+        capacity: int,
+        *,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        multiple_of: int = 1,
+        cost: Cost | Numbers | None = None,
+        objective: Literal["lockstep", "total"] = "lockstep",
+        shortfall: Literal["error", "empty"] = "error",
+        loss_tokens: Numbers | None = None,
+        oversize: Literal["error", "alone", "drop"] = "error",
+        align: int = 1,
+        max_items: int | None = None,
+        together: Labels | None = None,
+    ) -> None:
+        self.num_replicas, self.rank = _find_rank(num_replicas, rank)
+        # Owned copies: each epoch plans from them again.
+        self._lengths = read_lengths(lengths)
+        self._digest = hashlib.sha256(self._lengths.astype("<i8").tobytes()).hexdigest()[:16]
+        self._loss_tokens = (
+            None if loss_tokens is None else read_lengths(loss_tokens, "loss_tokens")
+        )
+        self._seed = whole_number(seed, "seed", -_MOST, _MOST) if shuffle else None
+        self._window = whole_number(multiple_of, "multiple_of")
+        self._settings: dict[str, Any] = {
+            "capacity": capacity,
+            "ranks": self.num_replicas,
+            "multiple_of": multiple_of,
+            "min_microbatches": 0,
+            "cost": cost if cost is None or isinstance(cost, Cost) else read_amounts(cost, "cost"),
+            "objective": objective,
+            "shortfall": shortfall,
+            "loss_tokens": self._loss_tokens,
+            "oversize": oversize,
+            "align": align,
+            "max_items": max_items,
+            "together": None if together is None else read_labels(together, len(self._lengths)),
+        }
+        self._epochs_are_set = False
+        self._begin(0, self._plan(0))
+        self._length = self.plan.num_microbatches
+
+    def _plan(self, epoch: int, skipped: Bools | None = None) -> Epoch:
+        settings = dict(self._settings)
+        if self._seed is not None:
+            digest = hashlib.sha256(f"{self._seed} {epoch}".encode()).digest()
+            settings["seed"] = int.from_bytes(digest[:7], "little")
+        if skipped is not None:
+            settings.update(subset=np.flatnonzero(~skipped), shortfall="empty")
+        return Epoch(schedule(self._lengths, **settings), len(self._lengths), skipped)
+
+    def _begin(self, epoch: int, planned: Epoch | None = None, position: int = 0) -> None:
+        self._number = epoch
+        self._planned = planned
+        # Passes begin at `_start` until one ends, so a peek at the first batch loses nothing.
+        self._start = self._position = position
+        self._consumed: int | None = None
+        self._ended = False
+
+    @property
+    def _epoch(self) -> Epoch:
+        if self._planned is None:
+            self._planned = self._plan(self._number)
+        return self._planned
+
+    @property
+    def epoch(self) -> int:
+        return self._number
+
+    @property
+    def plan(self) -> Schedule:
+        """This epoch's schedule for all ranks. Its `dropped` tells what `oversize` left out."""
+        return self._epoch.plan
+
+    @property
+    def fingerprint(self) -> str:
+        return self.plan.fingerprint
+
+    @property
+    def sampler(self) -> "PackedBatchSampler":
+        """Itself. Accelerate's and Lightning's wrappers pass `set_epoch` on through this name."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of `epoch`. If that is the current one, the position stays."""
+        epoch = whole_number(epoch, "epoch", 0)
+        self._epochs_are_set = True
+        if epoch != self._number:
+            self._begin(epoch)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch. A resumed one yields only the rest."""
+        return self._length
+
+    def _rewind(self) -> None:
+        if self._ended:
+            self._begin(self._number, self._planned if self._epoch.skipped is None else None)
+        self._position = self._start
+
+    def __iter__(self) -> Iterator[list[int]]:
+        _refuse_second_sharding(sys._getframe(1).f_locals.get("self"), self.num_replicas)
+        self._rewind()
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
+        # A generator, because loaders make iterators that they never use.
+        epoch, start = self._epoch, self._start
+        for position in range(start, epoch.plan.num_microbatches):
+            if epoch is self._planned:
+                self._position = position + 1
+            yield epoch.batch(self.rank, position)
+        # An epoch that was loaded as finished stays so, if the caller is going to move on.
+        if epoch is self._planned and (self._position > start or not self._epochs_are_set):
+            self._ended = True
+
+    def track(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        """Iterate `loader`, so that `state_dict` counts the batches you got, not those prefetched.
+
+        For a plain `DataLoader` with workers. `StatefulDataLoader` keeps its own count.
+        """
+        self._rewind()
+        epoch = self._epoch
+        self._consumed = self._start
+        for count, batch in enumerate(loader, self._start + 1):
+            if epoch is self._planned:
+                self._consumed = count
+            yield batch
+        if epoch is self._planned:
+            self._consumed = None
+
+    def loss_scales(self, by: By = "token") -> list[float]:
+        """`loss_scale` for each batch of the coming pass, over its window of `multiple_of`.
+
+        Call it before the pass, after `set_epoch` and `load_state_dict`.
+        """
+        self._rewind()
+        scales = []
+        for start in range(0, self.plan.num_microbatches, self._window):
+            items = self._epoch.items(start, start + self._window)
+            tokens = None if self._loss_tokens is None else int(self._loss_tokens[items].sum())
+            totals = SimpleNamespace(
+                ranks=self.num_replicas, total_samples=len(items), total_loss_tokens=tokens
+            )
+            scales += [loss_scale(totals, by)] * self._window
+        return scales[self._start :]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank at the same step, and cheap to take at each."""
+        position = self._position if self._consumed is None else self._consumed
+        return {
+            "format": _FORMAT,
+            "lengths": self._digest,
+            "epoch": self._number,
+            "position": position,
+            "finished": position == self.plan.num_microbatches,
+            "fingerprint": self.fingerprint,
+            "served": self._epoch.served(position),
+            "skipped": self._epoch.skipped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume exactly if the plan is the same, and otherwise pack the samples that are left."""
+        check_format(state, _FORMAT, "this sampler state")
+        if state.get("lengths") != self._digest:
+            raise PackingError(
+                "this sampler state was saved for other lengths; resume with the same samples in "
+                "the same order, or start anew with set_epoch"
+            )
+        number = whole_number(state.get("epoch"), "the state's epoch", 0)
+        position = whole_number(state.get("position"), "the state's position", 0)
+        served = decode(state.get("served"), len(self._lengths))
+        if state.get("finished") is True and number < self._number and not self._position:
+            return  # StatefulDataLoader loads late, after the caller has set the next epoch
+        skipped = None if state.get("skipped") is None else decode(state["skipped"], len(served))
+        reusable = number == self._number and skipped is None and self._epoch.skipped is None
+        epoch = self._epoch if reusable else self._plan(number, skipped)
+        if not (
+            epoch.plan.fingerprint == state.get("fingerprint")
+            and position <= epoch.plan.num_microbatches
+            and epoch.served(position) == state["served"]
+        ):
+            epoch, position = self._plan(number, served if served.any() else None), 0
+        self._begin(number, epoch, position)
+
+
+def _find_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        world, own = dist.get_world_size(), dist.get_rank()
+    else:
+        # A launcher sets these before the process group exists.
+        world, own = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    replicas = world if num_replicas is None else whole_number(num_replicas, "num_replicas")
+    if rank is None and replicas not in (1, world):
+        raise PackingError(f"num_replicas is {replicas} in a world of {world}; give rank as well")
+    return replicas, own % replicas if rank is None else whole_number(rank, "rank", 0, replicas - 1)
+
+
+def _refuse_second_sharding(caller: Any, num_replicas: int) -> None:
+    if type(caller).__name__ == "BatchSamplerShard" and min(caller.num_processes, num_replicas) > 1:
+        raise PackingError(
+            "accelerator.prepare would shard this sampler's batches a second time and lose most of "
+            "them; use packing.torch.prepare_loader(accelerator, loader)"
+        )

@@ -1,0 +1,149 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening
+
+from packing import PackingError
+from packing.torch import PackedCollator, check_isolation, sum_loss
+from tests.models import rollouts, tiny_model
+
+every_model = pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3"])
+every_attention = pytest.mark.parametrize("attention", ["eager", "sdpa"])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("fields", [["input_ids"], ["input_ids", "labels"]])
+def test_the_same_row_as_transformers(form, fields):
+    samples = [{name: form(sample[name]) for name in fields} for sample in rollouts(5)]
+    theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(samples)
+    ours = PackedCollator()(samples)
+    for key, value in theirs.items():
+        assert type(ours[key]) is type(value)
+        torch.testing.assert_close(ours[key], value)
+
+
+def test_samples_are_not_changed():
+    for labels in ([5, 6], np.array([5, 6]), torch.tensor([5, 6])):
+        batch = PackedCollator()([{"input_ids": labels, "labels": labels}])
+        assert (list(labels), batch["labels"].tolist()) == ([5, 6], [[-100, 6]])
+
+
+def test_no_label_crosses_a_join():
+    assert PackedCollator()([[11, 12, 13], [], [21, 22]])["labels"].tolist() == [
+        [-100, 12, 13, -100, 22]
+    ]
+
+
+def test_all_per_token_fields_pad_together():
+    samples = [{"input_ids": [7] * n, "mask": [True] * n, "gain": [0.5] * n} for n in (6, 5)]
+    batch = PackedCollator(pad_to_multiple=8, pad_token_id=3)(samples)
+    assert batch["input_ids"].tolist() == [[7] * 11 + [3] * 5]
+    assert batch["labels"][0, 11:].tolist() == [-100] * 5
+    assert batch["mask"].tolist() == [[True] * 11 + [False] * 5]
+    assert (batch["gain"].sum(), batch["gain"].dtype) == (5.5, torch.float32)
+    assert batch["cu_seq_lens_q"].tolist() == [0, 6, 11, 16]
+
+
+def test_fields_of_every_kind():
+    collate = PackedCollator(
+        align=2, response_fields="old", sample_fields=["box"], pad_values={"old": 9}
+    )
+    samples = [
+        {"input_ids": [1, 2, 3], "old": [1, 2], "reward": 1, "box": [0, 1], "name": "a"},
+        {"input_ids": [], "old": [], "reward": torch.tensor(2), "box": [2], "name": None},
+        {"input_ids": [4, 5], "old": [0.5], "reward": np.float32(0.5), "box": [], "name": "c"},
+    ]
+    for sample in samples:
+        count = len(sample["input_ids"])
+        sample.update(attention_mask=[1] * count, top=torch.ones(count, 2, dtype=torch.bfloat16))
+    batch = collate(samples)
+    assert batch["old"].tolist() == [[9, 1, 2, 9, 9, 0.5]]
+    assert batch["reward"].tolist() == [1, 2, 0.5]
+    assert (batch["box"], batch["name"]) == ([[0, 1], [2], []], ["a", None, "c"])
+    assert (batch["top"].shape, batch["top"].dtype) == ((1, 6, 2), torch.bfloat16)
+    assert "attention_mask" not in batch
+    for values in (batch["input_ids"], batch["input_ids"][0]):
+        assert [part.tolist() for part in collate.split(values, batch)] == [[1, 2, 3], [], [4, 5]]
+    with pytest.raises(PackingError, match="row of 6 tokens"):
+        collate.split(batch["input_ids"][:, 1:], batch)
+
+
+def test_rows_that_are_already_packed_keep_their_boundaries():
+    batch = PackedCollator()([{"input_ids": [1, 2, 3], "seq_lengths": [2, 1], "reward": [0.5, 1]}])
+    assert (batch["position_ids"].tolist(), batch["reward"].tolist()) == ([[0, 1, 0]], [0.5, 1])
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"input_ids": [1, 2], "mask": [1]}, "field 'mask' of sample 1 has 1 values for 2 tokens"),
+        ({"input_ids": [1, 2], "mask": [1, None]}, "field 'mask' of sample 1 is not numbers"),
+        ({"input_ids": [1], "mask": None}, "field 'mask' of sample 1 is not a sequence"),
+        ({"input_ids": [1]}, "samples 0 and 1 differ in the field 'mask'"),
+        ({"input_ids": [1.5], "mask": [1]}, "flat sequence of integers"),
+        ({"text": "a"}, "sample 1 needs input_ids"),
+    ],
+)
+def test_bad_samples(second, message):
+    with pytest.raises(PackingError, match=re.escape(message)):
+        PackedCollator()([{"input_ids": [1], "mask": [1]}, second])
+
+
+def test_padded_samples_are_refused():
+    with pytest.raises(PackingError, match="sample 0 has zeros"):
+        PackedCollator()([{"input_ids": [1, 0], "attention_mask": [1, 0]}])
+
+
+@every_model
+@every_attention
+@pytest.mark.parametrize("options", [{}, {"align": 4, "pad_to_multiple": 32}])
+def test_packed_logits_equal_separate_ones(name, attention, options):
+    model, collate = tiny_model(name, attention).train(), PackedCollator(**options)
+    samples = [*rollouts(4), {"input_ids": [3], "labels": [3], "index": 4, "loss_tokens": 0}]
+    batch = collate(samples)
+    for sample, logits in zip(samples, collate.split(model(**batch).logits, batch), strict=True):
+        alone = model(torch.tensor([sample["input_ids"]])).logits[0]
+        torch.testing.assert_close(logits, alone, atol=2e-5, rtol=1e-4)
+    assert check_isolation(model, collate) is True
+    assert model.training
+
+
+def test_a_mask_or_a_cache_would_turn_isolation_off():
+    model, collate = tiny_model(), PackedCollator()
+
+    def second_sample_moves(**extra):
+        first, second = (
+            model(**{**collate([[n] * 3, [4, 5]]), **extra}).logits[0, 3:] for n in (1, 2)
+        )
+        return not torch.allclose(first, second, atol=1e-5)
+
+    assert not second_sample_moves()
+    assert second_sample_moves(use_cache=True)
+    assert second_sample_moves(attention_mask=torch.ones(1, 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_check_isolation_finds_a_model_that_leaks(dtype):
+    assert check_isolation(tiny_model("bloom", "eager").to(dtype)) is False
+    assert check_isolation(tiny_model().to(dtype)) is True
+
+
+@every_model
+@pytest.mark.parametrize("samples", [[], [[]], [[7], [8]]])
+def test_nothing_to_learn_gives_zero_loss_and_gradients(name, samples):
+    model = tiny_model(name)
+    loss = model(**PackedCollator()(samples)).loss
+    loss.backward()
+    assert loss == 0
+    assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_a_dummy_row_has_the_named_fields():
+    batch = PackedCollator(
+        pad_to_multiple=4, token_fields=["a"], response_fields=["b"], sample_fields=["c"]
+    )([])
+    assert [batch[name].tolist() for name in "abc"] == [[[0] * 4], [[0] * 4], []]
+    for by in ("token", "sample"):
+        assert sum_loss(torch.full((1, 4), torch.nan), batch["a"], batch, by) == 0

@@ -1,0 +1,45 @@
+import re
+
+import pytest
+import torch
+
+from packing import schedule
+from packing.torch import PackedCollator, check_agreement, gather, loss_scale, scatter, sum_loss
+from tests.loopback import on_two_ranks
+from tests.two_ranks import CHECKS
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    return on_two_ranks("-m", "tests.two_ranks", str(tmp_path_factory.mktemp("ranks")))
+
+
+@pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
+def test_on_two_ranks(output, name):
+    assert output.count(f"passed {name}") == 2
+
+
+def test_one_process_needs_no_group():
+    plan = schedule([3, 9, 4], 10)
+    share = scatter("abc", plan)
+    check_agreement(plan)
+    assert gather([text.upper() for batch in share for text in batch], share) == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize("capacity", [9, 10])
+def test_the_loss_does_not_depend_on_the_split(capacity):
+    samples = [{"input_ids": [0] * n, "loss": [loss] * n} for n, loss in ((1, 4.0), (9, 1.0))]
+    plan = schedule([1, 9], capacity, loss_tokens=[1, 9])
+    batches = [PackedCollator()([samples[i] for i in each]) for each in plan[0]]
+    total = sum(sum_loss(b["loss"], torch.ones_like(b["loss"]), b) for b in batches)
+    assert total * loss_scale(plan) == pytest.approx(1.3)
+
+
+def test_the_grpo_example():
+    losses = re.findall(r"loss ([-+][\d.]+) over", on_two_ranks("examples/grpo.py"))
+    assert len(losses) == 4
+
+
+def test_the_trainer_example_learns():
+    losses = re.findall(r"loss ([\d.]+) after", on_two_ranks("examples/trainer.py"))
+    assert max(map(float, losses)) < 3.9  # chance is log(64) = 4.16

@@ -1,0 +1,220 @@
+import io
+import itertools
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from packing import InfeasibleError, PackingError
+from packing.torch import PackedBatchSampler
+from tests.strategies import problems
+
+LENGTHS = np.random.default_rng(0).integers(1, 60, 60).tolist()
+DATASET = range(len(LENGTHS))
+WORKERS = {
+    "no workers": {},
+    "fork": {"num_workers": 2, "multiprocessing_context": "fork"},
+    "persistent": {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
+    "spawn": {"num_workers": 1, "multiprocessing_context": "spawn"},
+}
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|set_vital).*")
+
+
+def make(capacity=200, epoch=None, **options):
+    sampler = PackedBatchSampler(LENGTHS, capacity, **options)
+    if epoch is not None:
+        sampler.set_epoch(epoch)
+    return sampler
+
+
+def all_ranks(ranks, *arguments, **options):
+    return [
+        PackedBatchSampler(*arguments, num_replicas=ranks, rank=r, **options) for r in range(ranks)
+    ]
+
+
+def flat(batches):
+    return sorted(index for batch in batches for index in batch)
+
+
+def test_len_is_exact():
+    sampler = PackedBatchSampler([3] * 12, 9)
+    assert len(sampler) == len(list(sampler)) == 4
+    assert list(PackedBatchSampler([], 9)) == []
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(
+    problems(policies=("error", "alone", "drop")), st.integers(1, 3), st.integers(1, 3), st.data()
+)
+def test_every_sample_once_through_any_resumes(problem, ranks, multiple, data):
+    lengths, capacity, options = problem
+    options.update(multiple_of=multiple, shortfall="empty")
+    samplers = all_ranks(ranks, lengths, capacity, **options)
+    kept = np.flatnonzero(samplers[0].plan.rank_of >= 0).tolist()
+    for sampler in samplers:
+        sampler.set_epoch(3)
+        assert len(list(sampler)) == len(sampler) == len(samplers[0])
+        assert len(sampler) % multiple == 0
+    served = []
+    for _ in range(3):
+        steps = data.draw(st.integers(0, 4))
+        served += [batch for each in samplers for batch in itertools.islice(each, steps)]
+        state = json.loads(json.dumps(samplers[0].state_dict()))
+        assert all(each.state_dict() == state for each in samplers)
+        samplers = all_ranks(data.draw(st.integers(1, 3)), lengths, capacity, **options)
+        for sampler in samplers:
+            sampler.load_state_dict(state)
+            sampler.set_epoch(3)
+    rest = [list(sampler) for sampler in samplers]
+    assert len({len(batches) for batches in rest}) == 1
+    assert flat(served + [batch for batches in rest for batch in batches]) == kept
+
+
+def test_each_epoch_is_a_new_balanced_mix_in_no_order():
+    lengths = np.random.default_rng(1).lognormal(6, 1, 4000).clip(1, 4096).astype(int)
+    sampler = PackedBatchSampler(lengths, 8192, num_replicas=4, rank=1)
+    plans = []
+    for epoch in (0, 1, 0):
+        sampler.set_epoch(epoch)
+        plans.append(sampler.plan)
+        means = [lengths[batch].mean() for batch in sampler]
+        assert abs(np.corrcoef(means, np.arange(len(means)))[0, 1]) < 0.35
+        assert np.std(means) < 0.6 * lengths.std()
+        assert sampler.plan.lockstep < 1.005
+    first, second = ({tuple(batch) for rank in plan for batch in rank} for plan in plans[:2])
+    assert len(first & second) < 0.02 * len(first)
+    assert (
+        plans[0]
+        == plans[2]
+        != PackedBatchSampler(lengths, 8192, num_replicas=4, rank=1, seed=1).plan
+    )
+    assert list(make(shuffle=False)) == list(make(shuffle=False, epoch=5, seed=9))
+
+
+def test_exact_resume_at_every_batch():
+    expected = list(make(epoch=2))
+    for position in range(len(expected) + 1):
+        sampler = make(epoch=2)
+        list(itertools.islice(sampler, position))
+        saved = io.BytesIO()
+        torch.save(sampler.state_dict(), saved)
+        resumed = make()
+        resumed.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+        resumed.set_epoch(2)
+        assert list(pickle.loads(pickle.dumps(resumed))) == expected[position:]
+        resumed.set_epoch(3)
+        assert list(resumed) == list(make(epoch=3))
+
+
+def test_a_repacked_rest_resumes_exactly_too():
+    sampler = make()
+    served = list(itertools.islice(sampler, 3))
+    smaller = make(100)
+    smaller.load_state_dict(sampler.state_dict())
+    served += itertools.islice(smaller, 2)
+    again = make(100)
+    again.load_state_dict(smaller.state_dict())
+    rest = list(again)
+    assert rest == list(smaller)[2:]
+    assert flat(served + rest) == flat(again) == list(DATASET)
+
+
+def test_a_peek_loses_nothing():
+    sampler = make()
+    next(iter(sampler))
+    sampler.set_epoch(0)
+    assert flat(sampler) == flat(sampler) == list(DATASET)
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=list(WORKERS))
+def test_track_counts_what_was_used_not_what_was_prefetched(workers):
+    sampler, expected = make(), list(make())
+    loader = DataLoader(DATASET, batch_sampler=sampler, collate_fn=list, **workers)
+    for used, batch in enumerate(sampler.track(loader), 1):
+        assert batch == expected[used - 1]
+        resumed = make()
+        resumed.load_state_dict(sampler.state_dict())
+        assert list(resumed) == expected[used:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "moment"),
+    [
+        *itertools.product(list(WORKERS)[:3], ["middle", "last batch", "after the loop"]),
+        ("spawn", "middle"),
+    ],
+)
+def test_stateful_data_loader(kind, moment):
+    workers = WORKERS[kind]
+
+    def loader_at(epoch, state=None):
+        loader = StatefulDataLoader(DATASET, batch_sampler=make(), collate_fn=list, **workers)
+        if state:
+            loader.load_state_dict(state)
+        loader.batch_sampler.set_epoch(epoch)
+        return loader
+
+    expected = list(make(epoch=1))
+    used = {"middle": 3, "last batch": len(expected), "after the loop": len(expected) + 1}[moment]
+    loader = loader_at(1)
+    assert list(itertools.islice(loader, used)) == expected[:used]
+    state = loader.state_dict()
+    resumed = loader_at(1, state)
+    assert list(resumed) == expected[used:]
+    resumed.batch_sampler.set_epoch(2)
+    assert list(resumed if moment == "middle" else loader_at(2, state)) == list(make(epoch=2))
+    if "spawn" not in workers.values():
+        assert list(resumed) == list(make(epoch=2))
+
+
+def test_loss_scales_cover_each_window():
+    tokens = np.arange(len(LENGTHS)) % 7
+    samplers = all_ranks(2, LENGTHS, 200, multiple_of=2, loss_tokens=tokens)
+    steps = [a + b for a, b in zip(*samplers, strict=True)]
+    windows = [steps[at & ~1] + steps[at | 1] for at in range(len(steps))]
+    assert samplers[0].loss_scales() == [2 / tokens[window].sum() for window in windows]
+    assert samplers[1].loss_scales("sample") == [2 / len(window) for window in windows]
+    with pytest.raises(PackingError, match="needs loss_tokens"):
+        make().loss_scales()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"format": 2}, "upgrade"),
+        ({"format": None}, "no format version"),
+        ({"lengths": "0"}, "other lengths"),
+        ({"epoch": -1}, "epoch is -1"),
+        ({"served": "AAAA"}, "damaged"),
+        ({"skipped": 5}, "damaged"),
+    ],
+)
+def test_bad_state_changes_nothing(damage, message):
+    sampler = make(epoch=4)
+    with pytest.raises(PackingError, match=message):
+        sampler.load_state_dict({**make().state_dict(), **damage})
+    assert list(sampler) == list(make(epoch=4))
+
+
+def test_state_for_other_lengths_is_refused():
+    with pytest.raises(PackingError, match="other lengths"):
+        PackedBatchSampler(LENGTHS[::-1], 200).load_state_dict(make().state_dict())
+
+
+def test_ranks(monkeypatch):
+    with pytest.raises(InfeasibleError):
+        PackedBatchSampler([9, 9, 9], 10, num_replicas=2, rank=1)
+    with pytest.raises(PackingError, match="rank is 2"):
+        make(num_replicas=2, rank=2)
+    with pytest.raises(PackingError, match="give rank"):
+        make(num_replicas=2)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", "2")
+    assert list(make()) == list(make(num_replicas=3, rank=2))

@@ -1,0 +1,194 @@
+"""Checks that run on two gloo ranks. `test_distributed.py` starts this under torchrun, once."""
+
+import itertools
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch.nn.functional import cross_entropy, pad
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+
+from packing import OversizeError, PackingError, schedule
+from packing.torch import (
+    PackedBatchSampler,
+    PackedCollator,
+    PackedTrainerMixin,
+    check_agreement,
+    gather,
+    loss_scale,
+    prepare_loader,
+    scatter,
+    sum_loss,
+)
+from tests.models import lengths_of, rollouts, tiny_model
+
+SAMPLES = rollouts(11)
+LENGTHS = lengths_of(SAMPLES)
+LOSS_TOKENS = [sample["loss_tokens"] for sample in SAMPLES]
+
+
+def unpacked_gradient(model, samples, by):
+    losses = [
+        model(torch.tensor([s["input_ids"]]), labels=torch.tensor([s["labels"]])).loss
+        for s in samples
+    ]
+    weights = torch.tensor([s["loss_tokens"] if by == "token" else 1 for s in samples])
+    return torch.autograd.grad(
+        (torch.stack(losses) * weights).sum() / weights.sum(), list(model.parameters())
+    )
+
+
+def check_gradient(parallel, batches, scales, samples, by):
+    parallel.zero_grad()
+    for batch, scale in zip(batches, scales, strict=False):
+        logits = parallel(**batch).logits[0, :-1]
+        losses = pad(cross_entropy(logits, batch["labels"][0, 1:], reduction="none"), (1, 0))
+        (sum_loss(losses, batch["labels"] != -100, batch, by) * scale).backward()
+    ours = [parameter.grad for parameter in parallel.parameters()]
+    torch.testing.assert_close(
+        ours, list(unpacked_gradient(parallel.module, samples, by)), atol=1e-5, rtol=1e-4
+    )
+
+
+def gradients_do_not_depend_on_the_split(_):
+    rank = dist.get_rank()
+    for name, attention in itertools.product(["llama", "gpt2"], ["eager", "sdpa"]):
+        parallel = DistributedDataParallel(tiny_model(name, attention))
+        for by, (capacity, multiple, align) in itertools.product(
+            ["token", "sample"], [(200, 1, 1), (32, 1, 4), (24, 7, 1)]
+        ):
+            collate = PackedCollator(align=align, pad_to_multiple=8)
+            options = {"multiple_of": multiple, "align": align, "loss_tokens": LOSS_TOKENS}
+            plan = schedule(LENGTHS, capacity, ranks=2, shortfall="empty", **options)
+            batches = [collate([SAMPLES[i] for i in each]) for each in plan[rank]]
+            check_gradient(parallel, batches, itertools.repeat(loss_scale(plan, by)), SAMPLES, by)
+
+            sampler = PackedBatchSampler(LENGTHS, 32, multiple_of=2, loss_tokens=LOSS_TOKENS)
+            loader = DataLoader(SAMPLES, batch_sampler=sampler, collate_fn=PackedCollator())
+            window = [SAMPLES[i] for each in sampler.plan for batch in each[:2] for i in batch]
+            check_gradient(parallel, loader, sampler.loss_scales(by)[:2], window, by)
+
+
+def scatter_and_gather(_):
+    rank = dist.get_rank()
+    table = torch.arange(11_000).reshape(11, -1)
+    rows = [table[i, :n] for i, n in enumerate(LENGTHS)]
+    plan = schedule(LENGTHS, 40, ranks=2, subset=range(1, 11), loss_tokens=LOSS_TOKENS)
+    share = scatter(*((rows, plan) if rank == 1 else (None, None)), src=1)
+    assert (share.indices, loss_scale(share)) == (plan[rank], loss_scale(plan))
+    own = [row for batch in share for row in batch]
+    assert all(row.untyped_storage().nbytes() == row.nbytes for row in own)
+    expected = [None, *(row.tolist() for row in rows[1:])]
+    assert gather([row.tolist() for row in own], share) == (None if rank else expected)
+    assert gather([row.tolist() for row in own], plan, dst=None) == expected
+
+
+def errors_reach_every_rank(_):
+    rank = dist.get_rank()
+    plan = schedule(LENGTHS, 40, ranks=2)
+    check_agreement(plan)
+    check_agreement(PackedBatchSampler(LENGTHS, 40))
+    for error, message, call in [
+        (PackingError, "got 2 samples", lambda: scatter([1, 2], plan)),
+        (PackingError, "must pass the samples", lambda: scatter(None, None)),
+        (PackingError, "for 1 ranks", lambda: scatter(SAMPLES, schedule(LENGTHS, 40))),
+        (PackingError, "rank 0 failed.*pickle", lambda: scatter([threading.Lock()] * 11, plan)),
+        (
+            OversizeError,
+            "over the capacity",
+            lambda: scatter(SAMPLES, lambda: schedule(LENGTHS, 5)),
+        ),
+        (
+            PackingError,
+            "rank 1 passed 0",
+            lambda: gather([] if rank else itertools.chain(*plan[0]), plan),
+        ),
+        (PackingError, "plans differ", lambda: check_agreement(schedule(LENGTHS, 40 + rank))),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def accelerate_neither_shards_again_nor_loses_state(folder):
+    def prepared():
+        accelerator = Accelerator(cpu=True)
+        sampler = PackedBatchSampler([5] * 16, 10)
+        loader = DataLoader(range(16), batch_sampler=sampler, collate_fn=list, num_workers=1)
+        return accelerator, loader, prepare_loader(accelerator, loader)
+
+    accelerator, plain, loader = prepared()
+    first = list(loader)
+    assert len(loader) == len(first) == 4
+    second = []
+    for batch in loader:
+        second.append(batch)
+        if len(second) == 1:
+            accelerator.save_state(folder)
+    assert first != second
+    dist.barrier()
+    accelerator, plain, loader = prepared()
+    accelerator.load_state(folder)
+    assert list(loader) == second[1:]
+    with pytest.raises(PackingError, match="a second time"):
+        list(accelerator.prepare(plain))
+
+
+class PackedTrainer(PackedTrainerMixin, Trainer):
+    def training_step(self, model, inputs, *rest):
+        self.seen.append(inputs["index"].tolist())
+        return super().training_step(model, inputs, *rest)
+
+
+def trainer_serves_every_sample_and_resumes(folder):
+    samples = rollouts(40)
+
+    def train(checkpoint=None):
+        arguments = TrainingArguments(
+            folder,
+            use_cpu=True,
+            num_train_epochs=2,
+            gradient_accumulation_steps=2,
+            save_steps=1,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        sampler = PackedBatchSampler(lengths_of(samples), 50, multiple_of=2)
+        trainer = PackedTrainer(
+            tiny_model(), arguments, train_dataset=samples, batch_sampler=sampler
+        )
+        trainer.seen = []
+        trainer.train(resume_from_checkpoint=checkpoint)
+        dist.barrier()
+        return trainer, sampler
+
+    whole, sampler = train()
+    expected = []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        expected += sampler
+    assert whole.seen == expected
+    step = len(sampler) // 2 + 1
+    resumed, _ = train(f"{folder}/checkpoint-{step}")
+    assert resumed.seen == expected[2 * step :]
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+CHECKS = [
+    gradients_do_not_depend_on_the_split,
+    scatter_and_gather,
+    errors_reach_every_rank,
+    accelerate_neither_shards_again_nor_loses_state,
+    trainer_serves_every_sample_and_resumes,
+]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for check in CHECKS:
+        check(f"{sys.argv[1]}/{check.__name__}")
+        print(f"passed {check.__name__}", flush=True)
+    dist.destroy_process_group()
