@@ -73,7 +73,7 @@ def test_never_worse_than_a_greedy_packer(problem):
     lengths, capacity, options = problem
     result = fewest_bins(lengths, capacity, **options)
     result.validate()
-    for name in ("first_fit", "first_fit_decreasing", "best_fit_decreasing"):
+    for name in packing.ALGORITHMS.keys() - {"fewest_bins"}:
         assert len(result) <= len(naive.pack(name, lengths, capacity, **options))
     assert pickle.loads(pickle.dumps(result)).lower_bound == result.lower_bound
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from packing import InfeasibleError, PackingError
+from packing import InfeasibleError, PackingError, first_fit
 from packing.torch import PackedBatchSampler
 from tests.strategies import problems
 
@@ -86,7 +86,9 @@ def test_each_epoch_is_a_new_balanced_mix_in_no_order():
         plans.append(sampler.plan)
         means = [lengths[batch].mean() for batch in sampler]
         assert abs(np.corrcoef(means, np.arange(len(means)))[0, 1]) < 0.35
-        assert np.std(means) < 0.6 * lengths.std()
+        # Grouping by length shows as batches of very few and very many samples.
+        counts = np.diff(sampler.plan.offsets)
+        assert counts.std() < 1.3 * np.diff(first_fit(lengths, 8192).offsets).std()
         assert sampler.plan.lockstep < 1.005
     first, second = ({tuple(batch) for rank in plan for batch in rank} for plan in plans[:2])
     assert len(first & second) < 0.02 * len(first)

@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from tensordict import TensorDict
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from packing import OversizeError, PackingError, schedule
+from packing.compat.verl import rearrange_micro_batches
 from packing.torch import (
     PackedBatchSampler,
     PackedCollator,
@@ -178,7 +180,20 @@ def trainer_serves_every_sample_and_resumes(folder):
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
 
 
+def verl_ranks_agree_on_the_count(_):
+    rows = 12 if dist.get_rank() else 7
+    mask = torch.ones(rows, 6, dtype=torch.int64)
+    batch = TensorDict({"input_ids": mask, "attention_mask": mask}, batch_size=rows)
+    for options, count in [
+        ({}, 4),
+        ({"num_batches_divided_by": 3}, 6),
+        ({"same_micro_num_in_dp": False}, 4 if dist.get_rank() else 3),
+    ]:
+        assert len(rearrange_micro_batches(batch, 20, dist.group.WORLD, **options)[0]) == count
+
+
 CHECKS = [
+    verl_ranks_agree_on_the_count,
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
     errors_reach_every_rank,

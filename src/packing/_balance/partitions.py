@@ -8,7 +8,7 @@ from packing._balance.cost import Cost
 from packing._balance.job import COST_BITS, POLICIES, Job, Problem, make_job
 from packing._balance.results import Partition
 from packing._balance.search import Total, improve
-from packing._balance.starts import by_differencing, from_packing
+from packing._balance.starts import by_differencing, by_spreading, from_packing
 from packing._bounds import instance_bound
 from packing._errors import InfeasibleError
 from packing._inputs import read_lengths, whole_number
@@ -75,12 +75,7 @@ def _split_fitting(job: Job, k: int, equal_size: bool) -> Assignment:
     counts = None
     if bins > 0:
         counts = (pieces // bins, -(-pieces // bins)) if equal_size else None
-        start = by_differencing(problem.items.values, bins, equal_size)
-        starts = (
-            [start]
-            if problem.holds(start, bins)
-            else _capped_starts(problem, instance, bins, counts)
-        )
+        starts = _starts(problem, instance, bins, counts)
     if not starts:
         if counts is not None and instance.weights is None:
             instance = instance._replace(max_items=min(instance.max_items, counts[1]))
@@ -88,9 +83,15 @@ def _split_fitting(job: Job, k: int, equal_size: bool) -> Assignment:
     return Assignment(improve(problem, starts, bins, Total(bins, bins), counts), bins)
 
 
-def _capped_starts(
+def _starts(
     problem: Problem, instance: Instance, bins: int, counts: tuple[int, int] | None
 ) -> list[UInt32s]:
+    starts = [by_differencing(problem.items.values, bins, counts is not None)]
+    greedy = by_spreading(problem, bins, None if counts is None else counts[1])
+    if greedy is not None and (counts is None or np.bincount(greedy).min() >= counts[0]):
+        starts.append(greedy)
+    if starts := [start for start in starts if problem.holds(start, bins)]:
+        return starts
     if counts is None:
         packed, _ = search_fast(instance, lambda _: bins)
         return from_packing(problem, packed, bins, max(bins // 4, 1)) if packed.bins <= bins else []

@@ -29,6 +29,19 @@ def by_differencing(costs: Int64s, bins: int, equal_size: bool) -> UInt32s:
     return bin_of
 
 
+def by_spreading(problem: Problem, bins: int, most: int | None) -> UInt32s | None:
+    """The costliest first, each into the cheapest bin with room and under `most` pieces."""
+    if most is not None:
+        ones = np.ones_like(problem.items.weights)
+        problem = problem._replace(items=problem.items._replace(weights=ones), max_items=most)
+    order = costliest_first(problem.items.values)
+    placed, bin_of = np.empty((2, len(order)), np.uint32)
+    if not spread(*problem.take(order), bins, placed):
+        return None
+    bin_of[order] = placed
+    return bin_of
+
+
 def from_packing(problem: Problem, packed: Assignment, bins: int, stride: int) -> list[UInt32s]:
     """Ways to turn a packing into `bins` bins, none empty if there are pieces enough.
 

@@ -73,3 +73,12 @@ WORST_FIT = Greedy(worst_fit, weighted.WORST)
 FIRST_FIT_DECREASING = Greedy(sorted_first(first_fit), weighted.FIRST, decreasing=True)
 BEST_FIT_DECREASING = Greedy(best_fit_decreasing, weighted.BEST, decreasing=True)
 WORST_FIT_DECREASING = Greedy(sorted_first(worst_fit), weighted.WORST, decreasing=True)
+GREEDY = (
+    FIRST_FIT,
+    FIRST_FIT_DECREASING,
+    BEST_FIT,
+    BEST_FIT_DECREASING,
+    WORST_FIT,
+    WORST_FIT_DECREASING,
+    NEXT_FIT,
+)

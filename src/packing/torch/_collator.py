@@ -132,7 +132,7 @@ class PackedCollator:
             if len(value) > length or (len(value) < length and not partial):
                 raise PackingError(
                     f"field {name!r} of sample {index} has {len(value)} values for {length} "
-                    "tokens; give one a token, or name the field in response_fields or sample_fields"
+                    "tokens; give one a token, or name it in response_fields or sample_fields"
                 )
         joined = join(values or [[]], name)
         if name in ("input_ids", "labels"):

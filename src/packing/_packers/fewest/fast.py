@@ -7,12 +7,7 @@ import numpy as np
 from packing._bounds import instance_bound, volume_bound
 from packing._kernels.bin_search import remove_bins
 from packing._packers.fewest.stock import fill_exactly, tally
-from packing._packers.placement import (
-    BEST_FIT_DECREASING,
-    FIRST_FIT,
-    FIRST_FIT_DECREASING,
-    Assignment,
-)
+from packing._packers.placement import BEST_FIT_DECREASING, GREEDY, Assignment
 from packing._pieces import Instance
 
 SEED = 20_240_229
@@ -39,8 +34,8 @@ def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple
         if instance.weights is None:
             best = fewer(best, filled(instance, SEED))
         best = improve(instance, best, goal, fast_work(len(instance.sizes)), SEED)
-    for greedy in (FIRST_FIT, FIRST_FIT_DECREASING):
-        if best.bins > goal:
+    for greedy in GREEDY:
+        if best.bins > goal and greedy is not BEST_FIT_DECREASING:
             best = fewer(best, greedy.assign(instance))
     return best, bound
 

@@ -32,7 +32,7 @@ def fewest_bins(
 ) -> Packing:
     """Search for the fewest bins, and stop as soon as the count is proven optimal.
 
-    Never worse than first-fit or either best- or first-fit-decreasing. Bins stand in the order of
+    Never worse than any of the greedy packers. Bins stand in the order of
     their first items. If the budget runs out, the result's `lower_bound` shows the gap.
 
     `effort="fast"` takes O(N log N) plus a search budget that grows in proportion to N, and gives

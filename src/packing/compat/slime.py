@@ -1,0 +1,165 @@
+"""For slime and miles: `slime.utils.dp_schedule`, `.seqlen_balancing` and `.data`."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from packing import Cost, InfeasibleError, first_fit, pack, schedule
+from packing._types import Numbers
+from packing.compat._shared import (
+    Bins,
+    as_capacity,
+    balance,
+    get_capped_partitions,
+    get_reverse_idx,
+    get_seqlen_balanced_partitions,
+    insist,
+    split_fullest,
+)
+
+__all__ = [
+    "build_dp_schedule",
+    "expand_bins_by_splitting",
+    "first_fit_pack",
+    "get_capped_partitions",
+    "get_minimum_num_micro_batch_size",
+    "get_reverse_idx",
+    "get_seqlen_balanced_partitions",
+]
+
+# A transformers config's names for Megatron's arguments.
+_DIMENSIONS = {
+    "hidden_size": "hidden_size",
+    "num_hidden_layers": "num_layers",
+    "num_attention_heads": "num_attention_heads",
+    "num_key_value_heads": "num_query_groups",
+    "head_dim": "kv_channels",
+    "intermediate_size": "ffn_hidden_size",
+    "vocab_size": "vocab_size",
+    "num_experts": "num_experts",
+    "num_experts_per_tok": "moe_router_topk",
+    "moe_intermediate_size": "moe_ffn_hidden_size",
+    "shared_expert_intermediate_size": "moe_shared_expert_intermediate_size",
+}
+_LATENT_DIMENSIONS = {
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_nope_head_dim": "qk_head_dim",
+    "qk_rope_head_dim": "qk_pos_emb_head_dim",
+    "v_head_dim": "v_head_dim",
+}
+
+
+def get_minimum_num_micro_batch_size(
+    total_lengths: Numbers, max_tokens_per_gpu: int, *, algorithm: str = "first_fit"
+) -> int:
+    """First-fit's count, as in the original.
+
+    Another `algorithm` can give a lower one. Split by that only with `get_capped_partitions`: a
+    split that knows no cap overflows more often when it has fewer parts.
+    """
+    capacity = as_capacity(max_tokens_per_gpu)
+    return len(pack(total_lengths, capacity, algorithm=algorithm, oversize="alone"))
+
+
+def first_fit_pack(total_lengths: Numbers, max_tokens_per_bin: int) -> Bins:
+    """First-fit, with an oversize sample alone."""
+    return first_fit(total_lengths, as_capacity(max_tokens_per_bin), oversize="alone").tolist()
+
+
+def expand_bins_by_splitting(bins: Bins, target_count: int, lengths: Sequence[int]) -> None:
+    """Halve the fullest bins, in place, until there are `target_count` or each has one sample."""
+
+    def halve(items: list[int]) -> Bins:
+        return [
+            [items[at] for at in half] for half in balance([lengths[i] for i in items], 2, False)
+        ]
+
+    bins[:] = split_fullest(bins, target_count, lengths, halve)
+
+
+def build_dp_schedule(
+    args: Any,
+    train_parallel_config: Mapping[str, Any],
+    total_lengths: Sequence[int],
+    *,
+    global_batch_size: int,
+    rollout_indices: Sequence[Hashable],
+) -> tuple[Bins, list[Bins], list[int], list[int]]:
+    """Each rank's samples, its micro-batches of them, the count a step, and the rollouts a step."""
+    config = train_parallel_config
+    ranks = config["dp_size"]
+    multiple = config["microbatch_group_size_per_vp_stage"] if (config["vpp_size"] or 1) > 1 else 1
+    rollouts: dict[Hashable, list[int]] = {}
+    for index, rollout in enumerate(rollout_indices):
+        rollouts.setdefault(rollout, []).append(index)
+    groups = list(rollouts.values())
+    steps = len(groups) // global_batch_size
+    insist(steps, f"num_rollouts ({len(groups)}) < global_batch_size ({global_batch_size})")
+
+    partitions: Bins = [[] for _ in range(ranks)]
+    micro_batches: list[Bins] = [[] for _ in range(ranks)]
+    counts = []
+    for step in range(steps):
+        first = step * global_batch_size
+        samples = list(itertools.chain.from_iterable(groups[first : first + global_batch_size]))
+        lengths = [total_lengths[index] for index in samples]
+        if args.use_dynamic_batch_size:
+            plan = _dynamic_plan(args, lengths, config["cp_size"], ranks, multiple)
+        else:
+            plan = _static_plan(args, lengths, ranks, multiple)
+        counts.append(len(plan[0]))
+        for own, positions, batches in zip(partitions, micro_batches, plan, strict=True):
+            for batch in batches:
+                positions.append(list(range(len(own), len(own) + len(batch))))
+                own.extend(samples[at] for at in batch)
+    return partitions, micro_batches, counts, [global_batch_size] * steps
+
+
+def _dynamic_plan(args: Any, lengths: list[int], cp: int, ranks: int, multiple: int) -> list[Bins]:
+    insist(args.max_tokens_per_gpu is not None, "dynamic batches need max_tokens_per_gpu")
+    weighed = args.balance_data or getattr(args, "balance_by_flops", False)
+    try:
+        return schedule(
+            lengths,
+            as_capacity(args.max_tokens_per_gpu * cp),
+            ranks=ranks,
+            multiple_of=multiple,
+            cost=_flops(args) if weighed else None,
+            oversize="alone",
+        ).tolist()
+    except InfeasibleError as error:
+        raise AssertionError(
+            f"a step's {len(lengths)} samples cannot give {ranks} ranks the same number of "
+            f"micro-batches, in a multiple of {multiple}; raise global_batch_size"
+        ) from error
+
+
+def _static_plan(args: Any, lengths: list[int], ranks: int, multiple: int) -> list[Bins]:
+    size = getattr(args, "micro_batch_size", None) or 0
+    insist(size, "static batches need micro_batch_size")
+    runs = [list(range(at, min(at + size, len(lengths)))) for at in range(0, len(lengths), size)]
+    insist(
+        len(runs) % (ranks * multiple) == 0,
+        f"a step's {len(runs)} micro-batches of {size} are not a multiple of {ranks * multiple}",
+    )
+    if not args.balance_data:
+        return [runs[rank::ranks] for rank in range(ranks)]
+    costs = np.add.reduceat(_flops(args)(lengths), np.arange(0, len(lengths), size))
+    # Costliest first on every rank, so that like meets like.
+    shares = (sorted(share, key=lambda run: -costs[run]) for share in balance(costs, ranks, True))
+    return [[runs[run] for run in share] for share in shares]
+
+
+def _flops(args: Any) -> Cost:
+    latent = _LATENT_DIMENSIONS if getattr(args, "multi_latent_attention", False) else {}
+    config = {ours: getattr(args, name, None) for ours, name in {**_DIMENSIONS, **latent}.items()}
+    pattern = getattr(args, "moe_layer_freq", None) or 1
+    config["mlp_only_layers"] = [
+        layer
+        for layer in range(config["num_hidden_layers"] or 0)
+        if (not pattern[layer] if isinstance(pattern, list) else layer % pattern)
+    ]
+    return Cost.from_config(config)
