@@ -208,7 +208,10 @@ def read_amounts(values: Numbers, name: str) -> Floats:
     if isinstance(given, np.ndarray) and given.dtype.kind in "iuf":
         amounts = given.astype(np.float64)
     else:
-        amounts = np.array([_as_float(value) for value in given], np.float64)
+        try:
+            amounts = np.frombuffer(array.array("d", list(given)))
+        except (TypeError, ValueError, OverflowError):
+            amounts = np.array([_as_float(value) for value in given], np.float64)
     good = (amounts >= 0) & (amounts <= MAX_AMOUNT)
     if not good.all():
         index = int(good.argmin())

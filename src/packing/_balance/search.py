@@ -14,7 +14,7 @@ _SEED = 48_271
 _BASE_WORK = 100_000  # a unit is about 10 ns
 _WORK_AN_ITEM = 110
 _ROUNDS = 24
-_FEW_BINS = 16
+_FEW_BINS, _FEW_ITEMS = 16, 48
 _CYCLE = 3
 _HEAT = 0.05  # the first round shakes by this share of the distance to a perfect balance
 
@@ -101,7 +101,7 @@ def improve(
     rings = new_rings(problem.items, bin_of, bins, problem.capacity, problem.max_items)
     sets = new_sets(), new_sets()
     fewest, most = counts or (1, len(values))
-    few = bins <= _FEW_BINS
+    few = bins <= _FEW_BINS and len(values) <= _FEW_ITEMS
     rounds = _ROUNDS * (_CYCLE if few else 1)
     work = (min(_BASE_WORK, 2000 * len(values) ** 2) + _WORK_AN_ITEM * len(values)) // rounds
     for turn in range(rounds):

@@ -1,7 +1,6 @@
 """What several frameworks have in common."""
 
-import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -89,22 +88,3 @@ def log_seqlen_unbalance(
         "mean": sum(before) / len(partitions),
     }
     return {f"{prefix}/{name}": value for name, value in figures.items()}
-
-
-def split_fullest(
-    bins: Bins, count: int, lengths: Sequence[int], halve: Callable[[list[int]], Bins]
-) -> Bins:
-    """Halve the fullest bins until there are `count`, or each has one item. Halves stay in place."""
-    if len(bins) >= count:
-        return bins
-
-    def entry(place: tuple[int, ...], items: list[int]) -> tuple[Any, ...]:
-        return len(items) < 2, -sum(lengths[index] for index in items), place, items
-
-    heap = [entry((b,), items) for b, items in enumerate(bins)]
-    heapq.heapify(heap)
-    while heap and len(heap) < count and not heap[0][0]:
-        _, _, place, items = heapq.heappop(heap)
-        for side, half in enumerate(halve(items)):
-            heapq.heappush(heap, entry((*place, side), half))
-    return [items for *_, items in sorted(heap, key=lambda each: each[2])]

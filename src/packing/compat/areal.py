@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from packing import OversizeError, fewest_bins, partition
 from packing.compat._shared import Bins, as_capacity, balance, roundup_divisible
 
@@ -31,7 +33,11 @@ def ffd_allocate(
             f"Cannot allocate {len(values)} values: the capacity and n_groups_divisor call for "
             f"{groups} groups"
         )
-    return partition(values, groups, capacity=capacity).tolist()
+    parts = partition(values, groups, capacity=capacity)
+    # The original also lists the groups of long sequences first, so that like meets like.
+    attention = np.add.reduceat(np.square(parts.sizes, dtype=float), parts.offsets[:-1])
+    bins = parts.tolist()
+    return [bins[b] for b in np.argsort(-attention, kind="stable")]
 
 
 def balanced_greedy_partition(nums: Any, K: int) -> Bins:

@@ -14,7 +14,7 @@ from packing._inputs import read_lengths
 from packing._pieces import oversize_error
 from packing._types import Int64s
 from packing.compat._nemo_metrics import PackingMetrics
-from packing.compat._shared import Bins, roundup_divisible, split_fullest
+from packing.compat._shared import Bins, roundup_divisible
 
 __all__ = [
     "ConcatenativePacker",
@@ -57,7 +57,7 @@ class SequencePacker(abc.ABC):
     def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins: ...
 
     def pack(self, sequence_lengths: Sequence[int]) -> Bins:
-        """Lists of indices. To reach the required count, the fullest bins are halved."""
+        """Lists of indices. To reach the required count, the last bins are halved."""
         bins = self._pack_implementation(sequence_lengths)
         count = roundup_divisible(
             max(len(bins), self.min_bin_count or 0), self.bin_count_multiple or 1
@@ -67,13 +67,11 @@ class SequencePacker(abc.ABC):
                 f"Cannot create {count} bins with only {len(sequence_lengths)} sequences; "
                 "lower min_bin_count or bin_count_multiple"
             )
-
-        def halve(items: list[int]) -> Bins:
-            ends = list(itertools.accumulate(sequence_lengths[index] for index in items))
-            cut = min(range(1, len(items)), key=lambda at: abs(2 * ends[at - 1] - ends[-1]))
-            return [items[:cut], items[cut:]]
-
-        bins = split_fullest(bins, count, sequence_lengths, halve)
+        while len(bins) < count:
+            # From the end, so that the light bins run side by side when they are dealt to ranks.
+            for b in reversed(range(len(bins))):
+                if len(bins) < count and len(bins[b]) > 1:
+                    bins[b : b + 1] = _halves(bins[b], sequence_lengths)
         if self.metrics is not None:
             self.metrics.update(sequence_lengths, bins, self.bin_capacity)
         return bins
@@ -146,6 +144,12 @@ class ModifiedFirstFitDecreasingPacker(SequencePacker):
             end(lengths[rest], capacity) for end in (first_fit_decreasing, worst_fit_decreasing)
         )
         return bins + _renamed(min(endings, key=len), rest)
+
+
+def _halves(items: list[int], lengths: Sequence[int]) -> Bins:
+    ends = list(itertools.accumulate(lengths[index] for index in items))
+    cut = min(range(1, len(items)), key=lambda at: abs(2 * ends[at - 1] - ends[-1]))
+    return [items[:cut], items[cut:]]
 
 
 def _start_large_bins(lengths: Int64s, capacity: int) -> Bins:

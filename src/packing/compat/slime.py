@@ -16,7 +16,6 @@ from packing.compat._shared import (
     get_reverse_idx,
     get_seqlen_balanced_partitions,
     insist,
-    split_fullest,
 )
 
 __all__ = [
@@ -71,13 +70,11 @@ def first_fit_pack(total_lengths: Numbers, max_tokens_per_bin: int) -> Bins:
 
 def expand_bins_by_splitting(bins: Bins, target_count: int, lengths: Sequence[int]) -> None:
     """Halve the fullest bins, in place, until there are `target_count` or each has one sample."""
-
-    def halve(items: list[int]) -> Bins:
-        return [
-            [items[at] for at in half] for half in balance([lengths[i] for i in items], 2, False)
-        ]
-
-    bins[:] = split_fullest(bins, target_count, lengths, halve)
+    while len(bins) < target_count and (shared := [each for each in bins if len(each) > 1]):
+        fullest = max(shared, key=lambda each: sum(lengths[index] for index in each))
+        halves = balance([lengths[index] for index in fullest], 2, equal_size=False)
+        fullest[:], other = ([fullest[at] for at in half] for half in halves)
+        bins.append(other)
 
 
 def build_dp_schedule(
