@@ -4,16 +4,19 @@ torchrun's store listens on every interface, and Ray looks for other hosts. In h
 reach, or be reached from, anything else.
 """
 
+import contextlib
 import os
 import socket
 import struct
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1
 
 
 def run_closed(*arguments, timeout=900, **variables):
@@ -43,10 +46,40 @@ def on_two_ranks(*command):
     return run_closed(*launcher, *address, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 
-if __name__ == "__main__":
+def on_local_ray(module, *arguments):
+    """Runs a module that calls `local_ray`. By default Ray would contact other hosts."""
+    with tempfile.TemporaryDirectory() as home:
+        # This file makes Ray skip its look-up of cloud metadata.
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        closed = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        return run_closed("-m", module, *arguments, HOME=home, **closed)
+
+
+@contextlib.contextmanager
+def local_ray():
+    assert [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"], "use on_local_ray"
+    import ray
+
+    ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False)
+    try:
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _interface_flags(request, name, flags=0):
     import fcntl
 
-    SET_FLAGS, UP = 0x8914, 1
     with socket.socket() as handle:
-        fcntl.ioctl(handle, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+        answer = fcntl.ioctl(handle, request, struct.pack("16sH22x", name.encode(), flags))
+    return struct.unpack("16sH22x", answer)[1]
+
+
+def _is_up(name):
+    return _interface_flags(GET_FLAGS, name) & UP
+
+
+if __name__ == "__main__":
+    _interface_flags(SET_FLAGS, "lo", UP)
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

@@ -180,8 +180,12 @@ def test_verl_companions():
     assert verl.calculate_workload(torch.tensor([50_000], dtype=torch.int32)) == 3_728_800_000
     assert verl.get_group_balanced_partitions([9, 9, 8, 1, 2], "aabcd", 2) == [[0, 1, 3], [2, 4]]
     assert verl.log_seqlen_unbalance([4, 3, 2, 1], [[0, 3], [1, 2]], "n") == {
-        "n/min": 3, "n/max": 7, "n/minmax_diff": 4,
-        "n/balanced_min": 5, "n/balanced_max": 5, "n/mean": 5,
+        "n/min": 3,
+        "n/max": 7,
+        "n/minmax_diff": 4,
+        "n/balanced_min": 5,
+        "n/balanced_max": 5,
+        "n/mean": 5,
     }
 
 

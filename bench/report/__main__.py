@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from bench.report import fewest, loading, packers, schedules  # noqa: F401 (sections)
+from bench.report import corpora, fewest, loading, packers, schedules  # noqa: F401 (sections)
 from bench.report.results import ROOT, SECTIONS, NotMeasuredError, Results
 
 

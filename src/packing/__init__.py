@@ -27,6 +27,7 @@ from packing._packers.table import ALGORITHMS, pack
 from packing._patterns import Patterns
 from packing._result import Packing
 from packing._rows import Layout, layout
+from packing._stream import StreamPacker, pack_stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Partition",
     "Patterns",
     "Schedule",
+    "StreamPacker",
     "best_fit",
     "best_fit_decreasing",
     "fewest_bins",
@@ -52,6 +54,7 @@ __all__ = [
     "next_fit",
     "pack",
     "pack_histogram",
+    "pack_stream",
     "partition",
     "schedule",
     "warmup",

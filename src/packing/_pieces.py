@@ -13,7 +13,8 @@ from packing._inputs import MAX_ITEMS, MAX_TOTAL, check_total, one_of, read_labe
 from packing._types import Bools, Int64s, Labels
 
 MAX_CUTS = 100_000_000
-POLICIES = ("error", "alone", "drop", "truncate", "split")
+WHOLE_POLICIES = ("error", "alone", "drop")  # for results that give only indices
+POLICIES = (*WHOLE_POLICIES, "truncate", "split")
 
 
 class Options(NamedTuple):

@@ -13,7 +13,6 @@ from packing._packers.placement import Assignment
 from packing._pieces import Options, Pieces, make_pieces, sum_by
 from packing._types import Floats, Int64s, Numbers, UInt32s
 
-POLICIES = ("error", "alone", "drop")
 COST_BITS = 46  # leaves the kernels room to pack a cost and two set numbers into an int64
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from packing._balance.cost import Cost
-from packing._balance.job import COST_BITS, POLICIES, Job, Problem, make_job
+from packing._balance.job import COST_BITS, Job, Problem, make_job
 from packing._balance.results import Partition
 from packing._balance.search import Total, improve
 from packing._balance.starts import by_differencing, by_spreading, from_packing
@@ -15,7 +15,7 @@ from packing._inputs import read_lengths, whole_number
 from packing._packers.assemble import add_alone, number_by_first_use
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import Assignment
-from packing._pieces import Instance, read_options
+from packing._pieces import WHOLE_POLICIES, Instance, read_options
 from packing._types import Labels, Numbers, UInt32s
 
 
@@ -44,7 +44,7 @@ def partition(
     checked = read_lengths(lengths)
     k = whole_number(k, "k")
     capacity = None if capacity is None else whole_number(capacity, "capacity")
-    options = read_options(len(checked), oversize, align, max_items, together, POLICIES)
+    options = read_options(len(checked), oversize, align, max_items, together, WHOLE_POLICIES)
     job = make_job(checked, capacity, options, cost)
     if k > len(job.pieces.sizes):
         what = "items" if together is None else "labels"

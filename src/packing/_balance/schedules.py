@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from packing._balance.cost import Cost
-from packing._balance.job import POLICIES, Job, Problem, make_job
+from packing._balance.job import Job, Problem, make_job
 from packing._balance.mixing import repack
 from packing._balance.results import Schedule
 from packing._balance.search import Lockstep, Total, by_teams, improve
@@ -18,7 +18,7 @@ from packing._kernels.chance import random_order
 from packing._packers.assemble import add_alone
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import Assignment
-from packing._pieces import Pieces, read_options
+from packing._pieces import WHOLE_POLICIES, Pieces, read_options
 from packing._types import Int64s, Labels, Numbers, UInt32s
 
 MAX_RANKS = 1_000_000
@@ -84,7 +84,7 @@ def schedule(
         whole_number(min_microbatches, "min_microbatches", 0),
         shortfall == "empty",
     )
-    options = read_options(len(checked), oversize, align, max_items, together, POLICIES)
+    options = read_options(len(checked), oversize, align, max_items, together, WHOLE_POLICIES)
     seed = None if seed is None else whole_number(seed, "seed", 0, 2**64 - 1)
     chosen = None if subset is None else read_subset(subset, len(checked))
     if loss_tokens is not None:

@@ -6,9 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from packing._cli.reading.model import printable
 
 
 def _console() -> Console:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import packing
 from packing._cli import compare, pack, schedule
-from packing._cli.display import printable
+from packing._cli.reading.model import printable
 
 COMMANDS = {"pack": pack, "compare": compare, "schedule": schedule}
 

@@ -22,27 +22,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one of %(choices)s (default: best_fit_decreasing; with --effort, fewest_bins)",
     )
     source.add_effort(parser)
+    group = parser.add_argument_group("packing a Parquet corpus")
+    group.add_argument("--output", metavar="PARQUET", help="write the packed rows to this file")
+    group.add_argument(
+        "--sample-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a list of numbers that is not per-token; may be repeated",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = source.load(arguments)
-    searching = arguments.algorithm in (None, "fewest_bins")
-    if arguments.effort and not searching:
+    if arguments.effort and arguments.algorithm not in (None, "fewest_bins"):
         raise packing.PackingError(f"--effort is for fewest_bins, not {arguments.algorithm}")
+    default = "fewest_bins" if arguments.effort else "best_fit_decreasing"
+    options = {"algorithm": arguments.algorithm or default, **source.effort_options(arguments)}
+    if arguments.output:
+        _report_corpus(arguments, options)
+        return
+    given = source.load(arguments)
     if given.file is not None and given.file.counts is not None:
         pack_histogram(given, arguments)
         return
-    arguments.algorithm = arguments.algorithm or (
-        "fewest_bins" if arguments.effort else "best_fit_decreasing"
-    )
+    arguments.algorithm = options["algorithm"]
     with given.located_errors():
-        result = packing.pack(
-            given.lengths(),
-            given.capacity,
-            algorithm=arguments.algorithm,
-            **given.options,
-            **source.effort_options(arguments),
-        )
+        result = packing.pack(given.lengths(), given.capacity, **options, **given.options)
     if arguments.json:
         print(json.dumps(_as_json(result, arguments)))
         return
@@ -58,6 +63,21 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"The first {SHOWN_BINS} bins are shown; --json prints all.")
     _summarise(result, len(result), arguments.algorithm)
     report_losses(len(result.dropped), result.lost_tokens)
+
+
+def _report_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    from packing._cli.corpus import pack_corpus  # needs pyarrow
+
+    result, losses = pack_corpus(arguments, options)
+    if arguments.json:
+        figures = _figures(result, len(result), options["algorithm"])
+        print(json.dumps({**figures, **losses._asdict(), "output": arguments.output}))
+        return
+    _summarise(result, len(result), options["algorithm"])
+    report_losses(losses.dropped_rows, losses.lost_tokens)
+    if losses.empty_rows:
+        say(f"{losses.empty_rows:,} rows with no tokens were left out.")
+    say(f"Wrote {arguments.output}.")
 
 
 def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError
-from packing._cli.display import duration, printable
+from packing._cli.display import duration
+from packing._cli.reading.model import printable
 from packing._extras import needs_extra
 from packing._types import Floats
 

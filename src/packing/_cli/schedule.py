@@ -11,6 +11,7 @@ from packing._cli import plots, source
 from packing._cli.compare import timed
 from packing._cli.display import duration, print_table, say
 from packing._cli.pack import report_losses
+from packing._pieces import WHOLE_POLICIES
 from packing._types import Floats, Int64s
 
 SUMMARY = "Plan balanced micro-batches for data-parallel ranks."
@@ -18,7 +19,7 @@ BASELINE = "first-fit, dealt in turn"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source.add_arguments(parser, policies=("error", "alone", "drop"))
+    source.add_arguments(parser, policies=WHOLE_POLICIES)
     parser.add_argument("--plot", metavar="IMAGE", help="also draw the ranks against time")
     group = parser.add_argument_group("schedule options")
     for flag, meaning in (

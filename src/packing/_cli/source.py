@@ -12,9 +12,9 @@ import numpy as np
 
 from packing import MAX_ITEMS, OversizeError, PackingError
 from packing._cli.reading import LengthsFile, read_lengths
+from packing._pieces import POLICIES
 from packing._types import Int64s
 
-POLICIES = ("error", "alone", "drop", "truncate", "split")
 GENERATED_CAPACITY = 20_480
 
 
@@ -24,7 +24,7 @@ def add_arguments(
     parser.add_argument(
         "file",
         nargs="?" if optional else None,
-        help="lengths as text, CSV, TSV, JSON, JSON Lines or .npy; - reads standard input"
+        help="lengths as text, CSV, TSV, JSON, JSON Lines, .npy or Parquet; - reads standard input"
         + ("; generated rollouts if left out" if optional else ""),
     )
     parser.add_argument(

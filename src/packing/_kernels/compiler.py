@@ -11,7 +11,7 @@ import numba
 from numba.core import caching, serialize
 from numba.core.compiler_lock import global_compiler_lock
 
-from packing._types import Bools, Floats, Int32s, Int64s, UInt32s
+from packing._types import Bools, Bytes, FixedBytes, Floats, Int32s, Int64s, UInt32s
 
 _TYPES: dict[object, Any] = {
     int: numba.int64,
@@ -21,6 +21,8 @@ _TYPES: dict[object, Any] = {
     Int32s: numba.int32[::1],
     UInt32s: numba.uint32[::1],
     Floats: numba.float64[::1],
+    Bytes: numba.uint8[::1],
+    FixedBytes: numba.types.Array(numba.uint8, 1, "C", readonly=True),
     Bools: numba.boolean[::1],
 }
 

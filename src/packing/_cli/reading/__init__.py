@@ -10,11 +10,12 @@ from packing._cli.reading.decoding import open_bytes, read_as_text
 from packing._cli.reading.json_files import looks_like_json, read_json
 from packing._cli.reading.model import Comma, LengthsFile, Request, printable
 from packing._cli.reading.npy import read_npy
+from packing._cli.reading.parquet import read_parquet
 from packing._cli.reading.tables import read_table
 
 __all__ = ["LengthsFile", "read_lengths"]
 
-_READERS_BY_MAGIC = {b"\x93NUMPY": read_npy}
+_READERS_BY_MAGIC = {b"\x93NUMPY": read_npy, b"PAR1": read_parquet}
 _JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 

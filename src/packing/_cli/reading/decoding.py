@@ -21,7 +21,7 @@ _ENCODINGS_BY_MARK = {  # UTF-32 first, as its mark starts with that of UTF-16.
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_BINARY_MAGIC = re.compile(rb"PK\x03\x04|PAR1|ARROW1|\x80[\x02-\x05]|\xd0\xcf\x11|BZh\d1AY|\xfd7zX")
+_BINARY_MAGIC = re.compile(rb"PK\x03\x04|ARROW1|\x80[\x02-\x05]|\xd0\xcf\x11|BZh\d1AY|\xfd7zX")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 # A Markdown fence counts as a comment. Spreadsheet errors such as #N/A are bad values.
 _COMMENT = re.compile(r"\s*(//|```|#(?!N/A|[A-Z/0]+[!?]))")

@@ -1,0 +1,1 @@
+"""Packing Arrow tables, for Hugging Face datasets, Ray and Parquet files alike."""

@@ -1,0 +1,108 @@
+"""Reads columns by row across chunks, with no copy of a whole column."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packing import PackingError
+from packing._kernels.copying import copy_ranges
+from packing._types import Bools, Int64s
+
+
+def is_list(kind: Any) -> bool:
+    return bool(
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def holds_numbers(kind: Any) -> bool:
+    """Whether `kind` is a list of numbers, at any depth. A list of only empty rows has no type."""
+    if not is_list(kind):
+        return False
+    inner = kind.value_type
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
+    return holds_numbers(inner) or any(test(inner) for test in tests)
+
+
+def _offsets(chunk: Any) -> Int64s:
+    """Where each row starts in `chunk.values`, which ignores any slicing of the chunk."""
+    if pa.types.is_fixed_size_list(chunk.type):
+        rows = np.arange(chunk.offset, chunk.offset + len(chunk) + 1, dtype=np.int64)
+        return rows * int(chunk.type.list_size)
+    return np.asarray(chunk.offsets, np.int64)
+
+
+def _join(arrays: list[Any], dtype: Any) -> Any:
+    return np.concatenate(arrays) if arrays else np.empty(0, dtype)
+
+
+class Column:
+    def __init__(self, column: Any) -> None:
+        self._type = column.type
+        self._chunks = [chunk for chunk in column.chunks if len(chunk)]
+        self._firsts = np.cumsum([0, *map(len, self._chunks)])
+
+    def _by_chunk(self, rows: Int64s) -> tuple[Int64s, Iterator[tuple[int, int, int]]]:
+        """An order of `rows` by chunk, and each chunk's (number, start, end) in that order."""
+        chunks = np.searchsorted(self._firsts, rows, "right") - 1
+        order = np.argsort(chunks.astype(np.min_scalar_type(len(self._chunks))), kind="stable")
+        starts = np.flatnonzero(np.diff(chunks[order], prepend=-1))
+        ends = [*starts[1:].tolist(), len(rows)]
+        return order, zip(chunks[order[starts]].tolist(), starts.tolist(), ends, strict=True)
+
+    def take(self, rows: Int64s) -> Any:
+        """Chunk by chunk: Arrow's own `take` joins all chunks first, and can overflow doing so."""
+        order, spans = self._by_chunk(rows)
+        parts = [
+            self._chunks[chunk].take(rows[order[start:end]] - self._firsts[chunk])
+            for chunk, start, end in spans
+        ]
+        return pa.concat_arrays(parts).take(order.argsort())
+
+
+class ListColumn(Column):
+    def __init__(self, column: Any) -> None:
+        super().__init__(column)
+        offsets = [_offsets(chunk) for chunk in self._chunks]
+        self._starts = _join([each[:-1] for each in offsets], np.int64)
+        self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - self._starts
+        self._values = [chunk.values for chunk in self._chunks]
+        kind = self._type.value_type
+        self._plain = (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not any(
+            values.null_count for values in self._values
+        )
+        if self._plain:
+            self._values = [values.to_numpy().view(np.uint8) for values in self._values]
+
+    def nulls(self, inside: bool) -> Bools:
+        """The rows that are null, or with `inside` also those that hold a null."""
+        flags = np.zeros(len(self.lengths), bool)
+        for chunk, first in zip(self._chunks, self._firsts, strict=False):
+            own = flags[first : first + len(chunk)]
+            if chunk.null_count:
+                own |= np.asarray(chunk.is_null())
+            if inside and chunk.values.null_count:
+                holes = np.flatnonzero(np.asarray(chunk.values.is_null()))
+                own |= np.diff(np.searchsorted(holes, _offsets(chunk))) > 0
+        return flags
+
+    def gather(self, rows: Int64s, starts: Int64s, sizes: Int64s) -> Any:
+        """The values `row[start:start + size]` of each row, end to end."""
+        begins = self._starts[rows] + starts
+        order, spans = self._by_chunk(rows)
+        if not self._plain:
+            parts = [None] * len(rows)
+            for chunk, start, end in spans:
+                for at in order[start:end].tolist():
+                    parts[at] = self._values[chunk].slice(begins[at], sizes[at])
+            return pa.concat_arrays(parts)
+        kind, total = self._type.value_type, int(sizes.sum())
+        ranges = np.stack([begins, sizes.cumsum() - sizes, sizes], axis=1)[order] * kind.byte_width
+        buffer = pa.allocate_buffer(total * kind.byte_width)
+        target = np.frombuffer(buffer, np.uint8)
+        for chunk, start, end in spans:
+            if not copy_ranges(self._values[chunk], target, ranges[start:end].reshape(-1)):
+                raise PackingError("the Arrow data is damaged: a row lies outside its values")
+        return pa.Array.from_buffers(kind, total, [None, buffer])

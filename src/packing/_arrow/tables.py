@@ -1,0 +1,188 @@
+"""Packs a table: plan from the offsets, then copy the tokens a bounded batch at a time."""
+
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from packing import OversizeError, PackingError, pack
+from packing._arrow.columns import Column, ListColumn, holds_numbers, is_list
+from packing._inputs import as_sequence, check_one_each
+from packing._types import Int64s
+
+SEQ_LENGTHS = "seq_lengths"
+MAX_BIN = 2**31 - 1
+_BATCH_BYTES = 2**24
+_MOST_THREADS = 4
+
+
+class Losses(NamedTuple):
+    empty_rows: int = 0
+    dropped_rows: int = 0
+    lost_tokens: int = 0
+
+    def warn(self) -> None:
+        parts = [f"{self.empty_rows:,} rows with no tokens were left out"] * (self.empty_rows > 0)
+        if self.lost_tokens:
+            parts.append(
+                f"oversize cost {self.lost_tokens:,} tokens; {self.dropped_rows:,} rows dropped"
+            )
+        if parts:
+            warnings.warn("; ".join(parts), stacklevel=3)
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to pack any table of one schema."""
+
+    capacity: int
+    column: str = "input_ids"
+    token_columns: Collection[str] = ()
+    sample_columns: Collection[str] = ()
+    together: Any = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("token_columns", "sample_columns"):
+            names = getattr(self, name)
+            object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
+        # Checks the options now, before any work, and not later on a worker.
+        pack([], self.capacity, together=None if self.together is None else [], **self.options)
+
+    def per_token(self, schema: Any) -> list[str]:
+        """The columns that are joined. The one that gives the lengths comes first."""
+        labels = [self.together] if isinstance(self.together, str) else []
+        for name in (self.column, *self.token_columns, *self.sample_columns, *labels):
+            if name not in schema.names:
+                raise PackingError(f"there is no column {name!r}; the columns are {schema.names}")
+        if SEQ_LENGTHS in schema.names or len(set(schema.names)) < len(schema.names):
+            raise PackingError(
+                f"the columns {schema.names} must be distinct, and not include {SEQ_LENGTHS!r}; "
+                "is the data packed already?"
+            )
+        for name in (self.column, *self.token_columns):
+            if not is_list(schema.field(name).type):
+                raise PackingError(
+                    f"column {name!r} holds {schema.field(name).type}, not lists; "
+                    "name the column of token ids"
+                )
+        numeric = [
+            each.name
+            for each in schema
+            if holds_numbers(each.type) and each.name not in self.sample_columns
+        ]
+        return list(dict.fromkeys([self.column, *self.token_columns, *numeric]))
+
+    def packed_schema(self, schema: Any) -> Any:
+        joined = self.per_token(schema)
+        fields = [
+            (each.name, pa.list_(each.type.value_type if each.name in joined else each.type))
+            for each in schema
+        ]
+        return pa.schema([*fields, (SEQ_LENGTHS, pa.list_(pa.int32()))])
+
+
+class PackedTable:
+    """The packing of `table`, or of its `rows` in order. Errors count rows from `first_row`."""
+
+    def __init__(
+        self, table: Any, request: Request, rows: Int64s | None = None, first_row: int = 0
+    ) -> None:
+        self.schema = request.packed_schema(table.schema)
+        self._joined = {name: ListColumn(table[name]) for name in request.per_token(table.schema)}
+        self._listed = {n: Column(table[n]) for n in table.schema.names if n not in self._joined}
+        rows = np.arange(len(table)) if rows is None else rows
+        lengths = self._checked_lengths(request.column, rows, first_row)
+
+        kept = np.flatnonzero(lengths)
+        self._rows = rows[kept]
+        try:
+            labels = _labels(table, request.together, rows, kept)
+            self.plan = pack(lengths[kept], request.capacity, together=labels, **request.options)
+        except OversizeError as error:
+            row = first_row + int(kept[error.index])
+            message = str(error).replace(
+                f"item {error.index}", f"row {row} of {request.column!r}", 1
+            )
+            raise OversizeError(message, row, error.length, error.capacity) from None
+        if self.plan.loads.max(initial=0) > MAX_BIN:
+            raise PackingError(f"a packed row would pass {MAX_BIN:,} tokens; lower the capacity")
+        self.losses = Losses(len(rows) - len(kept), len(self.plan.dropped), self.plan.lost_tokens)
+        tokens = max(int(self._joined[request.column].lengths.sum()), 1)
+        self._bytes_a_token = table.nbytes / tokens
+        self.nbytes = int(self._bytes_a_token * int(lengths.sum()))
+
+    def _checked_lengths(self, column: str, rows: Int64s, first_row: int) -> Int64s:
+        lengths = self._joined[column].lengths[rows]
+        for name, values in self._joined.items():
+            nulls = values.nulls(inside=name == column)[rows]
+            if nulls.any():
+                raise PackingError(
+                    f"row {first_row + nulls.argmax()} of {name!r} is null or holds a null; "
+                    "filter such rows out, or fill them in"
+                )
+            unequal = values.lengths[rows] != lengths
+            if unequal.any():
+                at = int(unequal.argmax())
+                raise PackingError(
+                    f"row {first_row + at} has {values.lengths[rows[at]]} values in {name!r} and "
+                    f"{lengths[at]} in {column!r}; if {name!r} is not per-token, name it as a "
+                    "sample column or remove it"
+                )
+        return lengths
+
+    def batches(self) -> Iterator[Any]:
+        """The packed rows, in the order of the plan's bins."""
+        ends = self.plan.loads.cumsum()
+        step = max(int(_BATCH_BYTES / max(self._bytes_a_token, 1)), 1)
+        first = 0
+        pending: deque[Future[Any]] = deque()
+        threads = min(pa.cpu_count(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            while first < len(ends):
+                reach = ends[first] - self.plan.loads[first] + step
+                last = max(int(np.searchsorted(ends, reach, "right")), first + 1)
+                pending.append(pool.submit(self._batch, self.plan.offsets[first : last + 1]))
+                first = last
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def table(self) -> Any:
+        return pa.Table.from_batches(self.batches(), self.schema)
+
+    def _batch(self, offsets: Int64s) -> Any:
+        span = slice(offsets[0], offsets[-1])
+        rows = self._rows[self.plan.indices[span]]
+        starts, sizes = self.plan.starts[span], self.plan.sizes[span]
+        by_sample = (offsets - offsets[0]).astype(np.int32)
+        by_token = np.append(0, sizes.cumsum())[by_sample].astype(np.int32)
+        columns = {SEQ_LENGTHS: (by_sample, pa.array(sizes.astype(np.int32)))}
+        for name, joined in self._joined.items():
+            columns[name] = by_token, joined.gather(rows, starts, sizes)
+        for name, listed in self._listed.items():
+            columns[name] = by_sample, listed.take(rows)
+        arrays = [pa.ListArray.from_arrays(*columns[name]) for name in self.schema.names]
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def _labels(table: Any, together: Any, rows: Int64s, kept: Int64s) -> Any:
+    if together is None:
+        return None
+    if not isinstance(together, str):
+        values = as_sequence(together, "together")
+        check_one_each(values, len(rows), "together")
+        return (
+            values[kept] if isinstance(values, np.ndarray) else [values[at] for at in kept.tolist()]
+        )
+    labels = table[together].to_numpy()[rows]
+    nulls = np.asarray(table[together].is_null())[rows]
+    if nulls.any():
+        raise PackingError(f"row {nulls.argmax()} of {together!r} is null; give every row a label")
+    return labels[kept]

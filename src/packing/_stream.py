@@ -1,0 +1,215 @@
+"""Packing items as they arrive, over a bounded buffer."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+from packing._errors import PackingError
+from packing._inputs import MAX_ITEMS, check_format, whole_number
+from packing._pieces import WHOLE_POLICIES, oversize_error, read_options
+
+T = TypeVar("T")
+_FORMAT = 1
+_SHARE = 0.5  # of the bins, set aside at a time
+_PATIENCE = 4  # buffers, after which an item is overdue
+
+
+class StreamPacker(Generic[T]):
+    """Holds up to `buffer_size` items, and gives a bin whenever the buffer is full.
+
+    It packs the buffer by best fit, longest item first, and sets the fullest bins aside to give.
+    The rest wait for better partners, but none for more than `6 * buffer_size` other items.
+    O(log buffer_size) an item, amortised.
+
+    >>> packer = StreamPacker(5, buffer_size=3)
+    >>> [packer.add(word) for word in ("abc", "defg", "hi")], packer.flush()
+    ([[], [], [['abc', 'hi']]], [['defg']])
+
+    Attributes:
+        items_seen: the items added so far: where to take up the source after `load_state_dict`.
+        dropped_items, lost_tokens: what `oversize="drop"` cost.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        length: Callable[[Any], int] = len,
+        buffer_size: int = 1000,
+        oversize: Literal["error", "alone", "drop"] = "error",
+        align: int = 1,
+        max_items: int | None = None,
+    ) -> None:
+        self._capacity = whole_number(capacity, "capacity")
+        self._buffer_size = whole_number(buffer_size, "buffer_size", high=MAX_ITEMS)
+        self._options = read_options(0, oversize, align, max_items, None, WHOLE_POLICIES)
+        self._length = length
+        self._held: dict[int, tuple[int, T]] = {}  # by number of arrival: length, item
+        self._ready: deque[list[int]] = deque()  # bins of those numbers
+        self.items_seen = self.dropped_items = self.lost_tokens = 0
+
+    def add(self, item: T) -> list[list[T]]:
+        """Take one item, and return the bins that are due: none or one. A fault loses nothing."""
+        try:
+            length = self._length(item)
+        except TypeError as error:
+            raise PackingError(
+                f"item {self.items_seen} has no length ({error}); pass length=, such as length=int"
+            ) from error
+        self._hold(self.items_seen, length, item)
+        self.items_seen += 1
+        return [self.pop()] if len(self._held) >= self._buffer_size else []
+
+    def flush(self) -> list[list[T]]:
+        """Pack all that is buffered."""
+        return list(iter(self.pop, []))
+
+    def pop(self) -> list[T]:
+        """Give one bin now, with its items in order of arrival. It is empty if the buffer is."""
+        if not self._ready and self._held:
+            self._set_aside()
+        return (
+            [self._held.pop(number)[1] for number in self._ready.popleft()] if self._ready else []
+        )
+
+    def _set_aside(self) -> None:
+        """While the buffer is full, ready its fullest and its overdue bins; otherwise all."""
+        sizes = {number: self._size(length) for number, (length, _) in self._held.items()}
+        overdue = self.items_seen - _PATIENCE * self._buffer_size
+        # Overdue items go first, so that the bins that must leave get filled.
+        order = sorted(sizes, key=lambda number: (number >= overdue, -sizes[number]))
+        bins = _best_fit(order, sizes, self._capacity, self._options.max_items or len(sizes))
+        bins.sort(key=lambda numbers: -sum(map(sizes.__getitem__, numbers)))
+        kept = max(int(len(bins) * _SHARE), 1) if len(sizes) >= self._buffer_size else len(bins)
+        self._ready.extend(
+            sorted(bins[:kept] + [each for each in bins[kept:] if each[0] < overdue])
+        )
+
+    def _size(self, length: int) -> int:
+        return length + -length % self._options.align
+
+    def _hold(self, number: int, length: Any, item: T) -> None:
+        length = whole_number(length, f"the length of item {number}", 0)
+        if self._size(length) > self._capacity:
+            if self._options.oversize == "error":
+                raise oversize_error(number, [length], self._capacity, self._options.align)
+            if self._options.oversize == "drop":
+                self.dropped_items += 1
+                self.lost_tokens += length
+                return
+        self._held[number] = length, item
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts, and the buffered items themselves (not copies)."""
+        return {
+            "format": _FORMAT,
+            "items_seen": self.items_seen,
+            "dropped_items": self.dropped_items,
+            "lost_tokens": self.lost_tokens,
+            "buffer": [[number, length, item] for number, (length, item) in self._held.items()],
+            "ready": [list(numbers) for numbers in self._ready],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, under this packer's own settings. A fault changes nothing."""
+        check_format(state, _FORMAT, "this stream state")
+        before = dict(vars(self))
+        try:
+            self._held, self._ready = {}, deque()
+            for name in ("items_seen", "dropped_items", "lost_tokens"):
+                setattr(self, name, whole_number(state.get(name), f"the state's {name}", 0, 2**127))
+            rows = state.get("buffer")
+            if not isinstance(rows, list | tuple) or not all(
+                isinstance(row, list | tuple) and len(row) == 3 for row in rows
+            ):
+                raise PackingError("the stream state is damaged: its buffer cannot be read")
+            number = -1
+            for given, length, item in rows:
+                number = whole_number(
+                    given, "a buffered item's number", number + 1, self.items_seen - 1
+                )
+                self._hold(number, length, item)
+        except PackingError:
+            vars(self).update(before)
+            raise
+        if self._can_give(state.get("ready")):  # under other settings, they are packed again
+            self._ready.extend(list(numbers) for numbers in state["ready"])
+
+    def _can_give(self, bins: Any) -> bool:
+        try:
+            loads = [sum(self._size(self._held[number][0]) for number in each) for each in bins]
+        except (KeyError, TypeError):
+            return False
+        return len(set().union(*bins)) == sum(map(len, bins)) and all(
+            len(each) == 1
+            or (load <= self._capacity and 0 < len(each) <= (self._options.max_items or len(each)))
+            for each, load in zip(bins, loads, strict=True)
+        )
+
+
+def _best_fit(
+    order: list[int], sizes: dict[int, int], capacity: int, max_items: int
+) -> list[list[int]]:
+    """Best-fit, as bins of ascending numbers. An oversize item stays alone."""
+    from sortedcontainers import SortedList  # kept out of `import packing`
+
+    bins: list[list[int]] = []
+    by_room = SortedList()
+    shortest = min(sizes.values())
+    for number in order:
+        at = by_room.bisect_left((sizes[number],))
+        if at < len(by_room):
+            room, b = by_room.pop(at)
+        else:
+            room, b = capacity, len(bins)
+            bins.append([])
+        bins[b].append(number)
+        if room - sizes[number] >= shortest and len(bins[b]) < max_items:
+            by_room.add((room - sizes[number], b))
+    return [sorted(each) for each in bins]
+
+
+def pack_stream(
+    items: Iterable[T],
+    capacity: int,
+    *,
+    length: Callable[[Any], int] = len,
+    buffer_size: int = 1000,
+    oversize: Literal["error", "alone", "drop"] = "error",
+    align: int = 1,
+    max_items: int | None = None,
+) -> Iterator[list[T]]:
+    """Yield bins of `items` from a `StreamPacker`. The stream may be endless.
+
+    Drops are reported by warnings: at the 1st, 10th, 100th and so on, and at the end.
+
+    >>> list(pack_stream([4, 7, 3, 6], 10, length=int))
+    [[4, 6], [7, 3]]
+    """
+    packer: StreamPacker[T] = StreamPacker(
+        capacity,
+        length=length,
+        buffer_size=buffer_size,
+        oversize=oversize,
+        align=align,
+        max_items=max_items,
+    )
+    return _drain(packer, iter(items))
+
+
+def _drain(packer: StreamPacker[T], items: Iterator[T]) -> Iterator[list[T]]:
+    reported = 0
+
+    def report() -> int:
+        message = f"{packer.dropped_items:,} oversize items ({packer.lost_tokens:,} tokens) dropped"
+        warnings.warn(message, stacklevel=3)
+        return packer.dropped_items
+
+    for item in items:
+        yield from packer.add(item)
+        if packer.dropped_items >= max(10 * reported, 1):
+            reported = report()
+    yield from packer.flush()
+    if packer.dropped_items > reported:
+        report()

@@ -1,0 +1,160 @@
+"""Packs Hugging Face datasets. Needs the extra `datasets`."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packing import PackingError
+from packing._extras import needs_extra
+from packing._files import written_whole
+from packing._inputs import whole_number
+from packing._types import Labels
+
+with needs_extra("datasets", "packing.datasets"):
+    import datasets
+    import pyarrow as pa
+    from datasets.fingerprint import get_temporary_cache_files_directory
+    from datasets.table import InMemoryTable, MemoryMappedTable
+
+    from packing._arrow.tables import SEQ_LENGTHS, PackedTable, Request
+
+__all__ = ["pack_dataset"]
+
+_FORMAT = 1
+_MOST_IN_MEMORY = 2**28  # bytes, for a dataset that lives on disk
+
+
+def pack_dataset(
+    dataset: Any,
+    capacity: int,
+    *,
+    column: str = "input_ids",
+    token_columns: Collection[str] = (),
+    sample_columns: Collection[str] = (),
+    together: str | Labels | None = None,
+    buffer_size: int = 10_000,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Any:
+    """Pack rows into rows of at most `capacity` tokens, and add `seq_lengths`.
+
+    A `Dataset` is packed as a whole, a dict of them split by split, and an `IterableDataset` as it
+    streams, `buffer_size` rows at a time. Rows with no tokens, and whatever `oversize` loses, are
+    reported by a warning.
+
+    Args:
+        column: the column whose lengths count. It and every list of numbers are joined; any other
+            column becomes a list with one value a sample.
+        token_columns, sample_columns: the exceptions to that rule.
+        together: a column of labels, or one label a row.
+        cache_dir: write the result there. By default a large dataset on disk gets its result beside
+            it, and any other in memory.
+        options: those of `packing.pack`: `algorithm`, `oversize`, `align`, `max_items`, `effort`.
+
+    >>> rows = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]], "id": [7, 8, 9]})
+    >>> pack_dataset(rows, 4, progress=False)[0]
+    {'input_ids': [3, 4, 5, 6], 'id': [8, 9], 'seq_lengths': [3, 1]}
+    """
+    request = Request(capacity, column, token_columns, sample_columns, together, options)
+    buffer_size = whole_number(buffer_size, "buffer_size")
+
+    def pack_one(split: Any) -> Any:
+        if isinstance(split, datasets.IterableDataset):
+            return _pack_streaming(split, request, buffer_size)
+        if isinstance(split, datasets.Dataset):
+            return _pack_whole(split, request, cache_dir, progress)
+        raise PackingError(
+            f"dataset is a {type(split).__name__}; give a Dataset, IterableDataset or DatasetDict"
+        )
+
+    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        return type(dataset)({name: pack_one(split) for name, split in dataset.items()})
+    return pack_one(dataset)
+
+
+def _packed_features(features: Any, request: Request) -> Any:
+    """Keeps what Arrow's types do not say, such as the names of classes."""
+    packed = datasets.Features.from_arrow_schema(request.packed_schema(features.arrow_schema))
+    joined = request.per_token(features.arrow_schema)
+    for name, feature in features.items():
+        if name not in joined:
+            packed[name] = datasets.List(feature)
+        elif hasattr(feature, "feature"):
+            packed[name] = datasets.List(feature.feature)
+    return packed
+
+
+def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) -> Any:
+    # A shuffled or filtered dataset is the old table and a list of rows. The public ways to
+    # apply that list copy the table, or make an object for every row.
+    rows = None if dataset._indices is None else np.asarray(dataset._indices.column(0), np.int64)
+    packed = PackedTable(dataset.data.table, request, rows)
+    packed.losses.warn()
+    features = _packed_features(dataset.features, request)
+    identity = repr((_FORMAT, dataset._fingerprint, packed.plan.fingerprint, features))
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    def batches() -> Iterator[Any]:
+        bar = datasets.utils.tqdm(
+            total=len(packed.plan), desc="Packing", unit=" rows", disable=not progress
+        )
+        with bar:
+            for batch in packed.batches():
+                yield batch
+                bar.update(len(batch))
+
+    if cache_dir is None and dataset.cache_files and packed.nbytes > _MOST_IN_MEMORY:
+        cache_dir = Path(dataset.cache_files[0]["filename"]).parent
+        if not (datasets.is_caching_enabled() and os.access(cache_dir, os.W_OK)):
+            cache_dir = get_temporary_cache_files_directory()
+    if cache_dir is None:
+        table = InMemoryTable(pa.Table.from_batches(batches(), packed.schema))
+    else:
+        path = Path(cache_dir) / f"cache-{fingerprint}.arrow"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (path.exists() and datasets.is_caching_enabled()):
+            with written_whole(path) as file, pa.ipc.new_stream(file, packed.schema) as writer:
+                for batch in batches():
+                    writer.write_batch(batch)
+        table = MemoryMappedTable.from_file(str(path))
+
+    info = dataset.info.copy()
+    info.features = features
+    result = datasets.Dataset(table, info, dataset.split, fingerprint=fingerprint)
+    shown = dataset.format
+    columns = None if shown["columns"] is None else [*shown["columns"], SEQ_LENGTHS]
+    if shown["type"] or shown["columns"] != dataset.column_names:
+        result.set_format(
+            shown["type"], columns, shown["output_all_columns"], **shown["format_kwargs"]
+        )
+    return result
+
+
+def _pack_streaming(dataset: Any, request: Request, buffer_size: int) -> Any:
+    if request.together is not None:
+        raise PackingError(
+            "together needs all rows of a label at hand, which a stream cannot promise; "
+            "use a Dataset, or join those rows first"
+        )
+    features = dataset.features and _packed_features(dataset.features, request)
+    # As a map, it keeps the dataset's shards, epochs and resumable state.
+    packed = dataset.with_format("arrow").map(
+        functools.partial(_pack_buffer, request=request),
+        with_indices=True,
+        batched=True,
+        batch_size=buffer_size,
+        features=features,
+    )
+    return packed.with_format(dataset._formatting and dataset._formatting.format_type)
+
+
+def _pack_buffer(table: Any, indices: list[int], request: Request) -> Any:
+    packed = PackedTable(table, request, first_row=indices[0] if indices else 0)
+    packed.losses.warn()
+    return packed.table()

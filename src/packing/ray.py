@@ -1,0 +1,186 @@
+"""Packs a Ray Dataset across a cluster. Needs the extra `ray`."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from packing import PackingError, best_fit_decreasing
+from packing._extras import needs_extra
+from packing._inputs import whole_number
+from packing._types import Int64s
+
+with needs_extra("ray", "packing.ray"):
+    import pyarrow as pa
+    import ray.data
+
+    from packing._arrow.tables import SEQ_LENGTHS, Losses, PackedTable, Request
+    from packing._arrow.tensors import plain_type, with_plain_lists
+
+__all__ = ["pack_dataset"]
+
+_FULL = 0.9995  # a bin this full needs no second try
+_SLACK = 1.0004  # with the line above, this keeps the count within 0.1% of one machine's
+_MOST_ROUNDS = 4
+_MOST_SAMPLED = 2_000_000
+# Between steps each row has a role: a part-filled bin, a full bin in one of several lots, or the
+# one row a block that carries only its report.
+_ROLE, _REPORT = "__packing_role", "__packing_report"
+_PART_FILLED, _LOTS = -1, 8
+_REPORT_TYPE = pa.struct(
+    [(name, pa.list_(pa.int64())) for name in ("figures", "lengths", "in_full", "in_part_filled")]
+)
+_BY_BLOCK: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+
+
+def pack_dataset(
+    dataset: ray.data.Dataset,
+    capacity: int,
+    *,
+    column: str = "input_ids",
+    token_columns: Collection[str] = (),
+    sample_columns: Collection[str] = (),
+    task_bytes: int = 2**27,
+    **options: Any,
+) -> ray.data.Dataset:
+    """`packing.datasets.pack_dataset` for Ray Data, on the cluster that Ray is connected to.
+
+    Workers pack each block. Part-filled bins are then taken apart, shuffled into blocks of about
+    `task_bytes`, and packed again. Only counts reach the driver. The packing runs at once, into
+    Ray's object store; the order of the rows is not fixed.
+    """
+    if options.pop("together", None) is not None:
+        raise PackingError(
+            "together needs all rows of a label in one block, which Ray cannot promise; "
+            "join those rows first"
+        )
+    request = Request(capacity, column, token_columns, sample_columns, None, options)
+    task_bytes = whole_number(task_bytes, "task_bytes")
+    schema = _arrow_schema(dataset)
+    if not len(schema):  # Ray keeps none for some empty datasets
+        return dataset
+    joined = request.per_token(schema)
+    results = []
+    last = False
+    for turn in range(1, _MOST_ROUNDS + 1):
+        packed = _pack_blocks(dataset, request, last or turn == _MOST_ROUNDS)
+        figures, histograms = _add_up(packed.map_batches(_reports, **_BY_BLOCK))
+        *losses, full_bins, full_bytes, loose_bytes = figures.tolist()
+        Losses(*losses).warn()
+        if not histograms.any() and turn == 1:
+            return ray.data.from_arrow(request.packed_schema(schema).empty_table())
+        # Later rounds are shuffled, so their blocks are alike.
+        lots = _lots_to_reopen(full_bins, histograms, request) if turn == 1 and loose_bytes else 0
+        results.append(packed.map_batches(_rows, fn_args=[lots, _LOTS], **_BY_BLOCK))
+        if not loose_bytes:
+            break
+        blocks = -(-(loose_bytes + full_bytes * lots // _LOTS) // task_bytes)
+        last = blocks == 1
+        dataset = packed.map_batches(_leftovers, fn_args=[lots, joined], **_BY_BLOCK)
+        dataset = dataset.repartition(blocks, shuffle=not last)
+    return results[0].union(*results[1:]) if len(results) > 1 else results[0]
+
+
+def _arrow_schema(dataset: ray.data.Dataset) -> Any:
+    schema = dataset.schema()
+    if schema is not None and not isinstance(schema.base_schema, pa.Schema):
+        # Blocks in pandas do not know the types of their lists.
+        schema = dataset.map_batches(lambda block: block, **_BY_BLOCK).schema()
+    if schema is None:
+        return pa.schema([])
+    return pa.schema([(each.name, plain_type(each.type)) for each in schema.base_schema])
+
+
+def _pack_blocks(dataset: ray.data.Dataset, request: Request, last: bool) -> ray.data.Dataset:
+    try:
+        return dataset.map_batches(_pack_block, fn_args=[request, last], **_BY_BLOCK).materialize()
+    except ray.exceptions.RayTaskError as error:
+        # Ray keeps only the text of what a worker raised.
+        if ours := re.search(r"^packing\.\w+Error: (.*)", str(error), re.MULTILINE):
+            raise PackingError(ours[1]) from error
+        raise
+
+
+def _pack_block(block: Any, request: Request, last: bool) -> Any:
+    try:
+        packed = PackedTable(with_plain_lists(block), request)
+    except PackingError as error:
+        raise PackingError(f"in one block of the dataset, {error}") from None
+    loads = packed.plan.loads
+    align = request.options.get("align", 1)
+    loose = (loads < _FULL * (packed.plan.capacity // align * align)) & (not last)
+    sizes = [
+        int(np.ceil(packed.nbytes * loads[each].sum() / max(loads.sum(), 1)))
+        for each in (~loose, loose)
+    ]
+    lengths, kinds = np.unique(packed.plan.sizes, return_inverse=True)
+    in_loose = loose.repeat(np.diff(packed.plan.offsets))
+    report = {
+        "figures": [*packed.losses, int((~loose).sum()), *sizes],
+        "lengths": lengths,
+        "in_full": np.bincount(kinds[~in_loose], minlength=len(lengths)),
+        "in_part_filled": np.bincount(kinds[in_loose], minlength=len(lengths)),
+    }
+
+    blank = pa.table([pa.nulls(1, each.type) for each in packed.schema], schema=packed.schema)
+    table = pa.concat_tables([packed.table(), blank])
+    roles = np.append(np.where(loose, _PART_FILLED, np.arange(len(loads)) % _LOTS), _LOTS)
+    table = table.append_column(_ROLE, pa.array(roles.astype(np.int8)))
+    return table.append_column(_REPORT, pa.array([*[None] * len(loads), report], _REPORT_TYPE))
+
+
+def _reports(block: Any) -> Any:
+    return block.select([_REPORT]).drop_null()
+
+
+def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s]:
+    """The blocks' figures, and the counts by length in full and in part-filled bins."""
+    figures, histograms = np.zeros(6, np.int64), np.zeros((2, 0), np.int64)
+    for batch in reports.iter_batches(batch_format="pyarrow"):
+        for report in batch[_REPORT]:
+            own, lengths, *counts = (report[each.name].values.to_numpy() for each in _REPORT_TYPE)
+            missing = int(lengths.max(initial=0)) + 1 - histograms.shape[1]
+            if missing > 0:
+                histograms = np.pad(histograms, ((0, 0), (0, missing)))
+            histograms[:, lengths] += counts
+            figures += own
+    return figures, histograms
+
+
+def _lots_to_reopen(full_bins: int, histograms: Int64s, request: Request) -> int:
+    """Where blocks differ, the full bins of one may hold the short rows that another needs."""
+    options = {
+        name: request.options[name] for name in ("align", "max_items") if name in request.options
+    }
+
+    def bins_for(counts: Any) -> float:
+        scale = max(float(counts.sum()) / _MOST_SAMPLED, 1)
+        sample = np.diff((counts.cumsum() / scale).round(), prepend=0).astype(np.int64)
+        lengths = np.arange(len(counts)).repeat(sample)
+        return scale * len(
+            best_fit_decreasing(lengths, request.capacity, oversize="alone", **options)
+        )
+
+    in_full, in_part_filled = histograms
+    goal = _SLACK * bins_for(in_full + in_part_filled)
+    for lots in (0, 1, 2, 4):
+        share = lots / _LOTS
+        if (1 - share) * full_bins + bins_for(in_part_filled + share * in_full) <= goal:
+            return lots
+    return _LOTS
+
+
+def _rows(block: Any, low: int, high: int) -> Any:
+    roles = block[_ROLE].to_numpy()
+    return block.filter((low <= roles) & (roles < high)).drop_columns([_ROLE, _REPORT])
+
+
+def _leftovers(block: Any, lots: int, joined: list[str]) -> Iterator[Any]:
+    """The samples of the bins that are packed again, one a row."""
+    for batch in _rows(block, _PART_FILLED, lots).to_batches():
+        columns = {name: batch[name].flatten() for name in batch.schema.names}
+        offsets = np.append(0, np.cumsum(columns.pop(SEQ_LENGTHS).to_numpy())).astype(np.int32)
+        for name in joined:
+            columns[name] = pa.ListArray.from_arrays(offsets, columns[name])
+        yield pa.table(columns)

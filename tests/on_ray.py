@@ -1,0 +1,88 @@
+"""Checks on a real local Ray. `test_ray.py` starts this, once, with only loopback up."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from packing import PackingError, best_fit_decreasing
+from tests.corpora import check_packed, make_rows
+from tests.loopback import local_ray
+
+LENGTHS = np.random.default_rng(0).lognormal(3.5, 0.8, 6000).clip(1, 250).astype(int).tolist()
+
+
+def blocks_of(ray, rows, size=1000):
+    table = pa.Table.from_pylist(rows)
+    return ray.data.from_arrow([table.slice(at, size) for at in range(0, len(rows), size)])
+
+
+def leftovers_are_packed_again(ray, pack_dataset, _):
+    for lengths in (LENGTHS, sorted(LENGTHS)):
+        rows = make_rows(lengths)
+        packed = pack_dataset(blocks_of(ray, rows), 256, task_bytes=2**21).take_all()
+        check_packed(packed, rows, 256)
+        assert len(packed) <= 1.001 * len(best_fit_decreasing(lengths, 256))
+
+
+def a_killed_worker_loses_nothing(ray, pack_dataset, folder):
+    driver, marker = os.getpid(), Path(folder) / "killed"
+
+    def kill_one_worker(bins, bound):
+        if os.getpid() != driver and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    rows = make_rows(LENGTHS[:2000])
+    options = {"algorithm": "fewest_bins", "progress": kill_one_worker, "oversize": "split"}
+    check_packed(pack_dataset(blocks_of(ray, rows), 128, **options).take_all(), rows, 128)
+    assert marker.exists()
+
+
+def losses_faults_and_empty_input(ray, pack_dataset, _):
+    rows = make_rows([3, 0, 99, 4])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        packed = pack_dataset(ray.data.from_items(rows), 8, oversize="drop")
+        empty = pack_dataset(blocks_of(ray, rows), 2, oversize="drop")
+    assert any(
+        "1 rows with no tokens" in str(w.message) and "99 tokens" in str(w.message) for w in caught
+    )
+    check_packed(packed.take_all(), [rows[0], rows[3]], 8)
+    assert (empty.count(), empty.schema().names) == (0, [*rows[0], "seq_lengths"])
+    with pytest.raises(PackingError, match="no column 'tokens'"):
+        pack_dataset(blocks_of(ray, rows), 8, column="tokens")
+    with pytest.raises(PackingError, match="row 2 of 'input_ids' has length 99"):
+        pack_dataset(blocks_of(ray, rows), 8)
+
+
+def tokens_that_a_map_made_as_arrays(ray, pack_dataset, _):
+    def tokenize(row):
+        return {"input_ids": np.arange(1 + row["id"] % 5), "id": row["id"]}
+
+    packed = pack_dataset(ray.data.range(20, override_num_blocks=2).map(tokenize), 6).take_all()
+    assert sorted(index for row in packed for index in row["id"]) == list(range(20))
+    assert all(
+        list(row["input_ids"]) == [t for i in row["id"] for t in range(1 + i % 5)] for row in packed
+    )
+
+
+CHECKS = [
+    leftovers_are_packed_again,
+    a_killed_worker_loses_nothing,
+    losses_faults_and_empty_input,
+    tokens_that_a_map_made_as_arrays,
+]
+
+if __name__ == "__main__":
+    with local_ray() as ray:
+        from packing.ray import pack_dataset
+
+        for check in CHECKS:
+            check(ray, pack_dataset, sys.argv[1])
+            print(f"passed {check.__name__}", flush=True)

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from packing._cli.main import main
+from packing._files import written_whole
+from tests.corpora import check_packed, make_rows
+
+ROWS = make_rows([5, 0, 9, 30, 2, 7] * 5)
+COMMAND = [
+    "pack",
+    "in.parquet",
+    "--capacity",
+    "16",
+    "--oversize",
+    "split",
+    "--output",
+    "out.parquet",
+]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs nameless files and limits")
+
+
+@pytest.fixture(autouse=True)
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(pa.Table.from_pylist(ROWS), "in.parquet", row_group_size=7)
+
+
+def test_a_corpus_is_packed(capsys):
+    assert main([*COMMAND, "--json"]) == 0
+    packed = pq.read_table("out.parquet").to_pylist()
+    check_packed(packed, ROWS, 16)
+    report = json.loads(capsys.readouterr().out)
+    assert (report["num_bins"], report["empty_rows"]) == (len(packed), 5)
+
+
+def test_no_rows():
+    pq.write_table(pa.Table.from_pylist(ROWS).slice(0, 0), "in.parquet")
+    assert main(COMMAND) == 0
+    assert pq.read_schema("out.parquet").names == [*ROWS[0], "seq_lengths"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "bins"),
+    [
+        ({"input_ids": [[1] * 6, [1] * 7, [1] * 4], "labels": [[0], [0], [0]]}, [[1], [0, 2]]),
+        ({"Length": [6.0, 7.0, 4.0], "id": [1, 2, 3]}, [[1], [0, 2]]),
+        ({"length": [5], "count": [4]}, [{"lengths": [5, 5], "repeats": 2}]),
+    ],
+)
+def test_lengths_are_read(columns, bins, capsys):
+    pd.DataFrame(columns).rename(index=lambda row: 7 * row + row**2).to_parquet(
+        "in.parquet", index=True
+    )
+    assert main(["pack", "in.parquet", "--capacity", "10", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bins"] == bins
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags", "message"),
+    [
+        ({"input_ids": [[1], None]}, "", "row 1 of column 'input_ids' is nan, which is missing"),
+        ({"length": [1, 99]}, "", "in.parquet, row 1: item 1 has length 99"),
+        ({"a": [1], "b": [2]}, "", "pass --column with one of: 'a', 'b'"),
+        ({"length": [1]}, "--output out.parquet", "in.parquet: there is no column 'input_ids'"),
+        ({"input_ids": [[1]]}, "--output in.parquet", "is the input"),
+    ],
+)
+def test_faults(columns, flags, message, capsys, tmp_path):
+    pq.write_table(pa.table(columns), "in.parquet")
+    assert main(["pack", "in.parquet", "--capacity", "10", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["in.parquet"]
+
+
+def test_a_file_cut_short(tmp_path, capsys):
+    path = tmp_path / "in.parquet"
+    path.write_bytes(path.read_bytes()[:-20])
+    for command in (COMMAND, COMMAND[:4]):
+        assert main(command) == 1
+        assert "in.parquet" in capsys.readouterr().err
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "setrlimit(RLIMIT_FSIZE, (1000, 1000))",
+        "pq.ParquetWriter.write_batch = lambda *_: setrlimit(RLIMIT_FSIZE, (9, 9))",
+        "pq.ParquetWriter.close = lambda _: os.kill(os.getpid(), 9)",
+    ],
+    ids=["full while reading", "full while writing", "killed"],
+)
+def test_output_is_whole_or_absent(trouble, tmp_path):
+    (tmp_path / "out.parquet").write_text("earlier")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    code = (
+        "import os, sys, pyarrow.parquet as pq; from packing._cli.main import main; "
+        "from resource import RLIMIT_FSIZE, setrlimit; "
+        f"{trouble}; sys.exit(main({COMMAND}))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode in (1, -9)
+    assert "Traceback" not in done.stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_whole_files_without_nameless_ones(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.O_TMPFILE", raising=False)
+    with pytest.raises(KeyError), written_whole("a"):
+        raise KeyError
+    with written_whole("b") as file:
+        file.write(b"all")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "in.parquet"]
+    assert (tmp_path / "b").read_bytes() == b"all"

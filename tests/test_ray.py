@@ -1,0 +1,14 @@
+import pytest
+
+from tests.loopback import on_local_ray
+from tests.on_ray import CHECKS
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    return on_local_ray("tests.on_ray", tmp_path_factory.mktemp("ray"))
+
+
+@pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
+def test_on_ray(output, name):
+    assert f"passed {name}" in output
