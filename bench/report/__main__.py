@@ -4,7 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from bench.report import corpora, fewest, loading, packers, schedules  # noqa: F401 (sections)
+# Importing these registers their sections.
+from bench.report import corpora, fewest, loading, packers, schedules, training  # noqa: F401
 from bench.report.results import ROOT, SECTIONS, NotMeasuredError, Results
 
 

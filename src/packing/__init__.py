@@ -28,6 +28,7 @@ from packing._patterns import Patterns
 from packing._result import Packing
 from packing._rows import Layout, layout
 from packing._stream import StreamPacker, pack_stream
+from packing._tuning import Tuning, tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "Patterns",
     "Schedule",
     "StreamPacker",
+    "Tuning",
     "best_fit",
     "best_fit_decreasing",
     "fewest_bins",
@@ -57,6 +59,7 @@ __all__ = [
     "pack_stream",
     "partition",
     "schedule",
+    "tune",
     "warmup",
     "worst_fit",
     "worst_fit_decreasing",

@@ -10,11 +10,11 @@ from packing._errors import OversizeError, PackingError
 from packing._inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.items import EFFORTS, Effort
-from packing._packers.fewest.progress import Report, reporter
 from packing._packers.fewest.recipes import pack_stock, search_thoroughly
 from packing._packers.fewest.stock import Recipe, Stock
 from packing._patterns import Contents, Patterns
 from packing._pieces import read_options, sum_by
+from packing._progress import Report, reporter
 
 MAX_COUNT = 2**48
 MAX_DISTINCT = 10_000_000

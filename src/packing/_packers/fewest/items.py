@@ -8,10 +8,10 @@ from packing._inputs import one_of, read_lengths, whole_number
 from packing._packers.assemble import add_alone, assemble, number_by_first_use
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.fast import search_fast
-from packing._packers.fewest.progress import Report, reporter
 from packing._packers.fewest.recipes import search_thoroughly
 from packing._packers.fewest.stock import Table, recipe_of, tally
 from packing._pieces import make_pieces, read_options
+from packing._progress import Report, reporter
 from packing._result import Packing
 from packing._types import Labels, Numbers, Oversize
 

@@ -1,0 +1,1 @@
+"""Whole training steps on a small real model."""

@@ -1,0 +1,34 @@
+"""Shows how a long search is going."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+Report = Callable[[int, int], None]
+
+
+@contextlib.contextmanager
+def reporter(progress: bool | Report, extra_bins: int = 0) -> Iterator[Report]:
+    """A function to call with (bins, bound), which adds the bins settled outside the search."""
+    with status_line(bool(progress) and not callable(progress)) as display:
+
+        def report(bins: int, bound: int) -> None:
+            if callable(progress):
+                progress(bins + extra_bins, bound + extra_bins)
+            display(f"{bins + extra_bins:,} bins, lower bound {bound + extra_bins:,}")
+
+        yield report
+
+
+@contextlib.contextmanager
+def status_line(shown: bool) -> Iterator[Callable[[str], None]]:
+    """A function that puts plain text beside a spinner on stderr."""
+    if not shown:
+        yield lambda text: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as display:
+        task = display.add_task("")
+        yield lambda text: display.update(task, description=text)
