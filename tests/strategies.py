@@ -32,12 +32,12 @@ def problems(draw, max_size=40, policies=POLICIES, max_pieces=200):
 
     if policy in ("error", "alone", "drop") and draw(st.booleans()):
         wanted = draw(st.lists(st.integers(0, count), min_size=count, max_size=count))
-        options["together"] = _feasible_labels(wanted, lengths, capacity, options)
+        options["together"] = feasible_labels(wanted, lengths, capacity, options)
     assume(len(naive.make_pieces(lengths, capacity, policy, align)) <= max_pieces)
     return lengths, capacity, options
 
 
-def _feasible_labels(wanted, lengths, capacity, options):
+def feasible_labels(wanted, lengths, capacity, options):
     counts, loads, labels = Counter(), Counter(), []
     for index, (label, length) in enumerate(zip(wanted, lengths, strict=True)):
         size = naive.round_up(length, options.get("align", 1))

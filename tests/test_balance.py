@@ -185,6 +185,13 @@ def test_small_partitions(lengths, k, options, expected):
     assert contents(partition(lengths, k, **options), lengths) == expected
 
 
+def test_an_item_limit_with_no_cap():
+    with pytest.raises(InfeasibleError, match="proven impossible"):
+        partition([1] * 5, 2, max_items=2)
+    result = partition([2**48, 1, 1, 1, 1, 1], 2, max_items=3, together=[0, 1, 1, 2, 2, 3])
+    assert list(map(len, result)) == [3, 3]
+
+
 def test_counts():
     equal = partition([9, 8, 4, 3, 2, 1, 1], 3, equal_size=True)
     assert (sorted(map(len, equal)), equal.loads.max()) == ([2, 2, 3], 10)

@@ -81,10 +81,9 @@ def as_int64(values: Numbers, name: str = "lengths") -> Int64s:
     return _convert(as_sequence(values, name), name)
 
 
-def check_lengths(lengths: Int64s, name: str = "lengths") -> int:
-    """Refuse lengths outside the limits, and return the longest (0 if there is none)."""
+def check_lengths(lengths: Int64s, name: str = "lengths") -> None:
     if not len(lengths):
-        return 0
+        return
     # Seen as unsigned, a negative length is huge, so one pass checks both ends.
     longest: int = lengths.item(lengths.view(_UINT64).argmax())
     if not 0 <= longest <= MAX_LENGTH:
@@ -92,7 +91,6 @@ def check_lengths(lengths: Int64s, name: str = "lengths") -> int:
         _refuse(name, index, lengths[index])
     if longest * len(lengths) > MAX_TOTAL:
         check_total(lengths, name)
-    return longest
 
 
 def check_total(values: Int64s, name: str) -> None:

@@ -35,14 +35,6 @@ def read_options(
     together: Labels | None,
     policies: tuple[str, ...] = POLICIES,
 ) -> Options:
-    # By identity: True == 1, and an array would compare element by element.
-    if (
-        align is PLAIN.align
-        and oversize is PLAIN.oversize
-        and max_items is None
-        and together is None
-    ):
-        return PLAIN
     one_of(oversize, "oversize", policies)
     if together is not None and oversize in ("truncate", "split"):
         raise PackingError(

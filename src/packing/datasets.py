@@ -21,11 +21,10 @@ with needs_extra("datasets", "packing.datasets"):
     from datasets.fingerprint import get_temporary_cache_files_directory
     from datasets.table import InMemoryTable, MemoryMappedTable
 
-    from packing._arrow.tables import SEQ_LENGTHS, PackedTable, Request
+    from packing._arrow.tables import FORMAT, SEQ_LENGTHS, PackedTable, Request
 
 __all__ = ["pack_dataset"]
 
-_FORMAT = 1
 _MOST_IN_MEMORY = 2**28  # bytes, for a dataset that lives on disk
 
 
@@ -97,7 +96,7 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) 
     packed = PackedTable(dataset.data.table, request, rows)
     packed.losses.warn()
     features = _packed_features(dataset.features, request)
-    identity = repr((_FORMAT, dataset._fingerprint, packed.plan.fingerprint, features))
+    identity = repr((FORMAT, dataset._fingerprint, packed.plan.fingerprint, features))
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def batches() -> Iterator[Any]:

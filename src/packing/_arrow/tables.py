@@ -16,6 +16,7 @@ from packing._inputs import as_sequence, check_one_each
 from packing._types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
+FORMAT = 1
 MAX_BIN = 2**31 - 1
 _BATCH_BYTES = 2**24
 _MOST_THREADS = 4
@@ -84,7 +85,8 @@ class Request:
             (each.name, pa.list_(each.type.value_type if each.name in joined else each.type))
             for each in schema
         ]
-        return pa.schema([*fields, (SEQ_LENGTHS, pa.list_(pa.int32()))])
+        version = {"packing_format": str(FORMAT)}
+        return pa.schema([*fields, pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version)])
 
 
 class PackedTable:

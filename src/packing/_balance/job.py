@@ -61,9 +61,12 @@ def make_job(
     values = _fixed_point(costs if pieces.item_of is None else costs[pieces.item_of])
     if pieces.piece_of is not None:
         values = sum_by(pieces.piece_of, values, len(pieces.sizes))
+    if capacity is None:
+        # Sizes then only order the items in a search, and costs do that without overflowing.
+        pieces = pieces._replace(sizes=values, room=int(values.sum()))
     sizes = pieces.sizes
     weights = np.ones_like(sizes) if pieces.counts is None else pieces.counts
-    room = min(pieces.room, int(sizes.sum()), 2**62 - 1)
+    room = pieces.room
     max_items = min(pieces.max_items or MAX_TOTAL, max(int(weights.sum()), 1))
     if pieces.alone is not None:
         sizes, weights = np.minimum(sizes, room), np.where(pieces.alone, max_items, weights)

@@ -8,7 +8,7 @@ from packing._kernels.exchange import Grid, exchange
 from packing._kernels.windows import new_rings, new_sets
 from packing._packers.assemble import add_alone
 from packing._packers.fewest.fast import fast_work, filled, improve
-from packing._packers.placement import FIRST_FIT, Assignment
+from packing._packers.placement import GREEDY, Assignment
 from packing._pieces import Pieces
 from packing._types import UInt32s
 
@@ -19,7 +19,7 @@ def repack(pieces: Pieces, packed: Assignment, most: int, seed: int) -> Assignme
     """A packing with random bin-mates if one fits in `most` bins. Sorting puts like with like."""
     instance, goal = pieces.instance(), most - pieces.num_alone
     order = random_order(len(instance.sizes), seed + 3)
-    placed, bins = FIRST_FIT.assign(instance.take(order))
+    placed, bins = GREEDY["first_fit"].assign(instance.take(order))
     bin_of = np.empty_like(placed)
     bin_of[order] = placed
     work = fast_work(len(order))

@@ -60,6 +60,11 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
             else:
                 break
 
+        if end - rank == 1 and top and not limited and widths[top] == 1 and rooms[top] >= 2 * size:
+            # A lone item whose bin stays on top: most of a small batch.
+            rooms[top] -= size
+            bin_by_rank[np.uint64(rank)] = top - 1
+            rank += 1
         while rank < end:
             node = top
             if node:

@@ -1,5 +1,6 @@
 """The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,22 +12,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 signed = cast(Callable[[Any], int], np.int64)
 
 
-class Kernel:
-    """A function that compiles itself on its first call, or when another kernel refers to it."""
+class Kernel(functools.partial[Any]):
+    """A function that compiles itself on its first call, or when another kernel refers to it.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.compiled: Any = None
+    It is a `partial` because that forwards calls in C, and a small packing is mostly calls.
+    """
+
+    function: Callable[..., Any]
+    compiled: Any = None
 
     def load(self) -> Any:
         if self.compiled is None:
             from packing._kernels.compiler import compile_function
 
             self.compiled = compile_function(self.function)
+            self.__setstate__((self.compiled, (), {}, vars(self)))  # type: ignore[attr-defined]
         return self.compiled
-
-    def __call__(self, *arguments: Any) -> Any:
-        return (self.compiled or self.load())(*arguments)
 
     @property
     def _numba_type_(self) -> Any:
@@ -42,8 +43,10 @@ def kernel(function: Function) -> Function:
     Kernels are serial, release the GIL, and return at most a number. Results go into arrays that
     the caller owns, because Ctrl-C turns into a SystemError while numba boxes a returned array.
     """
-    KERNELS.append(Kernel(function))
-    return cast(Function, KERNELS[-1])
+    lazy: Kernel = Kernel(lambda *arguments: lazy.load()(*arguments))
+    lazy.function = function
+    KERNELS.append(lazy)
+    return cast(Function, lazy)
 
 
 def warmup() -> None:

@@ -31,10 +31,16 @@ def add_alone(pieces: Pieces, fitting: Assignment, decreasing: bool = False) -> 
     return number_by_first_use(Assignment(bin_of, bins), order)
 
 
-def list_entries(pieces: Pieces, assignment: Assignment) -> tuple[Int64s, Int64s]:
-    """The entries bin by bin, and where each bin starts among them."""
+def list_entries(
+    pieces: Pieces, assignment: Assignment, spare: Int64s | None = None
+) -> tuple[Int64s, Int64s]:
+    """The entries bin by bin, and where each bin starts among them. May fill `spare`."""
     bin_of = assignment.bin_of if pieces.piece_of is None else assignment.bin_of[pieces.piece_of]
-    entries = np.empty(len(bin_of), np.int64)
+    entries = (
+        spare
+        if spare is not None and len(spare) == len(bin_of)
+        else np.empty(len(bin_of), np.int64)
+    )
     offsets = np.empty(assignment.bins + 1, np.int64)
     group(bin_of, entries, offsets)
     return entries, offsets
@@ -47,8 +53,9 @@ def assemble(
     pieces: Pieces,
     assignment: Assignment,
     proven: int | None = None,
+    spare: Int64s | None = None,
 ) -> Packing:
-    entries, offsets = list_entries(pieces, assignment)
+    entries, offsets = list_entries(pieces, assignment, spare)
     indices = entries if pieces.item_of is None else pieces.item_of[entries]
     packing = Packing(lengths, capacity, options, indices, offsets)
     cuts = None if pieces.starts is None else pieces.starts[entries]

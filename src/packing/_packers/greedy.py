@@ -4,11 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
-from packing._inputs import as_int64, check_lengths, whole_number
+from packing._inputs import MAX_LENGTH, MAX_TOTAL, as_int64, check_lengths, whole_number
 from packing._kernels.bins import group
-from packing._packers import placement
 from packing._packers.assemble import add_alone, assemble
-from packing._packers.placement import Greedy
+from packing._packers.placement import GREEDY, Greedy
 from packing._pieces import PLAIN, make_pieces, read_options
 from packing._result import Packing
 from packing._types import Labels, Numbers, Oversize
@@ -23,6 +22,7 @@ _OPTIONS = """
     """
 _LARGE = 2**14
 _INT64 = np.dtype(np.int64)
+_UINT64 = np.dtype(np.uint64)
 _UINT32 = np.dtype(np.uint32)
 
 
@@ -39,7 +39,7 @@ class Packer(Protocol):
     ) -> Packing: ...
 
 
-def _packer(name: str, algorithm: Greedy, doc: str) -> Packer:
+def _packer(name: str, algorithm: Greedy) -> Packer:
     place = algorithm.place
 
     def packer(
@@ -59,81 +59,92 @@ def _packer(name: str, algorithm: Greedy, doc: str) -> Packer:
             # Page faults rival the packing itself, and one large block takes far fewer than two.
             sizes, indices = np.empty((2, count), _INT64)
             sizes[:] = given
-        longest = check_lengths(sizes)
-        capacity = whole_number(capacity, "capacity")
-        options = read_options(count, oversize, align, max_items, together)
-        if options is PLAIN and count and longest <= capacity:
-            # Items are their own pieces. On a small batch the steps below cost more than packing.
+        if (
+            count
+            and type(capacity) is int
+            and max_items is None
+            and together is None
+            and align is PLAIN.align
+            and oversize is PLAIN.oversize
+            and 0 <= sizes.item(sizes.view(_UINT64).argmax()) <= capacity <= MAX_LENGTH
+            and 0 < count * capacity <= MAX_TOTAL
+        ):
+            # All is plainly well, and items are their own pieces. On a small batch, the general
+            # steps below would cost more than the packing.
             bin_of = np.empty(count, _UINT32)
             offsets = np.empty(place(sizes, capacity, count, bin_of) + 1, _INT64)
             group(bin_of, indices, offsets)
-            return Packing(sizes, capacity, options, indices, offsets)
+            return Packing(sizes, capacity, PLAIN, indices, offsets)
+        check_lengths(sizes)
+        capacity = whole_number(capacity, "capacity")
+        options = read_options(count, oversize, align, max_items, together)
         pieces = make_pieces(sizes, capacity, options)
         assignment = add_alone(pieces, algorithm.assign(pieces.instance()), algorithm.decreasing)
-        return assemble(sizes, capacity, options, pieces, assignment)
+        return assemble(sizes, capacity, options, pieces, assignment, spare=indices)
 
     packer.__name__ = packer.__qualname__ = name
-    packer.__doc__ = doc + _OPTIONS
     return packer
 
 
-next_fit = _packer(
+PACKERS = {name: _packer(name, algorithm) for name, algorithm in GREEDY.items()}
+globals().update(PACKERS)  # where pickle looks for them
+
+
+def _documented(name: str, doc: str) -> Packer:
+    PACKERS[name].__doc__ = doc + _OPTIONS
+    return PACKERS[name]
+
+
+next_fit = _documented(
     "next_fit",
-    placement.NEXT_FIT,
     """Put each item in the newest bin, or else open one. Keeps the input order. O(N).
 
     >>> next_fit([6, 8, 5, 2], 10).tolist()
     [[0], [1], [2, 3]]
     """,
 )
-first_fit = _packer(
+first_fit = _documented(
     "first_fit",
-    placement.FIRST_FIT,
     """Put each item in the earliest bin that has room. O(N log N).
 
     >>> first_fit([6, 8, 5, 2], 10).tolist()
     [[0, 3], [1], [2]]
     """,
 )
-best_fit = _packer(
+best_fit = _documented(
     "best_fit",
-    placement.BEST_FIT,
     """Put each item in the fullest bin that has room; the earliest wins a tie. O(N log N).
 
     >>> best_fit([6, 8, 5, 2], 10).tolist()
     [[0], [1, 3], [2]]
     """,
 )
-worst_fit = _packer(
+worst_fit = _documented(
     "worst_fit",
-    placement.WORST_FIT,
     """Put each item in the emptiest bin, if it has room; the earliest wins a tie. O(N log N).
 
     >>> worst_fit([6, 8, 5, 2], 10).tolist()
     [[0], [1], [2, 3]]
     """,
 )
-first_fit_decreasing = _packer(
+first_fit_decreasing = _documented(
     "first_fit_decreasing",
-    placement.FIRST_FIT_DECREASING,
     """First-fit from the longest item down; equal items go in input order. O(N log N).
 
     >>> first_fit_decreasing([1, 4, 7, 5], 10).tolist()
     [[0, 2], [1, 3]]
     """,
 )
-best_fit_decreasing = _packer(
+best_fit_decreasing = _documented(
     "best_fit_decreasing",
-    placement.BEST_FIT_DECREASING,
     """Best-fit from the longest item down; equal items go in input order. O(N log N).
 
     >>> best_fit_decreasing([1, 4, 7, 5], 10).tolist()
     [[2], [0, 1, 3]]
     """,
 )
-worst_fit_decreasing = _packer(
+worst_fit_decreasing = _documented(
     "worst_fit_decreasing",
-    placement.WORST_FIT_DECREASING,
     """Worst-fit from the longest item down; equal items go in input order. O(N log N).
 
     >>> worst_fit_decreasing([1, 6, 8], 10).tolist()

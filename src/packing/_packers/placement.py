@@ -24,19 +24,17 @@ class Assignment(NamedTuple):
     bins: int
 
 
-def sort_decreasing(sizes: Int64s, ranks: UInt32s) -> Int64s:
-    """The sizes in decreasing order. `ranks` receives each one's place."""
-    run_sizes = np.empty(min(len(sizes), int(sizes.max()) + 1), np.int64)
+def size_runs(sizes: Int64s, capacity: int, ranks: UInt32s) -> tuple[Int64s, UInt32s]:
+    """The distinct sizes, decreasing, and their counts. `ranks` receives each item's place."""
+    run_sizes = np.empty(min(len(sizes), capacity + 1), np.int64)
     run_ends = np.zeros(len(run_sizes) + 1, np.uint32)
     runs = rank_decreasing(sizes, ranks, run_sizes, run_ends[1:])
-    if runs == len(sizes):
-        return run_sizes
-    return run_sizes[:runs].repeat(run_ends[1 : runs + 1] - run_ends[:runs])
+    return run_sizes[:runs], run_ends[1 : runs + 1] - run_ends[:runs]
 
 
 def sorted_first(place: Place) -> Place:
     def place_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
-        ordered = sort_decreasing(sizes, bin_of)
+        ordered = np.ndarray.repeat(*size_runs(sizes, capacity, bin_of))
         bin_by_rank = np.empty_like(bin_of)
         bins = place(ordered, capacity, max_items, bin_by_rank)
         look_up(bin_by_rank, bin_of)
@@ -66,19 +64,12 @@ class Greedy(NamedTuple):
         return Assignment(bin_of, bins)
 
 
-NEXT_FIT = Greedy(next_fit, weighted.NEXT)
-FIRST_FIT = Greedy(first_fit, weighted.FIRST)
-BEST_FIT = Greedy(best_fit, weighted.BEST)
-WORST_FIT = Greedy(worst_fit, weighted.WORST)
-FIRST_FIT_DECREASING = Greedy(sorted_first(first_fit), weighted.FIRST, decreasing=True)
-BEST_FIT_DECREASING = Greedy(best_fit_decreasing, weighted.BEST, decreasing=True)
-WORST_FIT_DECREASING = Greedy(sorted_first(worst_fit), weighted.WORST, decreasing=True)
-GREEDY = (
-    FIRST_FIT,
-    FIRST_FIT_DECREASING,
-    BEST_FIT,
-    BEST_FIT_DECREASING,
-    WORST_FIT,
-    WORST_FIT_DECREASING,
-    NEXT_FIT,
-)
+GREEDY = {
+    "next_fit": Greedy(next_fit, weighted.NEXT),
+    "first_fit": Greedy(first_fit, weighted.FIRST),
+    "best_fit": Greedy(best_fit, weighted.BEST),
+    "worst_fit": Greedy(worst_fit, weighted.WORST),
+    "first_fit_decreasing": Greedy(sorted_first(first_fit), weighted.FIRST, decreasing=True),
+    "best_fit_decreasing": Greedy(best_fit_decreasing, weighted.BEST, decreasing=True),
+    "worst_fit_decreasing": Greedy(sorted_first(worst_fit), weighted.WORST, decreasing=True),
+}

@@ -12,16 +12,7 @@ from packing._result import Packing
 from packing._types import Numbers
 
 ALGORITHMS: Mapping[str, Callable[..., Packing]] = MappingProxyType(
-    {
-        "next_fit": greedy.next_fit,
-        "first_fit": greedy.first_fit,
-        "best_fit": greedy.best_fit,
-        "worst_fit": greedy.worst_fit,
-        "first_fit_decreasing": greedy.first_fit_decreasing,
-        "best_fit_decreasing": greedy.best_fit_decreasing,
-        "worst_fit_decreasing": greedy.worst_fit_decreasing,
-        "fewest_bins": fewest_bins,
-    }
+    {**greedy.PACKERS, "fewest_bins": fewest_bins}
 )
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from packing._bounds import instance_bound, volume_bound
 from packing._kernels.bin_search import remove_bins
 from packing._packers.fewest.stock import fill_exactly, tally
-from packing._packers.placement import BEST_FIT_DECREASING, GREEDY, Assignment
+from packing._packers.placement import GREEDY, Assignment
 from packing._pieces import Instance
 
+_FIRST_TRY = GREEDY["best_fit_decreasing"]
 SEED = 20_240_229
 # A unit of work is about one candidate swap.
 _BASE_WORK = 500_000
@@ -23,7 +24,7 @@ def fast_work(items: int) -> int:
 
 def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple[Assignment, int]:
     """The best assignment found and a lower bound. Stops early at `enough(bound)` bins."""
-    best = BEST_FIT_DECREASING.assign(instance)
+    best = _FIRST_TRY.assign(instance)
     bound = volume_bound(instance)
     if best.bins > max(bound, enough(bound)):
         bound = instance_bound(instance)
@@ -34,8 +35,8 @@ def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple
         if instance.weights is None:
             best = fewer(best, filled(instance, SEED))
         best = improve(instance, best, goal, fast_work(len(instance.sizes)), SEED)
-    for greedy in GREEDY:
-        if best.bins > goal and greedy is not BEST_FIT_DECREASING:
+    for greedy in GREEDY.values():
+        if best.bins > goal and greedy is not _FIRST_TRY:
             best = fewer(best, greedy.assign(instance))
     return best, bound
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from packing._kernels.exact_fill import MOST_STEPS, deal, exact_fill
 from packing._kernels.histogram_fit import histogram_best_fit
-from packing._kernels.sort import look_up, rank_decreasing
-from packing._packers.placement import Assignment
+from packing._kernels.sort import look_up
+from packing._packers.placement import Assignment, size_runs
 from packing._pieces import Instance
 from packing._types import Int64s, UInt32s
 
@@ -82,12 +82,9 @@ def tally(instance: Instance) -> tuple[Stock, UInt32s]:
         pairs, counts = np.unique(np.stack([sizes, weights]), axis=1, return_counts=True)
         ranks[np.lexsort((weights, sizes))] = np.arange(len(sizes))
         return Stock(pairs[0].copy(), counts, capacity, max_items, pairs[1].copy()), ranks
-    run_sizes = np.empty(min(len(sizes), capacity + 1), np.int64)
-    run_ends = np.zeros(len(run_sizes) + 1, np.uint32)
-    runs = rank_decreasing(sizes, ranks, run_sizes, run_ends[1:])
-    counts = np.diff(run_ends[: runs + 1])[::-1].astype(np.int64)
+    distinct, repeats = size_runs(sizes, capacity, ranks)
     np.subtract(np.uint32(len(sizes) - 1), ranks, out=ranks)
-    return Stock(run_sizes[:runs][::-1].copy(), counts, capacity, max_items), ranks
+    return Stock(distinct[::-1].copy(), repeats[::-1].astype(np.int64), capacity, max_items), ranks
 
 
 def recipe_of(kinds: Int64s, assignment: Assignment) -> Recipe:
