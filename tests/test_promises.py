@@ -79,7 +79,11 @@ def test_pickles_of_format_1():
     assert split.pieces(0) == [(0, 0, 5), (1, 10, 2), (2, 0, 3)]
     assert (split.fingerprint, split.lower_bound) == ("40395e6eebbc8670", 4)
     assert (parts.tolist(), parts.costs.tolist()) == ([[0, 2, 3, 5, 6, 7], [1, 4]], [162.0, 162.0])
-    assert (plan.tolist(), plan.dropped.tolist(), plan.total_loss_tokens) == ([[[3], [2, 6]], [[5, 7], [0, 4]]], [1], 7)
+    assert (plan.tolist(), plan.dropped.tolist(), plan.total_loss_tokens) == (
+        [[[3], [2, 6]], [[5, 7], [0, 4]]],
+        [1],
+        7,
+    )
     assert list(patterns) == [((4, 3, 3), 20)]
 
 
@@ -96,7 +100,9 @@ def test_stream_state_of_format_1():
     packer = packing.StreamPacker(12, length=int)
     packer.load_state_dict(stored["state"])
     assert packer.items_seen == 8
-    assert sorted(stored["served"] + [n for each in packer.flush() for n in each]) == sorted(LENGTHS)
+    assert sorted(stored["served"] + [n for each in packer.flush() for n in each]) == sorted(
+        LENGTHS
+    )
 
 
 def test_packed_file_of_format_1():
