@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import io
 import json
 import sys
@@ -80,10 +81,12 @@ def stream(_):
 def main():
     import atheris
 
-    watched = ["packing._cli", "packing._inputs", "packing._stream", "packing.torch"]
+    # numba cannot compile instrumented code.
+    kernels = Path(importlib.util.find_spec("packing").origin).parent / "_kernels"
+    unwatched = [f"packing._kernels.{path.stem}" for path in kernels.glob("*.py")]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with atheris.instrument_imports(include=watched):
+        with atheris.instrument_imports(include=["packing"], exclude=unwatched):
             attempt, seeds = {"readers": readers, "sampler": sampler, "stream": stream}[
                 sys.argv[1]
             ](folder)

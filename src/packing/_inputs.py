@@ -103,7 +103,7 @@ def check_total(values: Int64s, name: str) -> None:
 
 
 def as_sequence(values: Any, name: str) -> Any:
-    """`values` as a list, a tuple or a one-dimensional array, of no more than MAX_ITEMS."""
+    """`values` as a list, tuple, range or one-dimensional array, of no more than MAX_ITEMS."""
     if type(values) is not list and type(values) is not tuple:
         if isinstance(values, str | bytes | bytearray | Mapping | Set) or not (
             isinstance(values, Iterable) or hasattr(values, "__array__")
@@ -118,7 +118,8 @@ def as_sequence(values: Any, name: str) -> Any:
             )
         if isinstance(values, range):
             _check_count(-((values.start - values.stop) // values.step), name)
-        elif isinstance(values, Sized):
+            return values
+        if isinstance(values, Sized):
             _check_count(len(values), name)
         values = _materialise(values)
     _check_count(len(values), name)
@@ -156,6 +157,13 @@ def _convert(values: Any, name: str) -> Int64s:
             return values.astype(np.int64, order="C")
         if values.dtype.kind in "mM" and len(values):
             _refuse(name, 0, str(values[0]))
+    elif isinstance(values, range) and values:
+        for index in (0, len(values) - 1):
+            if abs(values[index]) > MAX_LENGTH:
+                _refuse(name, index, values[index])
+        return (
+            np.arange(len(values), dtype=np.int64) * (values.step * (len(values) > 1)) + values[0]
+        )
     elif values and isinstance(values[0], int | np.integer):
         try:
             lengths = np.frombuffer(array.array("q", values), _INT64)

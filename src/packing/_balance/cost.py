@@ -8,7 +8,14 @@ import numpy as np
 
 from packing._balance.flops import forward_flops
 from packing._errors import PackingError
-from packing._inputs import MAX_AMOUNT, check_one_each, read_amounts, read_lengths, show
+from packing._inputs import (
+    MAX_AMOUNT,
+    as_sequence,
+    check_one_each,
+    read_amounts,
+    read_lengths,
+    show,
+)
 from packing._pieces import aligned
 from packing._types import Floats, Int64s, Numbers
 
@@ -83,6 +90,6 @@ class Cost:
 def item_costs(cost: Cost | Numbers | None, lengths: Int64s, align: int) -> Floats:
     if cost is None or isinstance(cost, Cost):
         return (cost or Cost())._of(aligned(lengths, align))
-    costs = read_amounts(cost, "cost")
-    check_one_each(costs, len(lengths), "cost")
-    return costs
+    values = as_sequence(cost, "cost")
+    check_one_each(values, len(lengths), "cost")
+    return read_amounts(values, "cost")
