@@ -91,6 +91,28 @@ def test_bad_samples(second, message):
         PackedCollator()([{"input_ids": [1], "mask": [1]}, second])
 
 
+def test_odd_but_ordinary_fields():
+    shared = {"input_ids": [1], "attention_mask": None, "id": 2**63 + 5, "name": np.str_("a")}
+    shared.update(small=np.ones(1, np.uint8), wide=np.ones(1, np.uint32), whole=[1])
+    collate = PackedCollator(align=2, pad_values={"small": -100, "whole": -0.5})
+    batch = collate([{**shared, "tags": []}, {**shared, "tags": ["b"]}])
+    assert (batch["tags"], batch["name"], batch["id"]) == ([[], ["b"]], ["a"] * 2, [2**63 + 5] * 2)
+    assert [batch[name][0, 1] for name in ("small", "wide", "whole")] == [-100, 0, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"labels": 1}, "field 'labels' of sample 0 is not a sequence"),
+        ({"seq_lengths": [5, -1]}, "which is negative"),
+        ({"seq_lengths": [2, 2], "old": [0.1] * 3}, "3 values for a packed row of 4 tokens"),
+    ],
+)
+def test_bad_rows(fields, message):
+    with pytest.raises(PackingError, match=message):
+        PackedCollator(response_fields=["old"])([{"input_ids": [1, 2, 3, 4], **fields}])
+
+
 def test_padded_samples_are_refused():
     with pytest.raises(PackingError, match="sample 0 has zeros"):
         PackedCollator()([{"input_ids": [1, 0], "attention_mask": [1, 0]}])

@@ -105,6 +105,13 @@ def test_splits_features_and_formats_stay():
     assert packed["test"].with_format(None)[0]["box"] == [[3, 4, 5]]
 
 
+def test_a_transform_is_refused_and_string_views_are_kept():
+    with pytest.raises(PackingError, match="has a transform"):
+        pack_dataset(Dataset(TABLE).with_transform(dict), 64)
+    table = pa.table({"input_ids": [[1], [2]], "name": pa.array(["a", "b"], pa.string_view())})
+    assert pack_dataset(Dataset(table), 4)["name"] == [["a", "b"]]
+
+
 def test_options():
     data = Dataset.from_dict({"input_ids": [[1] * 3, [2] * 9, [3] * 3, [4]], "pair": list("abca")})
     with pytest.warns(UserWarning, match="9 tokens; 1 rows dropped"):

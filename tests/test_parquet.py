@@ -32,7 +32,7 @@ def corpus(tmp_path, monkeypatch):
 
 
 def test_a_corpus_is_packed(capsys):
-    assert main([*COMMAND, "--json"]) == 0
+    assert main([*COMMAND, "--json", "--column", "1"]) == 0
     packed = pq.read_table("out.parquet").to_pylist()
     check_packed(packed, ROWS, 16)
     report = json.loads(capsys.readouterr().out)

@@ -176,13 +176,59 @@ def test_stateful_data_loader(kind, moment):
         assert list(resumed) == list(make(epoch=2))
 
 
+def resumed_at(position, **options):
+    sampler, resumed = make(**options), make(**options)
+    list(itertools.islice(sampler, position))
+    resumed.load_state_dict(sampler.state_dict())
+    return resumed
+
+
+def test_a_peek_that_prefetches_to_the_end_keeps_the_resume_point():
+    sampler = resumed_at(len(make()) - 2)
+    loader = DataLoader(DATASET, batch_sampler=sampler, collate_fn=list, **WORKERS["fork"])
+    next(iter(loader))
+    assert [len(list(sampler.track(loader))) for _ in range(2)] == [2, len(sampler)]
+
+
+def test_passes_after_a_resumed_one_are_whole():
+    whole = len(make())
+    sampler = resumed_at(whole - 2)
+    assert [len(list(itertools.islice(sampler, n))) for n in (2, 99)] == [2, whole]
+    sampler = resumed_at(whole)
+    sampler.set_epoch(0)
+    assert [len(list(sampler)) for _ in range(3)][::2] == [0, whole]
+    later = make(epoch=3)
+    later.load_state_dict(resumed_at(whole).state_dict())
+    assert later.epoch == 0
+
+
+def test_an_abandoned_track_does_not_hold_the_position():
+    sampler = make()
+    next(sampler.track(sampler))
+    assert [sampler.state_dict()["position"] for _ in sampler] == [*range(1, len(sampler) + 1)]
+
+
+@pytest.mark.parametrize("kind", ["no workers", "fork"])
+def test_loss_scales_follow_a_late_resume(kind):
+    def make_loader():
+        sampler = make(loss_tokens=LENGTHS)
+        return StatefulDataLoader(LENGTHS, batch_sampler=sampler, collate_fn=sum, **WORKERS[kind])
+
+    loader, resumed = make_loader(), make_loader()
+    list(itertools.islice(loader, 3))
+    resumed.load_state_dict(loader.state_dict())
+    for _ in range(2):
+        pairs = zip(resumed, resumed.batch_sampler.loss_scales(), strict=True)
+        assert all(scale == 1 / tokens for tokens, scale in pairs)
+
+
 def test_loss_scales_cover_each_window():
     tokens = np.arange(len(LENGTHS)) % 7
     samplers = all_ranks(2, LENGTHS, 200, multiple_of=2, loss_tokens=tokens)
     steps = [a + b for a, b in zip(*samplers, strict=True)]
     windows = [steps[at & ~1] + steps[at | 1] for at in range(len(steps))]
-    assert samplers[0].loss_scales() == [2 / tokens[window].sum() for window in windows]
-    assert samplers[1].loss_scales("sample") == [2 / len(window) for window in windows]
+    assert list(samplers[0].loss_scales()) == [2 / tokens[window].sum() for window in windows]
+    assert list(samplers[1].loss_scales("sample")) == [2 / len(window) for window in windows]
     with pytest.raises(PackingError, match="needs loss_tokens"):
         make().loss_scales()
 

@@ -65,6 +65,13 @@ def test_a_smaller_capacity_after_a_resume():
     assert smaller.flush() == [[5]] * (20 - len(given))
 
 
+def test_a_smaller_buffer_after_a_resume():
+    packer, smaller = StreamPacker(5, length=int), StreamPacker(5, length=int, buffer_size=4)
+    assert not any(packer.add(5) for _ in range(99))
+    smaller.load_state_dict(packer.state_dict())
+    assert (len(smaller.add(5)), len(smaller.flush())) == (97, 3)
+
+
 def test_an_endless_stream():
     assert next(pack_stream(itertools.repeat("abc"), 7)) == ["abc", "abc"]
 
@@ -83,6 +90,7 @@ def test_faults_lose_nothing():
         (OversizeError, "item 1 has length 6", lambda: packer.add(6)),
         (PackingError, "the length of item 1 is -1", lambda: packer.add(-1)),
         (PackingError, "item 1 has no length", lambda: packer.add(None)),
+        (PackingError, "counts its keys", lambda: StreamPacker(5).add({"input_ids": [1]})),
         (PackingError, "upgrade", lambda: packer.load_state_dict({**state, "format": 2})),
         (PackingError, "damaged", lambda: packer.load_state_dict({**state, "buffer": [1]})),
         (
@@ -110,6 +118,7 @@ class Packed(torch.utils.data.IterableDataset):
         for sample in own[self.packer.items_seen :]:
             yield from self.packer.add(sample)
         yield from iter(self.packer.pop, [])
+        self.packer.items_seen = 0
 
     def state_dict(self):
         return self.packer.state_dict()
@@ -129,3 +138,5 @@ def test_in_an_iterable_dataset_with_workers():
     bins = list(itertools.islice(loader, 7))
     resumed.load_state_dict(loader.state_dict())
     assert sorted(itertools.chain(*bins, *resumed)) == samples
+    dataset = Packed(samples, 12)
+    assert list(dataset) == list(dataset)

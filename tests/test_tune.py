@@ -45,6 +45,10 @@ def test_running_out_of_memory_is_not_the_end(run_out):
     result = tune(lambda cap: cap if cap <= 5 else run_out(), {"cap": (1, 60, 1)})
     assert result.best == {"cap": 5}
     assert all((value is None) == (setting["cap"] > 5) for setting, value in result.evaluations)
+    assert (
+        tune(lambda cap: -torch.inf if cap <= 5 else run_out(), {"cap": (1, 60, 1)}).best["cap"]
+        <= 5
+    )
     with pytest.raises(InfeasibleError, match="no feasible setting"):
         tune(lambda cap: run_out(), {"cap": (1, 60, 1)})
 
@@ -63,6 +67,9 @@ def test_another_error_comes_with_the_history():
         ({"cap": (5, 4, 1)}, 1, "empty"),
         ({"cap": (1, 4, 0)}, 1, "step above 0"),
         ({"cap": (1, 4)}, 1, "three numbers"),
+        ({"cap": (1, 10**400, 1)}, 1, "three numbers"),
+        ({"cap": (1e15, 1e15 + 20, 1.0)}, 1, "distinct"),
+        ({"cap": (1, 4, 1)}, torch.ones(2), "return a number"),
         ({"cap": (1, 4, 1)}, None, "measure returned None"),
         ({"cap": (1, 4, 1)}, float("nan"), "measure returned nan"),
     ],

@@ -73,7 +73,9 @@ def gradients_do_not_depend_on_the_split(_):
             sampler = PackedBatchSampler(LENGTHS, 32, multiple_of=2, loss_tokens=LOSS_TOKENS)
             loader = DataLoader(SAMPLES, batch_sampler=sampler, collate_fn=PackedCollator())
             window = [SAMPLES[i] for each in sampler.plan for batch in each[:2] for i in batch]
-            check_gradient(parallel, loader, sampler.loss_scales(by)[:2], window, by)
+            check_gradient(
+                parallel, loader, itertools.islice(sampler.loss_scales(by), 2), window, by
+            )
 
 
 def scatter_and_gather(_):

@@ -50,7 +50,12 @@ class StreamPacker(Generic[T]):
         self.items_seen = self.dropped_items = self.lost_tokens = 0
 
     def add(self, item: T) -> list[list[T]]:
-        """Take one item, and return the bins that are due: none or one. A fault loses nothing."""
+        """Take one item, and return the bins that are due. A fault loses nothing."""
+        if self._length is len and isinstance(item, Mapping):
+            raise PackingError(
+                f"item {self.items_seen} is a mapping, whose len() counts its keys; "
+                'pass length=lambda sample: len(sample["input_ids"])'
+            )
         try:
             length = self._length(item)
         except TypeError as error:
@@ -59,7 +64,10 @@ class StreamPacker(Generic[T]):
             ) from error
         self._hold(self.items_seen, length, item)
         self.items_seen += 1
-        return [self.pop()] if len(self._held) >= self._buffer_size else []
+        due = []
+        while len(self._held) >= self._buffer_size:  # twice only after loading a larger buffer
+            due.append(self.pop())
+        return due
 
     def flush(self) -> list[list[T]]:
         """Pack all that is buffered."""

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -90,13 +89,22 @@ class _Axis(NamedTuple):
 
 def _read_axis(name: str, given: Any) -> _Axis:
     triple = isinstance(given, tuple | list) and len(given) == 3
-    if not triple or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in given):
-        raise PackingError(f"space[{name!r}] is {show(given)}; give three numbers: low, high, step")
+    finite = triple and all(
+        isinstance(x, int | float | np.number) and -1e300 < x < 1e300 for x in given
+    )
+    if not finite or not isinstance(name, str):
+        raise PackingError(
+            f"space[{name!r}] is {show(given)}; give a name and three numbers: low, high, step"
+        )
     low, high, step = (x.item() if isinstance(x, np.generic) else x for x in given)
-    if high < low or step <= 0 or (high - low) / step > MAX_ITEMS:
+    if (
+        high < low
+        or step <= 0
+        or max(high - low, abs(high) / 1000, abs(low) / 1000) / step > MAX_ITEMS
+    ):
         raise PackingError(
             f"space[{name!r}] is {show(given)}, an empty or endless range; give low <= high, and a "
-            f"step above 0 that makes at most {MAX_ITEMS:,} values"
+            f"step above 0 that makes at most {MAX_ITEMS:,} values, each distinct to 12 digits"
         )
     return _Axis(name, low, step, int((high - low) / step + 1e-9))
 
@@ -131,7 +139,7 @@ class _Search:
         return tuple(Evaluation(self.setting(point), value) for point, value in self.values.items())
 
     def best(self) -> Point:
-        return min(self.values, key=self._loss)
+        return min(self.values, key=lambda point: (self.values[point] is None, self._loss(point)))
 
     def _loss(self, point: Point) -> float:
         value = self.values[point]
@@ -152,7 +160,11 @@ class _Search:
                 raise
             self.values[point] = None
         else:
-            if not hasattr(value, "__float__") or math.isnan(value):
+            if (
+                not hasattr(value, "__float__")
+                or math.prod(np.shape(value)) != 1
+                or math.isnan(value)
+            ):
                 raise PackingError(f"measure returned {show(value)} for {setting}; return a number")
             self.values[point] = float(value)
         best = self.best()

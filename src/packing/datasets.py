@@ -90,6 +90,11 @@ def _packed_features(features: Any, request: Request) -> Any:
 
 
 def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) -> Any:
+    if dataset.format["type"] == "custom":
+        raise PackingError(
+            "the dataset has a transform, which would change rows after they were packed; "
+            "apply it with map, or remove it with with_format(None)"
+        )
     # A shuffled or filtered dataset is the old table and a list of rows. The public ways to
     # apply that list copy the table, or make an object for every row.
     rows = None if dataset._indices is None else np.asarray(dataset._indices.column(0), np.int64)

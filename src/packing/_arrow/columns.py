@@ -55,6 +55,10 @@ class Column:
     def take(self, rows: Int64s) -> Any:
         """Chunk by chunk: Arrow's own `take` joins all chunks first, and can overflow doing so."""
         order, spans = self._by_chunk(rows)
+        if "_view" in str(self._type):  # Arrow cannot `take` string views
+            chunks = np.searchsorted(self._firsts, rows, "right") - 1
+            places = zip(chunks, rows - self._firsts[chunks], strict=True)
+            return pa.concat_arrays([self._chunks[chunk].slice(at, 1) for chunk, at in places])
         parts = [
             self._chunks[chunk].take(rows[order[start:end]] - self._firsts[chunk])
             for chunk, start, end in spans
@@ -99,8 +103,9 @@ class ListColumn(Column):
                     parts[at] = self._values[chunk].slice(begins[at], sizes[at])
             return pa.concat_arrays(parts)
         kind, total = self._type.value_type, int(sizes.sum())
-        ranges = np.stack([begins, sizes.cumsum() - sizes, sizes], axis=1)[order] * kind.byte_width
-        buffer = pa.allocate_buffer(total * kind.byte_width)
+        width = kind.bit_width // 8
+        ranges = np.stack([begins, sizes.cumsum() - sizes, sizes], axis=1)[order] * width
+        buffer = pa.allocate_buffer(total * width)
         target = np.frombuffer(buffer, np.uint8)
         for chunk, start, end in spans:
             if not copy_ranges(self._values[chunk], target, ranges[start:end].reshape(-1)):

@@ -26,16 +26,17 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
     source, output = Path(arguments.file), Path(arguments.output)
     _check_paths(source, output)
     shared = {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
-    request = Request(
-        arguments.capacity,
-        arguments.column or "input_ids",
-        sample_columns=arguments.sample_column,
-        together=arguments.together,
-        options={**shared, **options},
-    )
     try:
         file = open_parquet(source)
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+        numbered = {str(at): name for at, name in enumerate(names, 1) if str(at) not in names}
+        request = Request(
+            arguments.capacity,
+            numbered.get(arguments.column, arguments.column) or "input_ids",
+            sample_columns=arguments.sample_column,
+            together=numbered.get(arguments.together, arguments.together),
+            options={**shared, **options},
+        )
         request.per_token(file.schema_arrow)
         packed = PackedTable(_unpacked(file, output.parent).select(names), request)
         bar = Progress(console=Console(stderr=True), disable=not sys.stderr.isatty())

@@ -1,5 +1,6 @@
 """`PackedCollator`."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -57,7 +58,7 @@ class PackedCollator:
         )
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
-        samples = read_samples(samples)
+        samples = read_samples(samples, self._sample_fields)
         lengths = [len(sample["input_ids"]) for sample in samples]
         row = layout(lengths, align=self._align, pad_to_multiple=self._pad_to_multiple)
         if not row.max_seqlen:
@@ -119,9 +120,12 @@ class PackedCollator:
         return parts
 
     def _collate(self, name: str, values: list[Any], lengths: list[int], row: Layout) -> Any:
-        if name in self._sample_fields or not all(map(is_numeric_sequence, values)):
-            if name not in self._sample_fields and any(map(is_numeric_sequence, values)):
-                index = [*map(is_numeric_sequence, values)].index(False)
+        numeric = [is_numeric_sequence(value) for value in values]
+        if name in self._sample_fields or not all(numeric):
+            # An empty list may as well be one of text.
+            per_token = any(len(value) for value in itertools.compress(values, numeric))
+            if name == "labels" or (per_token and name not in self._sample_fields):
+                index = numeric.index(False) if False in numeric else 0
                 raise PackingError(f"field {name!r} of sample {index} is not a sequence of numbers")
             if not all(map(is_number, values)):
                 return values
@@ -153,14 +157,25 @@ class PackedCollator:
         width = int(row.cu_seqlens_padded[-1])
         if len(joined) == width:
             return joined[None]
-        padded = joined.new_full((1, width, *joined.shape[1:]), self._pad_values.get(name, 0))
+        fill = self._pad_values.get(name, 0)
+        if joined.dtype in (torch.uint16, torch.uint32, torch.uint64) or not _can_hold(
+            joined, fill
+        ):
+            joined = joined.float() if isinstance(fill, float) else joined.long()
+        padded = joined.new_full((1, width, *joined.shape[1:]), fill)
         padded[0, torch.from_numpy(row.token_indices if places is None else places)] = joined
         return padded
 
 
+def _can_hold(values: torch.Tensor, fill: float) -> bool:
+    return (
+        not fill or values.is_floating_point() or torch.tensor(fill).to(values.dtype).item() == fill
+    )
+
+
 def _refuse_padding(masks: list[Any]) -> None:
     for index, mask in enumerate(masks):
-        if not (mask.all() if hasattr(mask, "all") else all(mask)):
+        if mask is not None and not (mask.all() if hasattr(mask, "all") else all(mask)):
             raise PackingError(
                 f"field 'attention_mask' of sample {index} has zeros, so the sample is padded; "
                 "tokenize without padding"

@@ -1,8 +1,6 @@
 """Reads samples' fields, and joins them into tensors."""
 
 import array
-import itertools
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +8,17 @@ import numpy as np
 import torch
 
 from packing import PackingError
+from packing._inputs import read_lengths
 
 Sample = Mapping[str, Any]
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Number | np.bool_) or getattr(value, "ndim", None) == 0
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim == 0 and value.dtype.kind in "biuf"
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**63
+    return isinstance(value, float) or (isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
 def is_numeric_sequence(value: Any) -> bool:
@@ -26,7 +29,7 @@ def is_numeric_sequence(value: Any) -> bool:
     )
 
 
-def read_samples(given: Sequence[Any]) -> list[Sample]:
+def read_samples(given: Sequence[Any], sample_fields: Sequence[str]) -> list[Sample]:
     """Mappings with the same fields. Bare tokens become `input_ids`, and packed rows come apart."""
     samples: list[Sample] = []
     for index, each in enumerate(given):
@@ -37,26 +40,35 @@ def read_samples(given: Sequence[Any]) -> list[Sample]:
             raise PackingError(
                 f"samples 0 and {index} differ in the field {min(odd)!r}; give all the same fields"
             )
-        samples += _unpack(sample, index) if "seq_lengths" in sample else [sample]
+        samples += _unpack(sample, index, sample_fields) if "seq_lengths" in sample else [sample]
     return samples
 
 
-def _unpack(row: Sample, index: int) -> Iterator[Sample]:
-    ends = list(itertools.accumulate(map(int, row["seq_lengths"]), initial=0))
+def _unpack(row: Sample, index: int, sample_fields: Sequence[str]) -> Iterator[Sample]:
+    ends = [0, *read_lengths(row["seq_lengths"], f"sample {index}'s seq_lengths").cumsum().tolist()]
     if ends[-1] != len(row["input_ids"]):
         raise PackingError(
             f"sample {index} has {len(row['input_ids'])} input_ids, but its seq_lengths sum to "
             f"{ends[-1]}"
         )
 
-    def part(value: Any, at: int) -> Any:
-        if is_numeric_sequence(value) and len(value) == ends[-1]:
+    def part(name: str, at: int) -> Any:
+        value = row[name]
+        per_token = is_numeric_sequence(value) and name not in sample_fields
+        if per_token and len(value) == ends[-1]:
             return value[ends[at] : ends[at + 1]]
         listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-        return value[at] if listed and len(value) == len(ends) - 1 else value
+        if listed and len(value) == len(ends) - 1:
+            return value[at]
+        if per_token:
+            raise PackingError(
+                f"field {name!r} of sample {index} has {len(value)} values for a packed row of "
+                f"{ends[-1]} tokens and {len(ends) - 1} sequences; give one a token or a sequence"
+            )
+        return value
 
     for at in range(len(ends) - 1):
-        yield {name: part(value, at) for name, value in row.items() if name != "seq_lengths"}
+        yield {name: part(name, at) for name in row if name != "seq_lengths"}
 
 
 def join(values: Sequence[Any], name: str) -> torch.Tensor:

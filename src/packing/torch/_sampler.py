@@ -13,7 +13,7 @@ from torch.utils.data import Sampler
 
 from packing import Cost, PackingError, Schedule, schedule
 from packing._inputs import check_format, read_amounts, read_labels, read_lengths, whole_number
-from packing._types import Bools, Labels, Numbers
+from packing._types import Bools, Int64s, Labels, Numbers
 from packing.torch._epoch import Epoch, decode
 from packing.torch._loss import By, loss_scale
 
@@ -101,7 +101,8 @@ class PackedBatchSampler(Sampler[list[int]]):
         # Passes begin at `_start` until one ends, so a peek at the first batch loses nothing.
         self._start = self._position = position
         self._consumed: int | None = None
-        self._ended = False
+        self._ended = self._tracked_to_end = False
+        self._empty_passes = 0
 
     @property
     def _epoch(self) -> Epoch:
@@ -146,49 +147,61 @@ class PackedBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         _refuse_second_sharding(sys._getframe(1).f_locals.get("self"), self.num_replicas)
         self._rewind()
+        self._consumed = None
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:
         # A generator, because loaders make iterators that they never use.
-        epoch, start = self._epoch, self._start
-        for position in range(start, epoch.plan.num_microbatches):
+        epoch = self._epoch
+        count = epoch.plan.num_microbatches
+        if self._start == count:
+            # StatefulDataLoader throws away its first pass over an epoch that it saved as ended.
+            self._empty_passes += 1
+            self._ended = self._empty_passes > self._epochs_are_set
+        for position in range(self._start, count):
             if epoch is self._planned:
-                self._position = position + 1
+                self._position, self._ended = position + 1, position + 1 == count
             yield epoch.batch(self.rank, position)
-        # An epoch that was loaded as finished stays so, if the caller is going to move on.
-        if epoch is self._planned and (self._position > start or not self._epochs_are_set):
-            self._ended = True
 
     def track(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Iterate `loader`, so that `state_dict` counts the batches you got, not those prefetched.
 
         For a plain `DataLoader` with workers. `StatefulDataLoader` keeps its own count.
         """
+        # Prefetching can reach the end during a mere peek, so only a tracked end counts here.
+        self._ended = self._tracked_to_end
         self._rewind()
         epoch = self._epoch
-        self._consumed = self._start
         for count, batch in enumerate(loader, self._start + 1):
             if epoch is self._planned:
                 self._consumed = count
             yield batch
         if epoch is self._planned:
-            self._consumed = None
+            self._consumed, self._tracked_to_end = None, True
 
-    def loss_scales(self, by: By = "token") -> list[float]:
+    def loss_scales(self, by: By = "token") -> Iterator[float]:
         """`loss_scale` for each batch of the coming pass, over its window of `multiple_of`.
 
-        Call it before the pass, after `set_epoch` and `load_state_dict`.
+        Use it as `zip(loader, sampler.loss_scales())`.
         """
-        self._rewind()
-        scales = []
-        for start in range(0, self.plan.num_microbatches, self._window):
-            items = self._epoch.items(start, start + self._window)
-            tokens = None if self._loss_tokens is None else int(self._loss_tokens[items].sum())
-            totals = SimpleNamespace(
-                ranks=self.num_replicas, total_samples=len(items), total_loss_tokens=tokens
-            )
-            scales += [loss_scale(totals, by)] * self._window
-        return scales[self._start :]
+        self._scale(np.empty(0, np.int64), by)  # a fault shows now
+        return self._scales(by)
+
+    def _scales(self, by: By) -> Iterator[float]:
+        # Lazy, because StatefulDataLoader restores the position only as its loop begins.
+        epoch, start = self._epoch, self._start
+        for position in range(start, epoch.plan.num_microbatches):
+            first = position - position % self._window
+            if position in (first, start):
+                scale = self._scale(epoch.items(first, first + self._window), by)
+            yield scale
+
+    def _scale(self, items: Int64s, by: By) -> float:
+        tokens = None if self._loss_tokens is None else int(self._loss_tokens[items].sum())
+        totals = SimpleNamespace(
+            ranks=self.num_replicas, total_samples=len(items), total_loss_tokens=tokens
+        )
+        return loss_scale(totals, by)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, the same on every rank at the same step, and cheap to take at each."""
@@ -215,7 +228,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         number = whole_number(state.get("epoch"), "the state's epoch", 0)
         position = whole_number(state.get("position"), "the state's position", 0)
         served = decode(state.get("served"), len(self._lengths))
-        if state.get("finished") is True and number < self._number and not self._position:
+        if state.get("finished") is True and number == self._number - 1 and not self._position:
             return  # StatefulDataLoader loads late, after the caller has set the next epoch
         skipped = None if state.get("skipped") is None else decode(state["skipped"], len(served))
         reusable = number == self._number and skipped is None and self._epoch.skipped is None
@@ -234,7 +247,7 @@ def _find_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
         world, own = dist.get_world_size(), dist.get_rank()
     else:
         # A launcher sets these before the process group exists.
-        world, own = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+        world, own = int(os.environ.get("WORLD_SIZE") or 1), int(os.environ.get("RANK") or 0)
     replicas = world if num_replicas is None else whole_number(num_replicas, "num_replicas")
     if rank is None and replicas not in (1, world):
         raise PackingError(f"num_replicas is {replicas} in a world of {world}; give rank as well")
