@@ -1,6 +1,8 @@
 """What the placement rules share: sizing their tables, and turning bin numbers into lists."""
 
-from packing._kernels.jit import kernel
+import numpy as np
+
+from packing._kernels.jit import kernel, signed
 from packing._types import Int64s, UInt32s
 
 
@@ -27,17 +29,18 @@ def most_bins(sizes: Int64s, capacity: int, max_items: int) -> int:
 @kernel
 def group(bin_of: UInt32s, indices: Int64s, offsets: Int64s) -> None:
     """List the items bin by bin, ascending inside each."""
-    # offsets[b + 1] is first bin b's count, then its write cursor, and so in the end its end.
-    cursors = offsets[1:]
-    for b in range(len(offsets)):
-        offsets[b] = 0
+    # Narrow, so that more of them stay in cache, and unsigned, so that indexing needs no check.
+    cursors = np.empty(len(offsets) - 1, np.uint32)
+    for b in range(len(cursors)):
+        cursors[b] = 0
     for i in range(len(bin_of)):
         cursors[bin_of[i]] += 1
     start = 0
     for b in range(len(cursors)):
-        count = cursors[b]
-        cursors[b] = start
+        count = signed(cursors[b])
+        cursors[b] = offsets[b] = start
         start += count
+    offsets[len(cursors)] = start
     for i in range(len(bin_of)):
         b = bin_of[i]
         position = cursors[b]
