@@ -165,18 +165,12 @@ def _plan_freely(
 
     if objective == "total":
         starts = [_deal_to_ranks(problem, start, ranks, slots) for start in starts]
-        bin_of = improve(
-            problem, starts, bins, Total(ranks, bins), close_enough=_CLOSE_ENOUGH, seed=seed
-        )
-        return _sort_slots(problem, bin_of, ranks, slots), slots, bound
-    lockstep = Lockstep(ranks, bins)
-    bin_of = improve(problem, starts, bins, lockstep, close_enough=_CLOSE_ENOUGH, seed=seed)
-    # Which rank takes which bin of a slot is still free, and can even out the totals.
-    return (
-        _sort_slots(problem, _deal_to_ranks(problem, bin_of, ranks, slots), ranks, slots),
-        slots,
-        bound,
-    )
+    goal = (Total if objective == "total" else Lockstep)(ranks, bins)
+    bin_of = improve(problem, starts, bins, goal, close_enough=_CLOSE_ENOUGH, seed=seed)
+    if objective == "lockstep":
+        # Which rank takes which bin of a slot is still free, and can even out the totals.
+        bin_of = _deal_to_ranks(problem, bin_of, ranks, slots)
+    return _sort_slots(problem, bin_of, ranks, slots), slots, bound
 
 
 def _plan_in_place(
@@ -189,9 +183,8 @@ def _plan_in_place(
     packings = {}
     slots = bound = counting.slots(0, 1)
     # The fullest rank first: the others need only match it.
-    for rank in np.argsort(
-        -np.bincount(owner_of, problem.items.sizes, ranks), kind="stable"
-    ).tolist():
+    loads = np.bincount(owner_of, problem.items.sizes, ranks)
+    for rank in np.argsort(-loads, kind="stable").tolist():
         pieces = job.pieces.take(shares[rank])
         packings[rank], _ = _pack(pieces, 1, counting._replace(least=slots))
         if packings[rank].bins > bound:
