@@ -1,6 +1,7 @@
 """The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -54,5 +55,9 @@ def warmup() -> None:
 
     Call it before forking workers, and they inherit the compiled code.
     """
+    import pkgutil
+
+    for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
+        importlib.import_module(f"{__package__}.{module.name}")
     for each in KERNELS:
         each.load()
