@@ -1,5 +1,6 @@
 """Memory, start-up time, threads, and the inputs that are worst for a packer."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import packing
 from bench.measure import run_once, run_timed
 from bench.workloads import GENERATED, load
 from packing import ALGORITHMS, best_fit_decreasing
@@ -71,6 +73,8 @@ SCRIPTS = {
 @pytest.mark.parametrize("method", SCRIPTS)
 def test_start_up(benchmark, tmp_path, method):
     """Whole processes, from start to exit."""
+    # As pip does on install. An editable install may have no bytecode.
+    compileall.compile_dir(packing.__path__[0], quiet=1)
     script = tmp_path / "script.py"
     script.write_text(SCRIPTS[method])
     runs = iter(range(1000))

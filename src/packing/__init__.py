@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from packing._stream import StreamPacker, pack_stream
     from packing._tuning import Tuning, tune
 else:
-    # Loaded on first use: together they take half as long to import as NumPy does.
+    # Loaded on first use, to keep `import packing` close to the cost of NumPy alone.
     _HOMES = {
         "Cost": "_balance.cost",
         "partition": "_balance.partitions",
