@@ -3,8 +3,11 @@
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/grpo.py
 """
 
+import gc
+
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive for good
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,7 +90,6 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, cost: C
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         "llama",
@@ -103,8 +105,10 @@ def main() -> None:
     parallel = DistributedDataParallel(model)
     for _ in range(2):
         train_step(parallel, optimizer, Cost.from_config(config))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     main()
+    gc.collect()  # DDP must go before the group, or gloo's threads can abort or hang the exit
+    dist.destroy_process_group()

@@ -4,9 +4,11 @@ python examples/trainer.py
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/trainer.py
 """
 
+import gc
 import random
 import tempfile
 
+import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from packing.torch import PackedBatchSampler, PackedTrainerMixin, check_isolation
@@ -52,3 +54,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        gc.collect()  # DDP must go before the group, or gloo's threads can abort or hang the exit
+        dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Checks that run on two gloo ranks. `test_distributed.py` starts this under torchrun, once."""
 
+import gc
 import itertools
 import sys
 import threading
@@ -208,4 +209,5 @@ if __name__ == "__main__":
     for check in CHECKS:
         check(f"{sys.argv[1]}/{check.__name__}")
         print(f"passed {check.__name__}", flush=True)
+    gc.collect()  # DDP must go before the group
     dist.destroy_process_group()
