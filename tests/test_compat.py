@@ -155,6 +155,7 @@ def test_verl_micro_batches(nested, group):
         assert micro.get("temperature").tolist() in (0.7, [0.7] * len(each))
         if nested:
             assert [p.shape for p in micro["positions"].unbind()] == [(3, lengths[i]) for i in each]
+            assert micro["input_ids"].to_padded_tensor(0).shape[1] == max(lengths[i] for i in each)
     outputs = [row for micro in batches for row in micro["input_ids"].unbind()]
     joined = (
         torch.nested.as_nested_tensor(outputs, layout=torch.jagged)
@@ -177,6 +178,7 @@ def test_verl_keeps_the_cap_and_its_errors():
 
 def test_verl_companions():
     assert verl.get_reverse_idx([2, 0, 3, 1]) == [1, 3, 0, 2]
+    assert verl.get_reverse_idx(torch.tensor([2, 0, 1])).equal(torch.tensor([1, 2, 0]))
     assert verl.calculate_workload(torch.tensor([50_000], dtype=torch.int32)) == 3_728_800_000
     assert verl.get_group_balanced_partitions([9, 9, 8, 1, 2], "aabcd", 2) == [[0, 1, 3], [2, 4]]
     assert verl.log_seqlen_unbalance([4, 3, 2, 1], [[0, 3], [1, 2]], "n") == {
@@ -193,13 +195,24 @@ def test_verl_companions():
 def test_areal_allocate(lengths, least, divisor):
     most = naive.round_up(max(len(textbook("first_fit_decreasing", lengths)), least or 0), divisor)
     try:
-        groups = areal.ffd_allocate(lengths, CAP, least, divisor)
+        groups = areal.get_allocate_fn()(lengths, CAP, least, divisor)
     except RuntimeError:
         assert most > len(lengths)
         return
     check_bins(groups, lengths)
     assert (least or 1) <= len(groups) <= most
     assert len(groups) % divisor == 0
+
+
+def test_areal_differencing():
+    allocate, values = areal.get_allocate_fn("kk"), [8, 7, 6, 5, 4, 2]
+    assert allocate(values, 10**12, 2) in ([[0, 2, 5], [1, 3, 4]], [[1, 3, 4], [0, 2, 5]])
+    assert allocate([9, 1, 1, 1], 99, 2, equal_size=True)[0] in ([0, 1], [0, 2], [0, 3])
+    assert len(allocate([6] * 5, 10, None)) == 5  # the total calls for three
+    with pytest.raises(RuntimeError, match="divisible"):
+        allocate(values, 99, 4, equal_size=True)
+    with pytest.raises(ValueError, match="Unknown packing algorithm"):
+        areal.get_allocate_fn("best")
 
 
 @given(lengths_up_to(1000), st.integers(1, 5))
@@ -276,6 +289,8 @@ def test_nemo_metrics_and_errors():
         0.7,
         0.9,
     )
+    packer.metrics.update([9], [[0]], 10, packing_time=2)
+    assert packer.get_aggregated_metrics()["average_packing_time"] == 2
     packer.reset_metrics()
     assert packer.get_aggregated_metrics() == {}
     for algorithm in nemo_rl.PackingAlgorithm:

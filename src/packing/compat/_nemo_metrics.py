@@ -11,13 +11,21 @@ from packing.compat._shared import Bins, ceildiv
 class PackingMetrics:
     def __init__(self) -> None:
         self._packings: list[dict[str, float]] = []
+        self._times: list[float] = []
 
     def reset(self) -> None:
         self._packings.clear()
+        self._times.clear()
 
     def update(
-        self, sequence_lengths: Sequence[int], bins: Bins, bin_capacity: int
+        self,
+        sequence_lengths: Sequence[int],
+        bins: Bins,
+        bin_capacity: int,
+        packing_time: float | None = None,
     ) -> dict[str, float]:
+        if packing_time is not None:
+            self._times.append(packing_time)
         self._packings.append(self.calculate_stats_only(sequence_lengths, bins, bin_capacity))
         return dict(self._packings[-1])
 
@@ -60,7 +68,12 @@ class PackingMetrics:
             "max_waste_ratio": max(columns["waste_ratio"]),
             "average_bin_count": bins / len(self._packings),
             "bin_efficiency": _share(math.ceil(_share(tokens * bins, room)), bins),
+            **({"average_packing_time": float(np.mean(self._times))} if self._times else {}),
         }
+
+    def print_aggregated_stats(self) -> None:
+        lines = [f"{name}: {value:g}" for name, value in self.get_aggregated_stats().items()]
+        print("\n".join(lines) or "No metrics: pack something with collect_metrics=True.")
 
 
 def _share(part: float, whole: float) -> float:

@@ -1,5 +1,6 @@
 """What several frameworks have in common."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,9 +57,9 @@ def get_capped_partitions(
     ).tolist()
 
 
-def get_reverse_idx(idx_map: Sequence[int]) -> list[int]:
-    """The inverse permutation."""
-    inverse = [0] * len(idx_map)
+def get_reverse_idx(idx_map: Any) -> Any:
+    """The inverse permutation, as an array or tensor if given one."""
+    inverse = copy.deepcopy(idx_map) if hasattr(idx_map, "shape") else [0] * len(idx_map)
     for position, index in enumerate(idx_map):
         inverse[index] = position
     return inverse

@@ -1,13 +1,36 @@
 """For AReaL: `areal.utils.seqpack`."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from packing import OversizeError, fewest_bins, partition
-from packing.compat._shared import Bins, as_capacity, balance, roundup_divisible
+from packing import InfeasibleError, fewest_bins, partition
+from packing._inputs import read_lengths
+from packing._types import Int64s
+from packing.compat._shared import Bins, as_capacity, balance, ceildiv, roundup_divisible
 
-__all__ = ["balanced_greedy_partition", "ffd_allocate"]
+__all__ = ["balanced_greedy_partition", "ffd_allocate", "get_allocate_fn", "kk_allocate"]
+
+
+def get_allocate_fn(algorithm: str = "ffd") -> Callable[..., Bins]:
+    """`ffd_allocate` or `kk_allocate`. AReaL's own code reaches them only through this."""
+    if algorithm not in ("ffd", "kk"):
+        raise ValueError(f"Unknown packing algorithm {algorithm!r}; choose from 'ffd', 'kk'")
+    return ffd_allocate if algorithm == "ffd" else kk_allocate
+
+
+def _checked(values: Any, capacity: int, least: int) -> Int64s:
+    lengths = read_lengths(values, "values")
+    if lengths.max(initial=0) > capacity:
+        raise RuntimeError(
+            f"value {lengths.argmax()}, {lengths.max()}, is larger than capacity {capacity}; "
+            "none may exceed capacity"
+        )
+    if len(lengths) < least:
+        raise RuntimeError(f"{len(lengths)} values is smaller than min_groups {least}")
+    return lengths
 
 
 def ffd_allocate(
@@ -17,17 +40,9 @@ def ffd_allocate(
 
     Like the original, and despite the name, it is not first-fit-decreasing.
     """
-    capacity = as_capacity(capacity)
-    try:
-        needed = len(fewest_bins(values, capacity))
-    except OversizeError as error:
-        raise RuntimeError(
-            f"value {error.index}, {error.length}, is larger than capacity {capacity}"
-        ) from error
-    least = max(min_groups or 0, n_groups_divisor)
-    if len(values) < least:
-        raise RuntimeError(f"{len(values)} values is smaller than min_groups {least}")
-    groups = roundup_divisible(max(needed, least), n_groups_divisor)
+    capacity, least = as_capacity(capacity), max(min_groups or 0, n_groups_divisor)
+    values = _checked(values, capacity, least)
+    groups = roundup_divisible(max(len(fewest_bins(values, capacity)), least), n_groups_divisor)
     if len(values) < groups:
         raise RuntimeError(
             f"Cannot allocate {len(values)} values: the capacity and n_groups_divisor call for "
@@ -38,6 +53,28 @@ def ffd_allocate(
     attention = np.add.reduceat(np.square(parts.sizes, dtype=float), parts.offsets[:-1])
     bins = parts.tolist()
     return [bins[b] for b in np.argsort(-attention, kind="stable")]
+
+
+def kk_allocate(
+    values: Any,
+    capacity: int,
+    min_groups: int | None,
+    n_groups_divisor: int = 1,
+    equal_size: bool = False,
+) -> Bins:
+    """Karmarkar-Karp, then exchanges, into as many groups as the total calls for.
+
+    Like the original, it falls back on `ffd_allocate` if those cannot keep the capacity.
+    """
+    capacity, least = as_capacity(capacity), max(min_groups or 0, n_groups_divisor)
+    values = _checked(values, capacity, least)
+    needed = max(ceildiv(int(values.sum()), capacity), least)
+    groups = min(roundup_divisible(needed, n_groups_divisor), len(values))
+    if equal_size and len(values) % groups:
+        raise RuntimeError(f"equal_size needs {len(values)} values to be divisible by {groups}")
+    with contextlib.suppress(InfeasibleError):
+        return partition(values, groups, capacity=capacity, equal_size=equal_size).tolist()
+    return ffd_allocate(values, capacity, min_groups, n_groups_divisor)
 
 
 def balanced_greedy_partition(nums: Any, K: int) -> Bins:

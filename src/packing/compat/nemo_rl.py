@@ -87,8 +87,7 @@ class SequencePacker(abc.ABC):
             self.metrics.reset()
 
     def print_metrics(self) -> None:
-        lines = [f"{name}: {value:g}" for name, value in self.get_aggregated_metrics().items()]
-        print("\n".join(lines) or "No metrics: pack something with collect_metrics=True.")
+        (self.metrics or PackingMetrics()).print_aggregated_stats()
 
     def _checked(self, sequence_lengths: Sequence[int]) -> Int64s:
         """For packers that reorder, so that an error names the caller's index."""

@@ -79,7 +79,11 @@ def rearrange_micro_batches(
     if same_micro_num_in_dp and dp_group is not None and dist.is_initialized():
         count = _largest(count, dp_group)
     count = roundup_divisible(count, num_batches_divided_by or 1)
-    insist(count <= groups, f"{groups} samples or groups cannot fill {count} micro-batches")
+    insist(
+        count <= groups,
+        f"{groups} samples or groups cannot fill {count} micro-batches; raise max_token_len or the "
+        "batch size, or lower num_batches_divided_by or min_num_micro_batch",
+    )
     if not count:
         return [], []
 
@@ -122,9 +126,17 @@ def _select_nested(value: Any, rows: Bins) -> list[torch.Tensor]:
     selected = []
     for each in rows:
         chosen = [samples[row] for row in each]
-        ends = [0, *itertools.accumulate(sample.shape[ragged - 1] for sample in chosen)]
-        joined, offsets = torch.cat(chosen, ragged - 1), torch.tensor(ends, device=value.device)
-        selected.append(torch.nested.nested_tensor_from_jagged(joined, offsets, jagged_dim=ragged))
+        lengths = [sample.shape[ragged - 1] for sample in chosen]
+        selected.append(
+            torch.nested.nested_tensor_from_jagged(
+                torch.cat(chosen, ragged - 1),
+                torch.tensor([0, *itertools.accumulate(lengths)], device=value.device),
+                jagged_dim=ragged,
+                # Without these, `to_padded_tensor` pads to the sum of the lengths.
+                min_seqlen=min(lengths),
+                max_seqlen=max(lengths),
+            )
+        )
     return selected
 
 
