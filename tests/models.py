@@ -8,15 +8,17 @@ _SETTINGS = {
     "llama": {"intermediate_size": 32, "num_key_value_heads": 2},
     "qwen3": {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8},
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "mixtral": {"intermediate_size": 32, "num_key_value_heads": 2},
     "bloom": {},
 }
 
 
-def tiny_model(name="llama", attention="sdpa"):
+def tiny_model(name="llama", attention="sdpa", initializer_range=0.2):
     torch.manual_seed(0)
     shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(name, initializer_range=0.2, **shape, **tokens, **_SETTINGS[name])
+    settings = {"initializer_range": initializer_range, **_SETTINGS[name]}
+    config = AutoConfig.for_model(name, **shape, **tokens, **settings)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 

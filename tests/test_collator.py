@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening
+from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
 from packing import PackingError
 from packing.torch import PackedCollator, check_isolation, sum_loss
@@ -150,6 +150,24 @@ def test_a_mask_or_a_cache_would_turn_isolation_off():
 def test_check_isolation_finds_a_model_that_leaks(dtype):
     assert check_isolation(tiny_model("bloom", "eager").to(dtype)) is False
     assert check_isolation(tiny_model().to(dtype)) is True
+
+
+@pytest.mark.parametrize(("name", "isolated"), [("bloom", False), ("mixtral", True)])
+def test_check_isolation_tells_a_faint_leak_from_rounding(name, isolated):
+    model = tiny_model(name, "eager", initializer_range=0.02)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert check_isolation(model) is isolated
+    with torch.inference_mode():
+        assert check_isolation(model.requires_grad_(False)) is isolated
+    assert check_isolation(model.bfloat16()) is isolated
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_check_isolation_refuses_a_model_that_pools_the_row():
+    model = AutoModelForSequenceClassification.from_config(tiny_model().config)
+    with pytest.raises(PackingError, match="base_model"):
+        check_isolation(model)
+    assert check_isolation(model.base_model)
 
 
 @every_model

@@ -93,8 +93,21 @@ def scatter_and_gather(_):
     assert gather([row.tolist() for row in own], plan, dst=None) == expected
 
 
+def only_on_rank_1():
+    assert dist.get_rank() == 1
+
+
+class Unreadable:
+    def __reduce__(self):
+        return only_on_rank_1, ()
+
+
 def errors_reach_every_rank(_):
     rank = dist.get_rank()
+    first = dist.new_group([0])
+    if rank:
+        with pytest.raises(PackingError, match="not in the group"):
+            scatter(None, None, group=first)
     plan = schedule(LENGTHS, 40, ranks=2)
     check_agreement(plan)
     check_agreement(PackedBatchSampler(LENGTHS, 40))
@@ -112,6 +125,12 @@ def errors_reach_every_rank(_):
             PackingError,
             "rank 1 passed 0",
             lambda: gather([] if rank else itertools.chain(*plan[0]), plan),
+        ),
+        (PackingError, "rank 0 failed", lambda: scatter([Unreadable()] * 11, plan)),
+        (
+            PackingError,
+            "rank 0 failed",
+            lambda: gather([Unreadable() for each in plan[rank] for _ in each], plan),
         ),
         (PackingError, "plans differ", lambda: check_agreement(schedule(LENGTHS, 40 + rank))),
     ]:
@@ -141,6 +160,19 @@ def accelerate_neither_shards_again_nor_loses_state(folder):
     assert list(loader) == second[1:]
     with pytest.raises(PackingError, match="a second time"):
         list(accelerator.prepare(plain))
+    with pytest.raises(AttributeError, match="no skip_first_batches"):
+        accelerator.skip_first_batches(loader, 1)
+
+    # The docs' rule for a scheduler: it ends with the epoch.
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    steps = len(loader) * accelerator.num_processes
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps))
+    rates = []
+    for _ in loader:
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert rates == pytest.approx([1, 0.75, 0.5, 0.25])
 
 
 class PackedTrainer(PackedTrainerMixin, Trainer):
@@ -181,6 +213,14 @@ def trainer_serves_every_sample_and_resumes(folder):
     resumed, _ = train(f"{folder}/checkpoint-{step}")
     assert resumed.seen == expected[2 * step :]
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+    # An odd count, so that Accelerate repeats samples to even out the ranks.
+    predicted = whole.predict(samples[:21])
+    for sample, logits, labels in zip(samples[:21], *predicted[:2], strict=True):
+        length = len(sample["labels"])
+        assert labels[:length].tolist() == sample["labels"] and (labels[length:] == -100).all()
+        alone = whole.model(torch.tensor([sample["input_ids"]])).logits[0]
+        torch.testing.assert_close(torch.tensor(logits[:length]), alone, atol=1e-4, rtol=1e-4)
 
 
 def verl_ranks_agree_on_the_count(_):

@@ -3,12 +3,13 @@
 from packing._extras import needs_extra
 
 with needs_extra("torch", "packing.torch"):
+    from packing.torch._accelerate import prepare_loader
     from packing.torch._collator import PackedCollator
     from packing.torch._distributed import Share, check_agreement, gather, scatter
-    from packing.torch._hugging_face import PackedTrainerMixin, prepare_loader
     from packing.torch._isolation import check_isolation
     from packing.torch._loss import loss_scale, sum_loss
     from packing.torch._sampler import PackedBatchSampler
+    from packing.torch._trainer import PackedTrainerMixin
 
 __all__ = [
     "PackedBatchSampler",

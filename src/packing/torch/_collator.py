@@ -14,6 +14,11 @@ from packing.torch._fields import is_number, is_numeric_sequence, join, read_sam
 IGNORED = -100
 # A sample's own would describe it alone, and the row gets new ones.
 _REPLACED = ("attention_mask", "position_ids")
+# What the collator adds to describe the row.
+ROW_FIELDS = (
+    *("position_ids", "seq_idx", "seq_lengths", "num_items_in_batch", "use_cache"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
 
 
 class PackedCollator:

@@ -1,6 +1,7 @@
 """Moves samples and results between ranks. Whatever fails on one rank raises on all."""
 
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -43,6 +44,8 @@ def _dumps(value: Any) -> bytes:
 def _world(group: Any) -> tuple[int, int]:
     if not (dist.is_available() and dist.is_initialized()):
         return 1, 0
+    if dist.get_rank(group) < 0:
+        raise PackingError(f"rank {dist.get_rank()} is not in the group; only its ranks may call")
     return dist.get_world_size(group), dist.get_rank(group)
 
 
@@ -111,7 +114,7 @@ def scatter(
     received: list[Any] = [shares[0] if size == 1 else None]
     if size > 1:
         dist.scatter_object_list(received, shares, group=group, group_src=src)
-    share: Share = pickle.loads(received[0])
+    share: Share = _together(lambda: pickle.loads(received[0]), group)
     return share
 
 
@@ -151,12 +154,12 @@ def gather(
     else:
         parts = [None] * size
         dist.gather_object(own, parts if rank == dst else None, group=group, group_dst=dst)
-        if rank != dst:
-            return None
+    labelled = _together(lambda: [pickle.loads(part) for part in parts if part], group)
+    if dst not in (None, rank):
+        return None
     ordered = [fill] * (plan.num_items if isinstance(plan, Share) else len(plan.rank_of))
-    for part in parts:
-        for index, value in pickle.loads(part):
-            ordered[index] = value
+    for index, value in itertools.chain.from_iterable(labelled):
+        ordered[index] = value
     return ordered
 
 

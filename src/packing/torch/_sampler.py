@@ -168,13 +168,21 @@ class PackedBatchSampler(Sampler[list[int]]):
 
         For a plain `DataLoader` with workers. `StatefulDataLoader` keeps its own count.
         """
+        self._rewind_tracked()  # now too, for `loss_scales` if that is read first
+        return self._tracked(loader)
+
+    def _rewind_tracked(self) -> None:
         # Prefetching can reach the end during a mere peek, so only a tracked end counts here.
         self._ended = self._tracked_to_end
         self._rewind()
+
+    def _tracked(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        self._rewind_tracked()
         epoch = self._epoch
         for count, batch in enumerate(loader, self._start + 1):
             if epoch is self._planned:
-                self._consumed = count
+                # A loop may stop at the last batch, and never come back for the end.
+                self._consumed, self._tracked_to_end = count, count == epoch.plan.num_microbatches
             yield batch
         if epoch is self._planned:
             self._consumed, self._tracked_to_end = None, True
@@ -205,7 +213,9 @@ class PackedBatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, the same on every rank at the same step, and cheap to take at each."""
-        position = self._position if self._consumed is None else self._consumed
+        return self._state_at(self._position if self._consumed is None else self._consumed)
+
+    def _state_at(self, position: int) -> dict[str, Any]:
         return {
             "format": _FORMAT,
             "lengths": self._digest,
