@@ -45,12 +45,14 @@ def test_running_out_of_memory_is_not_the_end(run_out):
     result = tune(lambda cap: cap if cap <= 5 else run_out(), {"cap": (1, 60, 1)})
     assert result.best == {"cap": 5}
     assert all((value is None) == (setting["cap"] > 5) for setting, value in result.evaluations)
-    assert (
-        tune(lambda cap: -torch.inf if cap <= 5 else run_out(), {"cap": (1, 60, 1)}).best["cap"]
-        <= 5
-    )
     with pytest.raises(InfeasibleError, match="no feasible setting"):
-        tune(lambda cap: run_out(), {"cap": (1, 60, 1)})
+        tune(lambda cap: -torch.inf if cap <= 5 else run_out(), {"cap": (1, 60, 1)})
+
+
+@pytest.mark.parametrize("failure", [0.0, -float("inf")])
+def test_a_loop_that_catches_its_own_failures(failure):
+    result = tune(lambda cap: cap if cap <= 4 else failure, {"cap": (1, 30, 1)}, progress=False)
+    assert result.best == {"cap": 4}
 
 
 def test_another_error_comes_with_the_history():

@@ -18,7 +18,12 @@ Point = tuple[int, ...]  # steps above each low end
 
 _MOST_BY_DEFAULT = 200
 _IDLE_RESTARTS = 4  # that find nothing better, after which the search ends
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "alloc_failed",
+)
 
 
 class Evaluation(NamedTuple):
@@ -72,8 +77,8 @@ def tune(
     value = search.values[best]
     if value is None:
         failure = InfeasibleError(
-            f"no feasible setting: all {len(search.values)} that were tried ran out of memory; "
-            "lower the ranges"
+            f"no feasible setting: all {len(search.values)} that were tried ran out of memory or "
+            "gave -inf; lower the ranges"
         )
         failure.evaluations = search.history()  # type: ignore[attr-defined]
         raise failure
@@ -166,7 +171,7 @@ class _Search:
                 or math.isnan(value)
             ):
                 raise PackingError(f"measure returned {show(value)} for {setting}; return a number")
-            self.values[point] = float(value)
+            self.values[point] = None if value == -math.inf else float(value)
         best = self.best()
         self._display(
             f"{len(self.values)}/{self._budget}: {self.values[best]} at {self.setting(best)}"
@@ -175,7 +180,7 @@ class _Search:
 
     def run(self) -> None:
         start = self._visit(self._top / 2)
-        if self.values[start] is None:
+        if not self.values[start]:  # a loop that catches its own failures may give 0
             start = self._visit(self._top * 0)
         idle = 0
         while idle < _IDLE_RESTARTS or self.values[self.best()] is None:
@@ -190,13 +195,15 @@ class _Search:
 
         free = np.flatnonzero(self._top)
         repeats = 0
+        callers_policy = np.geterr()["invalid"]
 
         def loss(position: Any) -> float:
             nonlocal repeats
             whole = np.zeros(len(start))
             whole[free] = position
             known = len(self.values)
-            point = self._visit(whole)
+            with np.errstate(invalid=callers_policy):
+                point = self._visit(whole)
             repeats = 0 if len(self.values) > known else repeats + 1
             if repeats > 3 * (len(free) + 1):
                 raise _CollapsedError
