@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from packing import PackingError, best_fit_decreasing
+from packing import OversizeError, PackingError, best_fit_decreasing
 from tests.corpora import check_packed, make_rows
 from tests.loopback import local_ray
 
@@ -33,14 +33,19 @@ def leftovers_are_packed_again(ray, pack_dataset, _):
 def a_killed_worker_loses_nothing(ray, pack_dataset, folder):
     driver, marker = os.getpid(), Path(folder) / "killed"
 
-    def kill_one_worker(bins, bound):
-        if os.getpid() != driver and not marker.exists():
-            marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+    class FatalCapacity:
+        """Kills the first worker that begins to pack with it."""
+
+        def __index__(self):
+            if os.getpid() != driver and not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return 128
 
     rows = make_rows(LENGTHS[:2000])
-    options = {"algorithm": "fewest_bins", "progress": kill_one_worker, "oversize": "split"}
-    check_packed(pack_dataset(blocks_of(ray, rows), 128, **options).take_all(), rows, 128)
+    options = {"algorithm": "fewest_bins", "progress": False, "oversize": "split"}
+    packed = pack_dataset(blocks_of(ray, rows), FatalCapacity(), **options)
+    check_packed(packed.take_all(), rows, 128)
     assert marker.exists()
 
 
@@ -57,8 +62,22 @@ def losses_faults_and_empty_input(ray, pack_dataset, _):
     assert (empty.count(), empty.schema().names) == (0, [*rows[0], "seq_lengths"])
     with pytest.raises(PackingError, match="no column 'tokens'"):
         pack_dataset(blocks_of(ray, rows), 8, column="tokens")
-    with pytest.raises(PackingError, match="row 2 of 'input_ids' has length 99"):
-        pack_dataset(blocks_of(ray, rows), 8)
+    with pytest.raises(OversizeError, match="row 2 of 'input_ids' has length 99") as raised:
+        pack_dataset(blocks_of(ray, rows, 1), 8)
+    assert (raised.value.index, raised.value.length) == (2, 99)
+    with pytest.raises(PackingError, match="row 1 of 'input_ids' is null"):
+        pack_dataset(ray.data.from_items([{"input_ids": [1]}, {"input_ids": None}]), 8)
+
+
+def blocks_whose_types_differ(ray, pack_dataset, _):
+    rows = make_rows([0, 3, 4, 2, 5, 1])
+    for row in rows[:3]:
+        row["tags"] = []
+    tables = [pa.Table.from_pylist([row]) for row in rows]
+    check_packed(pack_dataset(ray.data.from_arrow(tables), 8).take_all(), rows, 8)
+    tables[3] = tables[3].drop_columns(["mask"])
+    with pytest.raises(PackingError, match="give all rows the same columns"):
+        pack_dataset(ray.data.from_arrow(tables), 8)
 
 
 def tokens_that_a_map_made_as_arrays(ray, pack_dataset, _):
@@ -76,6 +95,7 @@ CHECKS = [
     leftovers_are_packed_again,
     a_killed_worker_loses_nothing,
     losses_faults_and_empty_input,
+    blocks_whose_types_differ,
     tokens_that_a_map_made_as_arrays,
 ]
 

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import warnings
 
 import datasets
 import numpy as np
@@ -94,6 +95,10 @@ def test_empty_input_keeps_its_schema():
     with pytest.warns(UserWarning, match="2 rows with no tokens"):
         packed = pack_dataset(Dataset(pa.Table.from_pylist(make_rows([0, 0]), TABLE.schema)), 64)
     assert (len(packed), packed.features) == (0, features)
+    untyped = pack_dataset(Dataset.from_dict({"input_ids": []}), 64)
+    assert untyped.to_dict() == {"input_ids": [], "seq_lengths": []}
+    no_tools = Dataset.from_dict({"input_ids": [[1], [2]], "tools": [[], []]})
+    assert pack_dataset(no_tools, 64)["tools"] == [[[], []]]
 
 
 def test_splits_features_and_formats_stay():
@@ -121,6 +126,8 @@ def test_options():
         assert pack_dataset(data, 4, oversize="truncate")[0]["input_ids"] == [2] * 4
     with pytest.raises(OversizeError, match="row 0 of 'input_ids' has length 9"):
         pack_dataset(data.select([1, 0]), 4)
+    with pytest.raises(OversizeError, match="in split 'test', row 1"):
+        pack_dataset(DatasetDict(test=data), 4)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -136,11 +143,47 @@ def test_iterable_datasets(typed):
         pack_dataset(stream, 64, together="name")
 
 
+def python_stream(rows, features=None):
+    return datasets.IterableDataset.from_generator(lambda: iter(rows), features)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_python_rows_whose_inferred_types_differ(typed):
+    columns = {"input_ids": [[1], [], [2, 3]], "url": [None, "a", "b"], "reward": [0, 1, 0.5]}
+    features = Dataset.from_dict(columns).features if typed else None
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    with pytest.warns(UserWarning, match="in rows 0 to 2, 1 rows with no tokens"):
+        (packed,) = pack_dataset(python_stream(rows, features), 4)
+    assert [packed[name] for name in columns] == [[1, 2, 3], [None, "b"], [0, 0.5]]
+    rows = [rows[0], {**rows[2], "input_ids": None}]
+    with pytest.raises(PackingError, match="row 1 of 'input_ids' is null"):
+        list(pack_dataset(python_stream(rows, features), 4, buffer_size=1))
+
+
+@pytest.mark.parametrize("source", [python_stream(ROWS), Dataset(TABLE).to_iterable_dataset(2)])
+def test_a_stream_resumes_at_every_row(source):
+    packed, served = pack_dataset(source, 64, buffer_size=20), []
+    for row in packed:
+        served.append(row)
+        resumed = pack_dataset(source, 64, buffer_size=20)
+        resumed.load_state_dict(packed.state_dict())
+        check_packed([*served, *resumed], ROWS, 64)
+
+
+def test_a_stream_reports_every_loss():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        stream = python_stream([{"input_ids": [1] * 9}, {"input_ids": [2]}] * 5)
+        assert len(list(pack_dataset(stream, 4, oversize="drop", buffer_size=2))) == 5
+    assert sum("cost 9 tokens" in str(each.message) for each in caught) == 5
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
         ({"tokens": [[1]]}, "there is no column 'input_ids'; the columns are ['tokens']"),
         ({"input_ids": ["a"]}, "holds string, not lists"),
+        ({"input_ids": [None]}, "row 0 of 'input_ids' is null"),
         ({"input_ids": [[1], None]}, "row 1 of 'input_ids' is null"),
         ({"input_ids": [[1], [2, None]]}, "row 1 of 'input_ids' is null or holds a null"),
         ({"input_ids": [[1], [2]], "labels": [[1], None]}, "row 1 of 'labels' is null"),

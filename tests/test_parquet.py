@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -39,6 +40,18 @@ def test_a_corpus_is_packed(capsys):
     assert (report["num_bins"], report["empty_rows"]) == (len(packed), 5)
 
 
+@pytest.mark.parametrize(("column", "flags"), [("tokens", []), ("Ids", ["--column", "ids"])])
+def test_output_finds_columns_and_unzips_as_reading_does(column, flags, tmp_path):
+    pq.write_table(pa.table({"id": [7, 8], column: [[1, 2], [3]]}), "in.parquet")
+    source, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
+    source.write_bytes(gzip.compress(source.read_bytes()))
+    output.touch(0o600)
+    mode = output.stat().st_mode
+    assert main([*COMMAND, *flags]) == 0
+    assert pq.read_table(output)[column].to_pylist() == [[1, 2, 3]]
+    assert output.stat().st_mode == mode
+
+
 def test_no_rows():
     pq.write_table(pa.Table.from_pylist(ROWS).slice(0, 0), "in.parquet")
     assert main(COMMAND) == 0
@@ -50,6 +63,7 @@ def test_no_rows():
     [
         ({"input_ids": [[1] * 6, [1] * 7, [1] * 4], "labels": [[0], [0], [0]]}, [[1], [0, 2]]),
         ({"Length": [6.0, 7.0, 4.0], "id": [1, 2, 3]}, [[1], [0, 2]]),
+        ({"input_ids": [[1] * 6], "length": [6], "count": [9]}, [[0]]),
         ({"length": [5], "count": [4]}, [{"lengths": [5, 5], "repeats": 2}]),
     ],
 )
@@ -64,8 +78,12 @@ def test_lengths_are_read(columns, bins, capsys):
 @pytest.mark.parametrize(
     ("columns", "flags", "message"),
     [
-        ({"input_ids": [[1], None]}, "", "row 1 of column 'input_ids' is nan, which is missing"),
+        ({"input_ids": [[1], None]}, "", "row 1 of column 'input_ids' is missing"),
         ({"length": [1, 99]}, "", "in.parquet, row 1: item 1 has length 99"),
+        ({"count": [2, 1]}, "", "looks like a histogram's counts"),
+        ({"messages": [[{"role": "user"}]]}, "", "holds records, not tokens"),
+        ({"input_ids": [[1] * 11]}, "--output out.parquet", "set --oversize to"),
+        ({"input_ids": [[1]]}, "--output=", "not a file"),
         ({"a": [1], "b": [2]}, "", "pass --column with one of: 'a', 'b'"),
         ({"length": [1]}, "--output out.parquet", "in.parquet: there is no column 'input_ids'"),
         ({"input_ids": [[1]]}, "--output in.parquet", "is the input"),

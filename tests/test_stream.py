@@ -1,6 +1,9 @@
+import doctest
+import functools
 import itertools
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,37 +109,32 @@ def test_faults_lose_nothing():
     assert packer.state_dict() == state
 
 
-class Packed(torch.utils.data.IterableDataset):
-    """As in the docs."""
-
-    def __init__(self, samples, capacity):
-        self.samples, self.packer = samples, StreamPacker(capacity, buffer_size=5)
-
-    def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        own = self.samples[worker.id :: worker.num_workers] if worker else self.samples
-        for sample in own[self.packer.items_seen :]:
-            yield from self.packer.add(sample)
-        yield from iter(self.packer.pop, [])
-        self.packer.items_seen = 0
-
-    def state_dict(self):
-        return self.packer.state_dict()
-
-    def load_state_dict(self, state):
-        self.packer.load_state_dict(state)
+def documented_dataset():
+    page = (Path(__file__).parents[1] / "docs" / "corpora.md").read_text()
+    examples = doctest.DocTestParser().get_examples(page)
+    names = {"torch": torch, "StreamPacker": functools.partial(StreamPacker, buffer_size=5)}
+    exec(next(each.source for each in examples if each.source.startswith("class Packed")), names)
+    return names["Packed"]
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|set_vital).*")
-def test_in_an_iterable_dataset_with_workers():
-    samples = [[index] * (1 + index % 7) for index in range(60)]
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_iterable_dataset_resumes_at_every_bin(workers):
+    # One worker gets the short samples, and ends long before the other.
+    samples = [[index] * (1 if index % 2 else 5 + index % 3) for index in range(20)]
+    dataset = documented_dataset()
 
     def make():
-        return StatefulDataLoader(Packed(samples, 12), batch_size=None, num_workers=2)
+        context = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+        return StatefulDataLoader(dataset(samples, 12), None, num_workers=workers, **context)
 
-    loader, resumed = make(), make()
-    bins = list(itertools.islice(loader, 7))
-    resumed.load_state_dict(loader.state_dict())
-    assert sorted(itertools.chain(*bins, *resumed)) == samples
-    dataset = Packed(samples, 12)
-    assert list(dataset) == list(dataset)
+    loader = make()
+    for _ in range(2):
+        served = []
+        for each in loader:
+            served += each
+            resumed = make()
+            resumed.load_state_dict(loader.state_dict())
+            assert sorted(itertools.chain(served, *resumed)) == samples
+            assert sorted(itertools.chain(*resumed)) == samples
+        assert sorted(served) == samples

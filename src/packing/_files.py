@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,8 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 # A folder argument makes Python follow the link, as it must.
                 link = f"/proc/self/fd/{file.fileno()}"
                 os.link(link, partial, src_dir_fd=file.fileno(), follow_symlinks=True)
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ with needs_extra("datasets", "packing.datasets"):
     from datasets.fingerprint import get_temporary_cache_files_directory
     from datasets.table import InMemoryTable, MemoryMappedTable
 
-    from packing._arrow.tables import FORMAT, SEQ_LENGTHS, PackedTable, Request
+    from packing._arrow.tables import FORMAT, SEQ_LENGTHS, PackedTable, Request, counted_from
 
 __all__ = ["pack_dataset"]
 
@@ -72,9 +72,16 @@ def pack_dataset(
             f"dataset is a {type(split).__name__}; give a Dataset, IterableDataset or DatasetDict"
         )
 
-    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
-        return type(dataset)({name: pack_one(split) for name, split in dataset.items()})
-    return pack_one(dataset)
+    if not isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        return pack_one(dataset)
+    packed = type(dataset)()
+    for name, split in dataset.items():
+        try:
+            packed[name] = pack_one(split)
+        except PackingError as error:
+            error.args = (f"in split {name!r}, {error}",)
+            raise
+    return packed
 
 
 def _packed_features(features: Any, request: Request) -> Any:
@@ -147,9 +154,13 @@ def _pack_streaming(dataset: Any, request: Request, buffer_size: int) -> Any:
             "use a Dataset, or join those rows first"
         )
     features = dataset.features and _packed_features(dataset.features, request)
+    # datasets would turn Python rows to Arrow one by one, and fail when their types differ.
+    in_arrow = dataset._ex_iterable.iter_arrow is not None
     # As a map, it keeps the dataset's shards, epochs and resumable state.
-    packed = dataset.with_format("arrow").map(
-        functools.partial(_pack_buffer, request=request),
+    packed = dataset.with_format("arrow" if in_arrow else None).map(
+        functools.partial(_pack_buffer, request=request)
+        if in_arrow
+        else functools.partial(_pack_python_buffer, request=request, features=dataset.features),
         with_indices=True,
         batched=True,
         batch_size=buffer_size,
@@ -159,6 +170,16 @@ def _pack_streaming(dataset: Any, request: Request, buffer_size: int) -> Any:
 
 
 def _pack_buffer(table: Any, indices: list[int], request: Request) -> Any:
-    packed = PackedTable(table, request, first_row=indices[0] if indices else 0)
-    packed.losses.warn()
+    first = indices[0] if indices else 0
+    try:
+        packed = PackedTable(table, request)
+    except PackingError as error:
+        raise counted_from(first, error) from None
+    # The rows also make each warning distinct: Python shows a repeated text only once.
+    packed.losses.warn(f"in rows {first:,} to {first + len(table) - 1:,}, ")
     return packed.table()
+
+
+def _pack_python_buffer(columns: Any, indices: list[int], request: Request, features: Any) -> Any:
+    table = datasets.Dataset.from_dict(dict(columns), features).data.table
+    return _pack_buffer(table, indices, request).to_pydict()

@@ -1,5 +1,7 @@
 """Packs a Ray Dataset across a cluster. Needs the extra `ray`."""
 
+import contextlib
+import pickle
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -15,7 +17,7 @@ with needs_extra("ray", "packing.ray"):
     import pyarrow as pa
     import ray.data
 
-    from packing._arrow.tables import SEQ_LENGTHS, Losses, PackedTable, Request
+    from packing._arrow.tables import SEQ_LENGTHS, Losses, PackedTable, Request, counted_from
     from packing._arrow.tensors import plain_type, with_plain_lists
 
 __all__ = ["pack_dataset"]
@@ -28,8 +30,10 @@ _MOST_SAMPLED = 2_000_000
 # one row a block that carries only its report.
 _ROLE, _REPORT = "__packing_role", "__packing_report"
 _PART_FILLED, _LOTS = -1, 8
+_COUNTS = ("figures", "lengths", "in_full", "in_part_filled")
 _REPORT_TYPE = pa.struct(
-    [(name, pa.list_(pa.int64())) for name in ("figures", "lengths", "in_full", "in_part_filled")]
+    [(name, pa.list_(pa.int64())) for name in _COUNTS]
+    + [(name, pa.list_(pa.string())) for name in ("columns", "joined")]
 )
 _BY_BLOCK: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
 
@@ -42,6 +46,7 @@ def pack_dataset(
     token_columns: Collection[str] = (),
     sample_columns: Collection[str] = (),
     task_bytes: int = 2**27,
+    progress: bool = True,
     **options: Any,
 ) -> ray.data.Dataset:
     """`packing.datasets.pack_dataset` for Ray Data, on the cluster that Ray is connected to.
@@ -57,15 +62,32 @@ def pack_dataset(
         )
     request = Request(capacity, column, token_columns, sample_columns, None, options)
     task_bytes = whole_number(task_bytes, "task_bytes")
+    bars = dataset.context.enable_progress_bars and progress
+    with _setting(dataset.context, "enable_progress_bars", bars):
+        return _pack_in_rounds(dataset, request, task_bytes)
+
+
+@contextlib.contextmanager
+def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """For a while only, as the caller's dataset shares its context with those made from it."""
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+def _pack_in_rounds(dataset: ray.data.Dataset, request: Request, task_bytes: int) -> Any:
     schema = _arrow_schema(dataset)
     if not len(schema):  # Ray keeps none for some empty datasets
         return dataset
-    joined = request.per_token(schema)
+    request.per_token(schema)
     results = []
     last = False
     for turn in range(1, _MOST_ROUNDS + 1):
         packed = _pack_blocks(dataset, request, last or turn == _MOST_ROUNDS)
-        figures, histograms = _add_up(packed.map_batches(_reports, **_BY_BLOCK))
+        figures, histograms, joined = _add_up(packed.map_batches(_reports, **_BY_BLOCK))
         *losses, full_bins, full_bytes, loose_bytes = figures.tolist()
         Losses(*losses).warn()
         if not histograms.any() and turn == 1:
@@ -96,17 +118,33 @@ def _pack_blocks(dataset: ray.data.Dataset, request: Request, last: bool) -> ray
     try:
         return dataset.map_batches(_pack_block, fn_args=[request, last], **_BY_BLOCK).materialize()
     except ray.exceptions.RayTaskError as error:
-        # Ray keeps only the text of what a worker raised.
-        if ours := re.search(r"^packing\.\w+Error: (.*)", str(error), re.MULTILINE):
-            raise PackingError(ours[1]) from error
+        # Ray keeps only the text of what a worker raised, and a block does not know its place.
+        if re.search(r"^packing\.\w+Error: ", str(error), re.MULTILINE):
+            _raise_first_fault(dataset, request)
         raise
 
 
-def _pack_block(block: Any, request: Request, last: bool) -> Any:
+def _raise_first_fault(dataset: ray.data.Dataset, request: Request) -> None:
+    first_row = 0
+    with _setting(dataset.context.execution_options, "preserve_order", True):
+        for found in dataset.map_batches(_find_fault, fn_args=[request], **_BY_BLOCK).iter_rows():
+            if found["fault"]:
+                raise counted_from(first_row, pickle.loads(found["fault"])) from None
+            first_row += found["rows"]
+
+
+def _find_fault(block: Any, request: Request) -> Any:
+    fault = b""
     try:
-        packed = PackedTable(with_plain_lists(block), request)
+        PackedTable(with_plain_lists(block), request)
     except PackingError as error:
-        raise PackingError(f"in one block of the dataset, {error}") from None
+        fault = pickle.dumps(error)
+    return pa.table({"rows": [len(block)], "fault": [fault]})
+
+
+def _pack_block(block: Any, request: Request, last: bool) -> Any:
+    block = with_plain_lists(block)
+    packed = PackedTable(block, request)
     loads = packed.plan.loads
     align = request.options.get("align", 1)
     loose = (loads < _FULL * (packed.plan.capacity // align * align)) & (not last)
@@ -121,6 +159,8 @@ def _pack_block(block: Any, request: Request, last: bool) -> Any:
         "lengths": lengths,
         "in_full": np.bincount(kinds[~in_loose], minlength=len(lengths)),
         "in_part_filled": np.bincount(kinds[in_loose], minlength=len(lengths)),
+        "columns": sorted(block.schema.names),
+        "joined": sorted(request.per_token(block.schema)),
     }
 
     blank = pa.table([pa.nulls(1, each.type) for each in packed.schema], schema=packed.schema)
@@ -134,18 +174,29 @@ def _reports(block: Any) -> Any:
     return block.select([_REPORT]).drop_null()
 
 
-def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s]:
-    """The blocks' figures, and the counts by length in full and in part-filled bins."""
+def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s, list[str]]:
+    """The blocks' figures, counts by length in full and part-filled bins, and joined columns."""
     figures, histograms = np.zeros(6, np.int64), np.zeros((2, 0), np.int64)
+    shapes = set()
     for batch in reports.iter_batches(batch_format="pyarrow"):
         for report in batch[_REPORT]:
-            own, lengths, *counts = (report[each.name].values.to_numpy() for each in _REPORT_TYPE)
+            own, lengths, *counts = (report[name].values.to_numpy() for name in _COUNTS)
             missing = int(lengths.max(initial=0)) + 1 - histograms.shape[1]
             if missing > 0:
                 histograms = np.pad(histograms, ((0, 0), (0, missing)))
             histograms[:, lengths] += counts
             figures += own
-    return figures, histograms
+            if len(lengths):
+                shapes.add((tuple(report["columns"].as_py()), tuple(report["joined"].as_py())))
+    if len(shapes) > 1:
+        one, other = (
+            f"{[*columns]} with {[*joined]} per token" for columns, joined in [*shapes][:2]
+        )
+        raise PackingError(
+            f"one block has the columns {one}, and another {other}; give all rows the same "
+            "columns, and name those that are not per-token in sample_columns"
+        )
+    return figures, histograms, list(shapes.pop()[1]) if shapes else []
 
 
 def _lots_to_reopen(full_bins: int, histograms: Int64s, request: Request) -> int:

@@ -18,12 +18,17 @@ def is_list(kind: Any) -> bool:
 
 
 def holds_numbers(kind: Any) -> bool:
-    """Whether `kind` is a list of numbers, at any depth. A list of only empty rows has no type."""
+    """Whether `kind` is a list of numbers, at any depth."""
     if not is_list(kind):
         return False
     inner = kind.value_type
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
     return holds_numbers(inner) or any(test(inner) for test in tests)
+
+
+def as_list_type(kind: Any) -> Any:
+    """Arrow gives no type to a column with no rows, or only null ones."""
+    return pa.list_(pa.int64()) if pa.types.is_null(kind) else kind
 
 
 def _offsets(chunk: Any) -> Int64s:
@@ -68,7 +73,7 @@ class Column:
 
 class ListColumn(Column):
     def __init__(self, column: Any) -> None:
-        super().__init__(column)
+        super().__init__(column.cast(as_list_type(column.type)))
         offsets = [_offsets(chunk) for chunk in self._chunks]
         self._starts = _join([each[:-1] for each in offsets], np.int64)
         self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - self._starts

@@ -1,5 +1,6 @@
 """Packs a table: plan from the offsets, then copy the tokens a bounded batch at a time."""
 
+import re
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from packing import OversizeError, PackingError, pack
-from packing._arrow.columns import Column, ListColumn, holds_numbers, is_list
+from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list
 from packing._inputs import as_sequence, check_one_each
 from packing._types import Int64s
 
@@ -27,14 +28,14 @@ class Losses(NamedTuple):
     dropped_rows: int = 0
     lost_tokens: int = 0
 
-    def warn(self) -> None:
+    def warn(self, where: str = "") -> None:
         parts = [f"{self.empty_rows:,} rows with no tokens were left out"] * (self.empty_rows > 0)
         if self.lost_tokens:
             parts.append(
                 f"oversize cost {self.lost_tokens:,} tokens; {self.dropped_rows:,} rows dropped"
             )
         if parts:
-            warnings.warn("; ".join(parts), stacklevel=3)
+            warnings.warn(where + "; ".join(parts), stacklevel=3)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Request:
 
     def __post_init__(self) -> None:
         for name in ("token_columns", "sample_columns"):
-            names = getattr(self, name)
+            names = getattr(self, name) or ()
             object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
         # Checks the options now, before any work, and not later on a worker.
         pack([], self.capacity, together=None if self.together is None else [], **self.options)
@@ -67,7 +68,7 @@ class Request:
                 "is the data packed already?"
             )
         for name in (self.column, *self.token_columns):
-            if not is_list(schema.field(name).type):
+            if not is_list(as_list_type(schema.field(name).type)):
                 raise PackingError(
                     f"column {name!r} holds {schema.field(name).type}, not lists; "
                     "name the column of token ids"
@@ -82,24 +83,22 @@ class Request:
     def packed_schema(self, schema: Any) -> Any:
         joined = self.per_token(schema)
         fields = [
-            (each.name, pa.list_(each.type.value_type if each.name in joined else each.type))
-            for each in schema
+            (name, pa.list_(as_list_type(kind).value_type if name in joined else kind))
+            for name, kind in zip(schema.names, schema.types, strict=True)
         ]
         version = {"packing_format": str(FORMAT)}
         return pa.schema([*fields, pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version)])
 
 
 class PackedTable:
-    """The packing of `table`, or of its `rows` in order. Errors count rows from `first_row`."""
+    """The packing of `table`, or of its `rows` in order."""
 
-    def __init__(
-        self, table: Any, request: Request, rows: Int64s | None = None, first_row: int = 0
-    ) -> None:
+    def __init__(self, table: Any, request: Request, rows: Int64s | None = None) -> None:
         self.schema = request.packed_schema(table.schema)
         self._joined = {name: ListColumn(table[name]) for name in request.per_token(table.schema)}
         self._listed = {n: Column(table[n]) for n in table.schema.names if n not in self._joined}
         rows = np.arange(len(table)) if rows is None else rows
-        lengths = self._checked_lengths(request.column, rows, first_row)
+        lengths = self._checked_lengths(request.column, rows)
 
         kept = np.flatnonzero(lengths)
         self._rows = rows[kept]
@@ -107,7 +106,7 @@ class PackedTable:
             labels = _labels(table, request.together, rows, kept)
             self.plan = pack(lengths[kept], request.capacity, together=labels, **request.options)
         except OversizeError as error:
-            row = first_row + int(kept[error.index])
+            row = int(kept[error.index])
             message = str(error).replace(
                 f"item {error.index}", f"row {row} of {request.column!r}", 1
             )
@@ -119,20 +118,20 @@ class PackedTable:
         self._bytes_a_token = table.nbytes / tokens
         self.nbytes = int(self._bytes_a_token * int(lengths.sum()))
 
-    def _checked_lengths(self, column: str, rows: Int64s, first_row: int) -> Int64s:
+    def _checked_lengths(self, column: str, rows: Int64s) -> Int64s:
         lengths = self._joined[column].lengths[rows]
         for name, values in self._joined.items():
             nulls = values.nulls(inside=name == column)[rows]
             if nulls.any():
                 raise PackingError(
-                    f"row {first_row + nulls.argmax()} of {name!r} is null or holds a null; "
+                    f"row {nulls.argmax()} of {name!r} is null or holds a null; "
                     "filter such rows out, or fill them in"
                 )
             unequal = values.lengths[rows] != lengths
             if unequal.any():
                 at = int(unequal.argmax())
                 raise PackingError(
-                    f"row {first_row + at} has {values.lengths[rows[at]]} values in {name!r} and "
+                    f"row {at} has {values.lengths[rows[at]]} values in {name!r} and "
                     f"{lengths[at]} in {column!r}; if {name!r} is not per-token, name it as a "
                     "sample column or remove it"
                 )
@@ -172,6 +171,14 @@ class PackedTable:
             columns[name] = by_sample, listed.take(rows)
         arrays = [pa.ListArray.from_arrays(*columns[name]) for name in self.schema.names]
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def counted_from(first_row: int, error: PackingError) -> PackingError:
+    """A `PackedTable`'s error, for a table that starts at `first_row` of a larger one."""
+    message = re.sub(r"^row (\d+)", lambda found: f"row {first_row + int(found[1])}", str(error))
+    if isinstance(error, OversizeError):
+        return OversizeError(message, first_row + error.index, error.length, error.capacity)
+    return type(error)(message)
 
 
 def _labels(table: Any, together: Any, rows: Int64s, kept: Int64s) -> Any:

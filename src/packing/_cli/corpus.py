@@ -4,6 +4,7 @@ import argparse
 import mmap
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from packing import Packing, PackingError
+from packing._cli.reading import model
+from packing._cli.reading.columns import find_column, names_token_ids
+from packing._cli.reading.decoding import open_bytes
 from packing._cli.reading.parquet import ROWS_AT_ONCE, open_parquet
 from packing._extras import needs_extra
 from packing._files import written_whole
@@ -19,6 +23,7 @@ with needs_extra("datasets", "--output"):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from packing._arrow.columns import holds_numbers
     from packing._arrow.tables import Losses, PackedTable, Request
 
 
@@ -27,18 +32,20 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
     _check_paths(source, output)
     shared = {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
     try:
-        file = open_parquet(source)
-        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        numbered = {str(at): name for at, name in enumerate(names, 1) if str(at) not in names}
-        request = Request(
-            arguments.capacity,
-            numbered.get(arguments.column, arguments.column) or "input_ids",
-            sample_columns=arguments.sample_column,
-            together=numbered.get(arguments.together, arguments.together),
-            options={**shared, **options},
-        )
-        request.per_token(file.schema_arrow)
-        packed = PackedTable(_unpacked(file, output.parent).select(names), request)
+        with open_bytes(str(source)) as stream:
+            file = open_parquet(stream)
+            fields = [f for f in file.schema_arrow if not f.name.startswith("__index_level_")]
+            column, together = _named_columns(fields, arguments)
+            request = Request(
+                arguments.capacity,
+                column,
+                sample_columns=arguments.sample_column,
+                together=together,
+                options={**shared, **options},
+            )
+            request.per_token(file.schema_arrow)
+            table = _unpacked(file, output.parent).select([each.name for each in fields])
+        packed = PackedTable(table, request)
         bar = Progress(console=Console(stderr=True), disable=not sys.stderr.isatty())
         with (
             bar,
@@ -50,10 +57,26 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
                 writer.write_batch(batch)
                 bar.advance(task, len(batch))
     except (PackingError, pa.ArrowException) as error:
-        raise PackingError(f"{source}: {error}") from error
-    except OSError as error:
-        raise OSError(f"{output} was not written: {error}") from error
+        message = str(error).replace("set oversize to", "set --oversize to")
+        raise PackingError(f"{source}: {message.removeprefix(': ')}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise OSError(f"{output} was not written from {source}: {error}") from error
     return packed.plan, packed.losses
+
+
+def _named_columns(fields: list[Any], arguments: argparse.Namespace) -> tuple[str, str | None]:
+    """The tokens' and the labels' columns, named as for reading lengths."""
+    names = [each.name for each in fields]
+    reading = model.Request("", arguments.column, arguments.together, None)
+    if arguments.column is not None:
+        column = names[find_column(names, arguments.column, "--column", reading)]
+    else:
+        lists = [each.name for each in fields if holds_numbers(each.type)]
+        likely = [name for name in names if names_token_ids(name)] or lists
+        column = likely[0] if len(likely) == 1 else "input_ids"
+    if arguments.together is None:
+        return column, None
+    return column, names[find_column(names, arguments.together, "--together", reading)]
 
 
 def _check_paths(source: Path, output: Path) -> None:

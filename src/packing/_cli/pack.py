@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise packing.PackingError(f"--effort is for fewest_bins, not {arguments.algorithm}")
     default = "fewest_bins" if arguments.effort else "best_fit_decreasing"
     options = {"algorithm": arguments.algorithm or default, **source.effort_options(arguments)}
-    if arguments.output:
+    if arguments.output is not None:
         _report_corpus(arguments, options)
         return
     given = source.load(arguments)

@@ -47,21 +47,27 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], request: Reque
     """Pick among `names`, where `numeric` marks the columns that could hold lengths."""
     label = None
     if request.together is not None:
-        label = _find(names, request.together, "--together", request)
+        label = find_column(names, request.together, "--together", request)
     if request.column is not None:
-        return Columns(_find(names, request.column, "--column", request), None, label)
+        return Columns(find_column(names, request.column, "--column", request), None, label)
 
     free = {i: folded(name) for i, name in enumerate(names) if i != label}
     named = [i for i in free if _LENGTH.fullmatch(free[i])]
-    counts = [i for i in free if _COUNT.fullmatch(free[i])]
+    token_ids = [i for i in free if _TOKEN_IDS.fullmatch(free[i])]
+    # Rows that hold tokens are samples, whatever else they count.
+    counts = [i for i in free if _COUNT.fullmatch(free[i]) and not token_ids]
     if len(named) == 1 and len(counts) <= 1:
         return Columns(named[0], counts[0] if counts else None, label)
-    token_ids = [i for i in free if _TOKEN_IDS.fullmatch(free[i])]
     if len(token_ids) == 1 and not named:
         return Columns(token_ids[0], None, label)
-    if len(names) == 1 and free and not _IDENTIFIER.fullmatch(free[0]):
-        return Columns(0, None, label)
     choices = [i for i in free if numeric[i] and (i > 0 or not _SAVED_INDEX.fullmatch(free[i]))]
+    if len(names) == 1:
+        choices = list(free)
+    if len(choices) == 1 and choices == counts:
+        raise request.error(
+            f"column {shown(names[counts[0]])} looks like a histogram's counts; save the lengths "
+            "beside it in a column 'length', or pass --column if it holds lengths"
+        )
     if len(choices) > 1:
         choices = [i for i in choices if not free[i].startswith("unnamed")] or choices
     if len(choices) == 1 and not named and not _IDENTIFIER.fullmatch(free[choices[0]]):
@@ -72,7 +78,7 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], request: Reque
     )
 
 
-def _find(names: Sequence[str], wanted: str, flag: str, request: Request) -> int:
+def find_column(names: Sequence[str], wanted: str, flag: str, request: Request) -> int:
     found = [i for i, name in enumerate(names) if name.strip() == wanted]
     if not found and folded(wanted):
         found = [i for i, name in enumerate(names) if folded(name) == folded(wanted)]

@@ -48,7 +48,14 @@ def open_bytes(path: str) -> Iterator[BinaryIO]:
                 stream.seek(0)
         zipped = stream.read(2) == b"\x1f\x8b"
         stream.seek(0)
-        yield cast(BinaryIO, stack.enter_context(gzip.open(stream))) if zipped else stream
+        if zipped:
+            unzipped = stack.enter_context(gzip.open(stream))
+            stream = cast(BinaryIO, unzipped)
+            if unzipped.peek(4).startswith(b"PAR1"):  # each seek back would unzip it all again
+                stream = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(unzipped, stream)
+                stream.seek(0)
+        yield stream
 
 
 def read_as_text(

@@ -59,6 +59,8 @@ def _read_column(file: Any, field: Any, request: Request) -> Int64s:
 
     from packing._arrow.columns import is_list
 
+    if is_list(field.type) and pa.types.is_struct(field.type.value_type):
+        raise request.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
     if is_list(field.type) and names_lengths(field.name):
         raise request.error(f"column {shown(field.name)} is nested; pass --column with the tokens'")
     chunks = (batch[0] for batch in file.iter_batches(ROWS_AT_ONCE, columns=[field.name]))
@@ -66,4 +68,5 @@ def _read_column(file: Any, field: Any, request: Request) -> Int64s:
     try:
         return read_lengths(pa.chunked_array(parts) if parts else [], f"column {shown(field.name)}")
     except PackingError as error:
-        raise request.error(str(error).replace("item", "row", 1)) from None
+        message = str(error).replace("item", "row", 1).replace("is nan, which is", "is")
+        raise request.error(message) from None
