@@ -48,6 +48,15 @@ def test_deep_trees_and_heaps(name, capacity, max_items):
         assert all_pieces(result) == naive.pack(name, order, capacity, max_items)
 
 
+@pytest.mark.parametrize("name", GREEDY)
+def test_the_short_cut_and_the_general_steps_agree(name):
+    lengths = np.random.default_rng(0).integers(0, 2000, 400)
+    plain, general = (ALGORITHMS[name](lengths, 2000, oversize=each) for each in ("error", "drop"))
+    assert plain == general
+    lengths[:] = 0
+    assert plain == general  # neither holds the caller's array
+
+
 @given(problems(max_size=9, max_pieces=9))
 def test_the_bound_lies_between_the_token_total_and_the_optimum(problem):
     lengths, capacity, options = problem

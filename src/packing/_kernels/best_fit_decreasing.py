@@ -17,6 +17,20 @@ from packing._kernels.jit import kernel, signed
 from packing._kernels.sort import look_up, rank_decreasing
 from packing._types import Int64s, UInt32s
 
+_LANES = 8
+
+
+@kernel
+def _fill(values: UInt32s, start: int, count: int, value: int) -> None:
+    """Overshoots to a multiple of `_LANES`, as a loop of unpredictable length would cost more."""
+    end = start + count
+    while True:
+        for lane in range(_LANES):
+            values[np.uint64(start + lane)] = value
+        start += _LANES
+        if start >= end:
+            return
+
 
 @kernel
 def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
@@ -33,30 +47,30 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
     widths = np.empty(nodes, np.uint32)
     limited = max_items < n
     places = np.empty(nodes if limited else 0, np.uint32)
-    bin_by_rank = np.empty(n, np.uint32)
+    bin_by_rank = np.empty(n + _LANES, np.uint32)
 
     shift = 0
     while (run_sizes[0] - least) >> shift > 2 * min(runs, nodes):
         shift += 1
-    heap = (run_sizes[0] - least) >> shift
+    heap = np.uint32((run_sizes[0] - least) >> shift)
     heaps = np.empty(heap + 1, np.uint32)
     for each in range(len(heaps)):
         heaps[each] = 0
 
-    top = 0
+    top = np.uint32(0)  # nodes are unsigned, so that indexing needs no check
     bins = 0
     rank = 0
     for run in range(runs):
         size = run_sizes[run]
         end = signed(run_ends[run])
         while True:
-            node = signed(heaps[heap])
+            node = heaps[heap]
             if node and rooms[node] >= size:
                 heaps[heap] = merge(rooms, left, right, left[node], right[node])
                 left[node] = top
                 top = node
             elif heap > (size - least) >> shift:
-                heap -= 1
+                heap = np.uint32(heap - 1)
             else:
                 break
 
@@ -68,25 +82,25 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
         while rank < end:
             node = top
             if node:
-                room, width, top = rooms[node], signed(widths[node]), signed(left[node])
+                room, width, top = rooms[node], signed(widths[node]), left[node]
                 free = signed(places[node]) if limited else n
             else:
-                node, room, width, free = bins + 1, capacity, n, max_items
+                node, room, width, free = np.uint32(bins + 1), capacity, n, max_items
             remaining = end - rank
             if remaining * size <= room and remaining <= free:
                 each, filled = remaining, 1
             else:
-                each = min(room // size, free) if size else free
+                # Unsigned division needs no correction for rounding down.
+                each = min(signed(np.uint64(room) // np.uint64(size)), free) if size else free
                 filled = min(width, remaining // each) if width > 1 else 1
-            for b in range(node - 1, node - 1 + filled):
-                for place in range(rank, rank + each):
-                    bin_by_rank[np.uint64(place)] = b
+            for b in range(signed(node) - 1, signed(node) - 1 + filled):
+                _fill(bin_by_rank, rank, each, b)
                 rank += each
 
             if node > bins:
                 bins += filled
             elif filled < width:
-                rest = node + filled
+                rest = np.uint32(node + filled)
                 rooms[rest], widths[rest], left[rest] = room, width - filled, top
                 if limited:
                     places[rest] = free
@@ -102,8 +116,8 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
                 top = node
             else:
                 left[node] = right[node] = 0
-                target = (room - least) >> shift
-                heaps[target] = merge(rooms, left, right, heaps[target], node)
+                target = np.uint64((room - least) >> shift)
+                heaps[target] = merge(rooms, left, right, heaps[target], signed(node))
 
     look_up(bin_by_rank, bin_of)
     return bins

@@ -7,6 +7,14 @@ from packing._types import Int64s, UInt32s
 
 
 @kernel
+def all_fit(sizes: Int64s, capacity: int) -> bool:
+    signs = 0
+    for i in range(len(sizes)):
+        signs |= sizes[i] | (capacity - max(sizes[i], 0))
+    return bool(signs >= 0)
+
+
+@kernel
 def shortest(sizes: Int64s) -> int:
     least = sizes[0]
     for i in range(len(sizes)):

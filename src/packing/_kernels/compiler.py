@@ -10,7 +10,9 @@ from typing import Any
 import numba
 from numba.core import caching, serialize
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import lower_builtin, type_callable
 
+from packing._kernels.jit import count_bits
 from packing._types import Bools, Bytes, FixedBytes, Floats, Int32s, Int64s, UInt32s
 
 _TYPES: dict[object, Any] = {
@@ -25,6 +27,16 @@ _TYPES: dict[object, Any] = {
     FixedBytes: numba.types.Array(numba.uint8, 1, "C", readonly=True),
     Bools: numba.boolean[::1],
 }
+
+
+@type_callable(count_bits)  # type: ignore[untyped-decorator]
+def _type_count_bits(_: Any) -> Any:
+    return lambda word: numba.int64(numba.int64)
+
+
+@lower_builtin(count_bits, numba.int64)  # type: ignore[untyped-decorator]
+def _emit_count_bits(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.ctpop(arguments[0])
 
 
 def compile_function(function: Callable[..., Any]) -> Any:

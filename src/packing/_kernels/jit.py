@@ -13,6 +13,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 signed = cast(Callable[[Any], int], np.int64)
 
 
+def count_bits(word: int) -> int:
+    """The set bits of a word from 0 up. In a kernel it is one instruction."""
+    return int(word).bit_count()
+
+
 class Kernel(functools.partial[Any]):
     """A function that compiles itself on its first call, or when another kernel refers to it.
 

@@ -2,12 +2,51 @@
 
 import numpy as np
 
-from packing._kernels.jit import kernel, signed
+from packing._kernels.jit import count_bits, kernel, signed
 from packing._types import Int64s, UInt32s
 
 # Counting pays while its table has no more than this many entries an item.
 _TABLE_PER_ITEM = 2
+# A bitset takes over from there, for as many items as keep it in cache.
+_MARKS_PER_ITEM, _MOST_MARKED = 64, 2**17
 _WIDEST_DIGIT = 11
+
+
+@kernel
+def _rank_by_marks(
+    sizes: Int64s, high: int, span: int, ranks: UInt32s, run_sizes: Int64s, run_ends: UInt32s
+) -> int:
+    """Marks the sizes in a bitset, where the marks before one number its run."""
+    # The low half of a word holds 32 marks, and the high half counts those in earlier words.
+    words = np.empty((span >> 5) + 1, np.int64)
+    for at in range(len(words)):
+        words[at] = 0
+    for i in range(len(sizes)):
+        key = high - sizes[i]
+        words[np.uint64(key >> 5)] |= 1 << (key & 31)
+    runs = 0
+    for at in range(len(words)):
+        word = words[at]
+        words[at] = word | runs << 32
+        runs += count_bits(word)
+    for run in range(runs):
+        run_ends[run] = 0
+    for i in range(len(sizes)):
+        key = high - sizes[i]
+        word = words[np.uint64(key >> 5)]
+        own = np.uint64((word >> 32) + count_bits(word & (1 << (key & 31)) - 1))
+        ranks[i], run_sizes[own] = own, sizes[i]
+        run_ends[own] += 1
+    place = 0
+    for run in range(runs):
+        count = signed(run_ends[run])
+        run_ends[run] = place
+        place += count
+    for i in range(len(sizes)):
+        slot = ranks[i]
+        ranks[i] = run_ends[slot]
+        run_ends[slot] += 1
+    return runs
 
 
 @kernel
@@ -44,6 +83,9 @@ def rank_decreasing(sizes: Int64s, ranks: UInt32s, run_sizes: Int64s, run_ends: 
             ranks[i] = cursors[slot]
             cursors[slot] += 1
         return runs
+
+    if span < _MARKS_PER_ITEM * n and n <= _MOST_MARKED:
+        return _rank_by_marks(sizes, high, span, ranks, run_sizes, run_ends)
 
     bits = 1
     while span >> bits:

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from packing._inputs import MAX_LENGTH, MAX_TOTAL, as_int64, check_lengths, whole_number
-from packing._kernels.bins import group
+from packing._kernels.bins import all_fit, group
 from packing._packers.assemble import add_alone, assemble
 from packing._packers.placement import GREEDY, Greedy
 from packing._pieces import PLAIN, make_pieces, read_options
@@ -22,7 +22,6 @@ _OPTIONS = """
     """
 _LARGE = 2**14
 _INT64 = np.dtype(np.int64)
-_UINT64 = np.dtype(np.uint64)
 _UINT32 = np.dtype(np.uint32)
 
 
@@ -66,8 +65,9 @@ def _packer(name: str, algorithm: Greedy) -> Packer:
             and together is None
             and align is PLAIN.align
             and oversize is PLAIN.oversize
-            and 0 <= sizes.item(sizes.view(_UINT64).argmax()) <= capacity <= MAX_LENGTH
-            and 0 < count * capacity <= MAX_TOTAL
+            and 0 < capacity <= MAX_LENGTH
+            and count * capacity <= MAX_TOTAL
+            and all_fit(sizes, capacity)
         ):
             # All is plainly well, and items are their own pieces. On a small batch, the general
             # steps below would cost more than the packing.
