@@ -1,3 +1,4 @@
+import base64
 import gzip
 import json
 import subprocess
@@ -102,6 +103,18 @@ def test_a_file_cut_short(tmp_path, capsys):
     for command in (COMMAND, COMMAND[:4]):
         assert main(command) == 1
         assert "in.parquet" in capsys.readouterr().err
+
+
+def test_a_type_that_arrow_does_not_have(capsys):
+    table = pa.table({"length": [1]})
+    schema = table.schema.serialize().to_pybytes()
+    wider = schema.replace((64).to_bytes(4, "little"), (128).to_bytes(4, "little"))
+    with pq.ParquetWriter("in.parquet", table.schema, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(wider)})
+    for command in (COMMAND, COMMAND[:4]):
+        assert main(command) == 1
+        assert "more than 64 bits" in capsys.readouterr().err
 
 
 @linux_only

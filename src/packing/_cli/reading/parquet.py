@@ -20,7 +20,15 @@ def open_parquet(source: Any) -> Any:
 
 
 def read_parquet(stream: BinaryIO, request: Request) -> LengthsFile:
-    file = open_parquet(stream)
+    with needs_extra("datasets", "Parquet"):
+        import pyarrow as pa
+    try:
+        return _read_file(open_parquet(stream), request)
+    except pa.ArrowException as error:
+        raise request.error(f"cannot be read ({printable(str(error))}); save it again") from None
+
+
+def _read_file(file: Any, request: Request) -> LengthsFile:
     import pyarrow as pa
 
     from packing._arrow.columns import holds_numbers
@@ -34,22 +42,15 @@ def read_parquet(stream: BinaryIO, request: Request) -> LengthsFile:
     def locate(row: int) -> str:
         return f"{request.name}, row {row}"
 
-    try:
-        lengths = _read_column(file, fields[columns.length], request)
-        counts = (
-            None if columns.counts is None else _read_column(file, fields[columns.counts], request)
-        )
-        labels = None
-        if columns.label is not None:
-            name = fields[columns.label].name
-            labels = file.read([name])[name].to_pylist()
-            if None in labels:
-                raise PackingError(
-                    f"{locate(labels.index(None))}: the label is missing; fill it in"
-                )
-            labels = list(map(str, labels))
-    except pa.ArrowException as error:
-        raise request.error(f"cannot be read ({printable(str(error))}); save it again") from None
+    lengths = _read_column(file, fields[columns.length], request)
+    counts = None if columns.counts is None else _read_column(file, fields[columns.counts], request)
+    labels = None
+    if columns.label is not None:
+        name = fields[columns.label].name
+        labels = file.read([name])[name].to_pylist()
+        if None in labels:
+            raise PackingError(f"{locate(labels.index(None))}: the label is missing; fill it in")
+        labels = list(map(str, labels))
     return LengthsFile(lengths, counts, labels, locate)
 
 
