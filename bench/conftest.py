@@ -1,4 +1,8 @@
+import gc
+
 import pytest
+
+from packing import warmup
 
 
 def pytest_addoption(parser):
@@ -10,3 +14,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "slow" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def settled():
+    """No case should pay for loading kernels, or for the collector's walk over torch's objects."""
+    warmup()
+    gc.freeze()

@@ -1,10 +1,15 @@
 """Timing and recording, shared by the benchmarks."""
 
+import gc
+import math
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+_TURNS, _TURN = 8, 0.05  # and its seconds
 
 
 def run_timed(benchmark: Any, call: Callable[[], Any], seconds: float = 0.25, **info: Any) -> Any:
@@ -17,6 +22,26 @@ def run_timed(benchmark: Any, call: Callable[[], Any], seconds: float = 0.25, **
     iterations = max(1, int(2e-4 / once))
     rounds = max(2, int(seconds / (once * iterations)))
     return benchmark.pedantic(call, rounds=rounds, iterations=iterations)
+
+
+def run_in_turns(benchmark: Any, calls: dict[str, Callable[[], Any]], **info: Any) -> None:
+    """Record each call's least time as `least`. Taking turns, all meet the same slow spells."""
+    least = dict.fromkeys(calls, math.inf)
+    iterations = {}
+    for name, call in calls.items():
+        call()
+        iterations[name] = max(1, int(2e-4 / timeit.timeit(call, number=1)))
+
+    def take_turns() -> None:
+        for name, call in calls.items():
+            end = time.perf_counter() + _TURN
+            while time.perf_counter() < end:
+                # Collecting garbage is part of the cost of making lists.
+                seconds = timeit.timeit(call, gc.enable, number=iterations[name])
+                least[name] = min(least[name], seconds / iterations[name])
+
+    benchmark.pedantic(take_turns, rounds=_TURNS)
+    benchmark.extra_info.update(info, least=least)
 
 
 def run_once(benchmark: Any, call: Callable[[], Any], **info: Any) -> Any:

@@ -3,10 +3,13 @@
 Cases run input by input, so that the times in one ratio are taken close together.
 """
 
+from functools import partial
+from importlib.util import find_spec
+
 import pytest
 
 from bench.baselines import BASELINES, PEERS, peer
-from bench.measure import record_quality, run_once, run_timed
+from bench.measure import record_quality, run_in_turns, run_once, run_timed
 from bench.workloads import GENERATED, REAL, load
 from packing import ALGORITHMS, lower_bound
 
@@ -55,6 +58,28 @@ def test_pack(benchmark, workload, items, method):
     record_quality(benchmark, loads, capacity, lower_bound(lengths, capacity))
     assert sum(loads) == lengths.sum()
     assert max(loads) <= capacity
+
+
+@pytest.mark.parametrize("items", [*SIZES[:5], pytest.param(SIZES[5], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workload", GENERATED)
+def test_rivals(benchmark, workload, items):
+    """The headline ratios, from calls that take turns."""
+    lengths, capacity = load(workload, items)
+    listed, packer = lengths.tolist(), ALGORITHMS["best_fit_decreasing"]
+
+    def arrays():
+        result = packer(lengths, capacity)
+        return result.indices, result.offsets
+
+    others = {name: peer(name) for name in PEERS if find_spec(name.split(".")[0])}
+    others[LISTS] = pack_lists
+    if workload == "uniform" and items <= 250_000:
+        others["bisect_bfd"] = BASELINES["bisect_bfd"]
+    calls = {name: partial(function, listed, capacity) for name, function in others.items()}
+    run_in_turns(
+        benchmark, {"arrays": arrays, **calls}, kind="rivals", workload=workload, items=items
+    )
+    assert len(arrays()[0]) == items
 
 
 def pack_lists(lengths, capacity):

@@ -1,17 +1,19 @@
 """Memory, start-up time, threads, and the inputs that are worst for a packer."""
 
 import compileall
+import itertools
 import os
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import packing
-from bench.measure import run_once, run_timed
+from bench.measure import run_in_turns, run_once, run_timed
 from bench.workloads import GENERATED, load
 from packing import ALGORITHMS, best_fit_decreasing
 
@@ -70,21 +72,21 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("method", SCRIPTS)
-def test_start_up(benchmark, tmp_path, method):
+def test_start_up(benchmark, tmp_path):
     """Whole processes, from start to exit."""
     # As pip does on install. An editable install may have no bytecode.
     compileall.compile_dir(packing.__path__[0], quiet=1)
-    script = tmp_path / "script.py"
-    script.write_text(SCRIPTS[method])
-    runs = iter(range(1000))
+    runs = itertools.count(1)
 
-    def call():
+    def run(method):
+        script = tmp_path / f"{method}.py"
+        if not script.exists():
+            script.write_text(SCRIPTS[method])
         cache = tmp_path / str(next(runs) if "cold" in method else 0)
         environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
-        return subprocess.run([sys.executable, script], env=environment).returncode
+        assert subprocess.run([sys.executable, script], env=environment).returncode == 0
 
-    assert run_timed(benchmark, call, 3, kind="start", method=method) == 0
+    run_in_turns(benchmark, {method: partial(run, method) for method in SCRIPTS}, kind="start")
 
 
 @pytest.mark.parametrize("method", ["copy", "one thread", "two threads"])

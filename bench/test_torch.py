@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 from packing.torch import PackedBatchSampler, PackedCollator  # noqa: E402
 
-ROWS = {"4 x 64 tokens": [64] * 4, "14 x 2,300 tokens": [2300] * 14}
+ROWS = {"2 x 16 tokens": [16] * 2, "8 x 256 tokens": [256] * 8, "14 x 2,300 tokens": [2300] * 14}
 FORMS = ("lists", "tensors")
 COLLATORS = {
     "ours": PackedCollator(),

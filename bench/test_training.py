@@ -56,7 +56,7 @@ def test_cost_model(benchmark, one_thread):
     bins = bins[:: len(bins) // 80]
 
     def time_all():
-        seconds = np.empty((5, len(bins)))
+        seconds = np.empty((12, len(bins)))
         for turn, at in np.ndindex(seconds.shape):
             batch = collate([samples[index] for index in bins[at]])
             start = time.perf_counter()
@@ -116,24 +116,29 @@ def test_tune_on_the_real_loop(benchmark, one_thread):
         loader = torch.utils.data.DataLoader(
             samples, batch_sampler=sampler, collate_fn=collate, num_workers=workers
         )
-        times = []
-        for _ in range(2):
-            start = time.perf_counter()
-            for batch in loader:
-                backward(model, batch, 1)
-            times.append(time.perf_counter() - start)
-        return sum(lengths) / min(times)
+        start = time.perf_counter()
+        for batch in loader:
+            backward(model, batch, 1)
+        return sum(lengths) / (time.perf_counter() - start)
 
-    values = sweep(throughput, LOOP_SPACE)
-    result = run_once(benchmark, lambda: tune(throughput, LOOP_SPACE, progress=False))
-    changes = [
-        abs(value / values[tuple(setting.values())] - 1) for setting, value in result.evaluations
-    ]
+    sweeps = [sweep(throughput, LOOP_SPACE) for _ in range(6)]
+    values = {setting: max(each[setting] for each in sweeps) for setting in sweeps[0]}
+    measures = {
+        "real loop, live": lambda **setting: max(throughput(**setting) for _ in range(3)),
+        "real loop, replayed": lambda **setting: values[tuple(setting.values())],
+    }
+    results = run_once(
+        benchmark,
+        lambda: {name: tune(each, LOOP_SPACE, progress=False) for name, each in measures.items()},
+    )
+    changes = [abs(sweeps[0][setting] / sweeps[-1][setting] - 1) for setting in values]
     benchmark.extra_info.update(
-        kind="tune",
-        workload="real loop",
-        shares=[values[tuple(result.best.values())] / max(values.values())],
-        runs=[len(result.evaluations) / len(values)],
+        kind="real tuning",
+        shares={
+            name: values[tuple(result.best.values())] / max(values.values())
+            for name, result in results.items()
+        },
+        runs={name: len(result.evaluations) / len(values) for name, result in results.items()},
         noise=float(np.median(changes)),
     )
-    assert len(result.evaluations) <= len(values) / 3
+    assert all(len(result.evaluations) <= len(values) / 3 for result in results.values())

@@ -1,7 +1,7 @@
 """The sections on the packers' speed, quality and resources."""
 
 from bench.baselines import BASELINES, PEERS
-from bench.report.results import Results, new_figure, save, section, table, times
+from bench.report.results import NotMeasuredError, Results, new_figure, save, section, table, times
 from bench.test_packers import LISTS, PULL_REQUEST_SIZES, SIZES
 from bench.test_resources import GREEDY, SHAPES
 from bench.workloads import GENERATED, REAL
@@ -19,6 +19,13 @@ def _speedup(results: Results, ours: str, theirs: object, workload: str, items: 
     return other / own
 
 
+def _rivals(results: Results, workload: str, items: int) -> dict[str, float]:
+    least = results.one("rivals", workload=workload, items=items).least
+    if not least.keys() & set(PEERS):
+        raise NotMeasuredError("no native peer is installed")
+    return {**least, "peer": min(least[name] for name in PEERS if name in least)}
+
+
 @section
 def machine(results: Results) -> str:
     info = results.machine
@@ -33,28 +40,19 @@ def machine(results: Results) -> str:
 def headline(results: Results) -> str:
     rows = []
     for items in (4096, 40_000, 250_000):
-        own = results.one("pack", method=BFD, workload="uniform", items=items)
-        rivals = (
-            _speedup(results, BFD, other, "uniform", items) for other in ("bisect_bfd", PEERS)
-        )
-        rows.append([f"{items:,}", duration(own.seconds), *map(times, rivals)])
+        least = _rivals(results, "uniform", items)
+        ratios = (times(least[other] / least["arrays"]) for other in ("bisect_bfd", "peer"))
+        rows.append([f"{items:,}", duration(least["arrays"]), *ratios])
     return table(["Items", f"`{BFD}`", "Against Python with `bisect`", "Against C++"], rows, 0)
 
 
 @section
 def peers(results: Results) -> str:
-    rows = [
-        [
-            f"{items:,}",
-            *(
-                " / ".join(
-                    times(_speedup(results, ours, PEERS, workload, items)) for ours in (BFD, LISTS)
-                )
-                for workload in GENERATED
-            ),
-        ]
-        for items in SIZES[:-1]
-    ]
+    def cell(workload: str, items: int) -> str:
+        least = _rivals(results, workload, items)
+        return " / ".join(times(least["peer"] / least[ours]) for ours in ("arrays", LISTS))
+
+    rows = [[f"{items:,}", *(cell(name, items) for name in GENERATED)] for items in SIZES[:-1]]
     return table(["Items", *GENERATED], rows, 0)
 
 
@@ -136,7 +134,7 @@ def start_up(results: Results) -> str:
         ("first call, warm", "one-liner, warm"),
         ("first call, cold", "one-liner, cold"),
     ):
-        own, other = (results.one("start", method=name).seconds for name in (ours, theirs))
+        own, other = (results.one("start").least[name] for name in (ours, theirs))
         rows.append([ours, theirs, duration(own), f"{own / other:.2f}x"])
     return table(["Process", "Against", "Time", "Ratio"], rows, 2)
 

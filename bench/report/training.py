@@ -99,17 +99,19 @@ def training_plot(results: Results) -> str:
 
 @section
 def tuning(results: Results) -> str:
-    noise = results.one("tune", workload="real loop").noise
+    real = results.one("real tuning")
+    cases = [(case.workload, case.shares, case.runs) for case in results.all("tune")]
+    cases += [(name, [share], [real.runs[name]]) for name, share in real.shares.items()]
     rows = [
         [
-            case.workload,
-            f"{sum(share >= 0.98 for share in case.shares)} of {len(case.shares)}",
-            f"{min(case.shares):.1%}",
-            f"{np.mean(case.runs):.0%}",
+            name,
+            f"{sum(share >= 0.98 for share in shares)} of {len(shares)}",
+            f"{min(shares):.1%}",
+            f"{np.mean(runs):.0%}",
         ]
-        for case in results.all("tune")
+        for name, shares, runs in cases
     ]
     return (
         table(["Surface", "Within 2% of a full sweep", "Worst", "Runs, against the sweep"], rows)
-        + f"\n\nOn the real loop, measuring one setting again moves it by {noise:.0%} (median)."
+        + f"\n\nOn the real loop, timing one setting again moves it by {real.noise:.0%} (median)."
     )

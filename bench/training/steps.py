@@ -3,20 +3,23 @@
 Arguments: the samples a step, and the repeats. A third, "generated", needs no real lengths.
 """
 
+import contextlib
 import ctypes
 import json
 import os
+import random
 import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive for good
 
 from bench.training.model import backward, collate, make_model, make_samples, pad, scaled_lengths
 from bench.training.plans import PADDED, PLANS
 from bench.workloads import load
-from packing import Cost
+from packing import Cost, warmup
 
 
 def watch_memory(device):
@@ -36,40 +39,66 @@ def watch_memory(device):
     return lambda: peak() - start
 
 
-def run_step(method, samples, capacity, device):
-    """One optimiser step from the same weights. Ranks meet after every micro-batch, as in FSDP."""
-    model = make_model(device)
-    optimizer = torch.optim.AdamW(model.parameters())
-    cost, lengths = Cost.from_config(model.config), [len(sample) for sample in samples]
-    peak = watch_memory(device)
-    dist.barrier()
-    start = time.perf_counter()
-    plan = PLANS[method](lengths, cost, capacity, dist.get_world_size())
-    planning = time.perf_counter() - start
-    loss = waiting = 0.0
-    for each in plan[dist.get_rank()]:
-        batch = (pad if method == PADDED else collate)([samples[index] for index in each])
-        loss += backward(model, batch, sum(lengths) - len(lengths))
-        arrived = time.perf_counter()
-        dist.barrier()
-        waiting += time.perf_counter() - arrived
-    for parameter in model.parameters():
-        dist.all_reduce(parameter.grad)
-    optimizer.step()
-    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
-    seconds = time.perf_counter() - start
+class Step:
+    """One optimiser step from fixed weights. Ranks meet after every micro-batch, as in FSDP."""
 
-    ranks = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, (seconds, planning, waiting, loss, peak()))
-    seconds, planning, waiting, losses, peaks = zip(*ranks, strict=True)
-    return {
-        "rate": sum(lengths) / max(seconds),
-        "planning": max(planning) / max(seconds),
-        "waiting": sum(waiting) / sum(seconds),
-        "bytes": max(peaks),
-        "loss": sum(losses),
-        "norm": norm,
-    }
+    def __init__(self, method, samples, capacity, device):
+        self.method, self.samples, self.device = method, samples, device
+        self.model = make_model(device)
+        self.seconds = self.waiting = self.loss = self.peak = 0
+        cost, lengths = Cost.from_config(self.model.config), [len(sample) for sample in samples]
+        with self.timed():
+            plan = PLANS[method](lengths, cost, capacity, dist.get_world_size())
+        self.planning, self.tokens, self.slots = self.seconds, sum(lengths), plan[dist.get_rank()]
+
+    @contextlib.contextmanager
+    def timed(self):
+        peak = watch_memory(self.device)
+        dist.barrier()
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+        self.peak = max(self.peak, peak())
+
+    def train(self, slot):
+        with self.timed():
+            samples = [self.samples[index] for index in self.slots[slot]]
+            batch = (pad if self.method == PADDED else collate)(samples)
+            self.loss += backward(self.model, batch, self.tokens - len(self.samples))
+            arrived = time.perf_counter()
+            dist.barrier()
+            self.waiting += time.perf_counter() - arrived
+
+    def finish(self):
+        parameters = list(self.model.parameters())
+        optimizer = torch.optim.AdamW(parameters)
+        with self.timed():
+            for parameter in parameters:
+                dist.all_reduce(parameter.grad)
+            optimizer.step()
+            norm = torch.nn.utils.get_total_norm([each.grad for each in parameters]).item()
+        ranks = [None] * dist.get_world_size()
+        own = (self.seconds, self.planning, self.waiting, self.loss, self.peak)
+        dist.all_gather_object(ranks, own)
+        seconds, planning, waiting, losses, peaks = zip(*ranks, strict=True)
+        return {
+            "rate": self.tokens / max(seconds),
+            "planning": max(planning) / max(seconds),
+            "waiting": sum(waiting) / sum(seconds),
+            "bytes": max(peaks),
+            "loss": sum(losses),
+            "norm": norm,
+        }
+
+
+def run_steps(samples, capacity, device, order):
+    """A step by each plan. They take turns by micro-batch, so a slow spell hits all alike."""
+    steps = [Step(method, samples, capacity, device) for method in PLANS]
+    for slot in range(max(len(step.slots) for step in steps)):
+        for step in order.sample(steps, len(steps)):
+            if slot < len(step.slots):
+                step.train(slot)
+    return {step.method: step.finish() for step in steps}
 
 
 def main(count, repeats, generated=False):
@@ -82,15 +111,14 @@ def main(count, repeats, generated=False):
         else scaled_lengths()
     )
     samples = make_samples(lengths)
-    figures = {method: [] for method in PLANS}
-    for method in PLANS:
-        run_step(method, samples[:32], capacity, device)
-    for repeat in range(repeats):
-        # Methods take turns at going first, so that drift favours none.
-        turn = repeat % len(PLANS)
-        for method in [*PLANS][turn:] + [*PLANS][:turn]:
-            step = samples[repeat * count : (repeat + 1) * count]
-            figures[method].append(run_step(method, step, capacity, device))
+    order = random.Random(0)
+    warmup()
+    run_steps(samples[:32], capacity, device, order)
+    steps = [
+        run_steps(samples[repeat * count : (repeat + 1) * count], capacity, device, order)
+        for repeat in range(repeats)
+    ]
+    figures = {method: [step[method] for step in steps] for method in PLANS}
     if dist.get_rank() == 0:
         print(json.dumps({"figures": figures, "device": device}))
     dist.destroy_process_group()
