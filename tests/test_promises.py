@@ -95,6 +95,30 @@ def test_sampler_state_of_format_1():
     assert sorted(stored["served"] + [i for batch in sampler for i in batch]) == list(range(8))
 
 
+def test_trainer_state_of_format_1():
+    stored = json.loads((STORED / "trainer-1.json").read_text())
+    assert (stored["format"], stored["sampler"]["position"]) == (1, 2)
+    sampler = PackedBatchSampler(
+        [13, 10, 4, 17, 22, 6, 18, 14, 20, 22, 12, 7, 5, 8, 11, 9, 19, 13, 13, 24, 5], 50
+    )
+    sampler.load_state_dict(stored["sampler"])
+    assert sorted(i for batch in sampler for i in batch) == [
+        2,
+        3,
+        4,
+        6,
+        8,
+        9,
+        11,
+        13,
+        15,
+        16,
+        17,
+        18,
+        20,
+    ]
+
+
 def test_stream_state_of_format_1():
     stored = json.loads((STORED / "stream-1.json").read_text())
     packer = packing.StreamPacker(12, length=int)
