@@ -15,7 +15,8 @@ from packing import Packing, PackingError
 from packing._cli.reading import model
 from packing._cli.reading.columns import find_column, names_token_ids
 from packing._cli.reading.decoding import open_bytes
-from packing._cli.reading.parquet import ROWS_AT_ONCE, open_parquet
+from packing._cli.reading.parquet import ROWS_AT_ONCE, data_fields, open_parquet
+from packing._cli.source import packing_options, with_flags
 from packing._extras import needs_extra
 from packing._files import written_whole
 
@@ -30,18 +31,17 @@ with needs_extra("datasets", "--output"):
 def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[Packing, Losses]:
     source, output = Path(arguments.file), Path(arguments.output)
     _check_paths(source, output)
-    shared = {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
     try:
         with open_bytes(str(source)) as stream:
             file = open_parquet(stream)
-            fields = [f for f in file.schema_arrow if not f.name.startswith("__index_level_")]
+            fields = data_fields(file)
             column, together = _named_columns(fields, arguments)
             request = Request(
                 arguments.capacity,
                 column,
                 sample_columns=arguments.sample_column,
                 together=together,
-                options={**shared, **options},
+                options={**packing_options(arguments), **options},
             )
             request.per_token(file.schema_arrow)
             table = _unpacked(file, output.parent).select([each.name for each in fields])
@@ -57,8 +57,7 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
                 writer.write_batch(batch)
                 bar.advance(task, len(batch))
     except (PackingError, pa.ArrowException) as error:
-        message = str(error).replace("set oversize to", "set --oversize to")
-        raise PackingError(f"{source}: {message.removeprefix(': ')}") from error
+        raise PackingError(f"{source}: {with_flags(error).removeprefix(': ')}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
     return packed.plan, packed.losses

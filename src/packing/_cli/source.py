@@ -56,6 +56,15 @@ def add_arguments(
     )
 
 
+def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
+
+
+def with_flags(error: Exception) -> str:
+    """The library's message, naming the flag where it names an argument."""
+    return str(error).replace("set oversize to", "set --oversize to")
+
+
 def add_effort(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--effort", choices=("fast", "thorough"), help="how hard fewest_bins tries (default: fast)"
@@ -111,12 +120,11 @@ class Source:
                     listed = (self.file.lengths == error.length) & (self.file.counts > 0)
                     row = int(listed.argmax())
                 place = self.file.where(row)
-            message = str(error).replace("set oversize to", "set --oversize to")
-            raise PackingError(f"{place}: {message}") from error
+            raise PackingError(f"{place}: {with_flags(error)}") from error
 
 
 def load(arguments: argparse.Namespace) -> Source:
-    options = {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
+    options = packing_options(arguments)
     capacity = arguments.capacity
     if arguments.file is None:
         if arguments.together or arguments.column:

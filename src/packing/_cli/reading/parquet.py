@@ -19,6 +19,11 @@ def open_parquet(source: Any) -> Any:
     return pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
 
 
+def data_fields(file: Any) -> list[Any]:
+    """The file's columns, without the unnamed index that pandas saves."""
+    return [each for each in file.schema_arrow if not each.name.startswith("__index_level_")]
+
+
 def read_parquet(stream: BinaryIO, request: Request) -> LengthsFile:
     with needs_extra("datasets", "Parquet"):
         import pyarrow as pa
@@ -35,7 +40,7 @@ def _read_file(file: Any, request: Request) -> LengthsFile:
 
     if file.metadata.num_rows > MAX_ITEMS:
         raise request.error(f"holds more than {MAX_ITEMS:,} rows; split the file")
-    fields = [each for each in file.schema_arrow if not each.name.startswith("__index_level_")]
+    fields = data_fields(file)
     numeric = [holds_numbers(pa.list_(each.type)) for each in fields]
     columns = choose_columns([each.name for each in fields], numeric, request)
 
