@@ -4,15 +4,23 @@ BIN := $(VENV)/bin
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
 UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py
+CORE := balance cli fewest inputs jit layout packers parquet reading result stream tune
 
-.PHONY: demo test lint bench report clean
+.PHONY: demo test test-oldest lint bench report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --cov
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(UNJITTED)
+
+# The lowest versions that pyproject.toml allows. Ray and the trainers need newer ones.
+OLDEST_PYTHON ?= python3.10
+test-oldest:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable . --requirement tests/oldest.txt
+	.venv-oldest/bin/pytest -q $(addprefix tests/test_,$(addsuffix .py,$(CORE)))
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from packing._types import Int64s
+from packing._core.types import Int64s
 
 GENERATED = {"uniform": 32_768, "long tail": 20_480, "short": 512}
 REAL = {

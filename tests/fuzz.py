@@ -23,7 +23,7 @@ FLAGS = [
 def readers(folder):
     import numpy as np
 
-    from packing._cli.reading import read_lengths
+    from packing._cli.reading import read_file
 
     saved = io.BytesIO()
     np.save(saved, np.arange(6).reshape(3, 2))
@@ -38,7 +38,7 @@ def readers(folder):
 
     def attempt(data):
         (folder / "input").write_bytes(data[1:])
-        file = read_lengths(str(folder / "input"), **FLAGS[data[0] % len(FLAGS)])
+        file = read_file(str(folder / "input"), **FLAGS[data[0] % len(FLAGS)])
         assert (file.lengths >= 0).all()
         assert all(file.where(index) for index in range(min(len(file.lengths), 3)))
 

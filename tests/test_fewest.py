@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 import packing
 from packing import OversizeError, PackingError, fewest_bins, pack_histogram
+from packing._core.problem import Cap, Problem
 from packing._packers.fewest import recipes
 from packing._packers.fewest.diving import Best, dive
-from packing._packers.fewest.stock import Recipe, fill_exactly, fit_decreasing, tally
-from packing._pieces import Instance
+from packing._packers.fewest.stock import Recipe, as_recipe, fill_exactly, fit_decreasing, tally
 from tests import naive
 from tests.conftest import jitted_only
 from tests.strategies import problems
@@ -85,7 +85,7 @@ def test_the_lp_alone_proves_and_reaches_the_optimum(problem, weighted):
         lengths, capacity = [length >> 33 for length in lengths], 128
     max_items = options.get("max_items", len(lengths))
     weights = np.arange(len(lengths)) % 2 + 1 if weighted else None
-    stock, _ = tally(Instance(np.array(lengths), capacity, max_items, weights))
+    stock = stock_of(lengths, capacity, Cap(max_items, weights))
     best = Best(singles(stock), 0, lambda bins, bound: None)
     dive(stock, best, lambda rest, enough: singles(rest))
     check_recipe(stock, best.recipe)
@@ -94,6 +94,10 @@ def test_the_lp_alone_proves_and_reaches_the_optimum(problem, weighted):
     padded = lengths + [0] * (len(labels) - len(lengths))
     optimum = naive.optimum(padded, capacity, max_items, together=labels)
     assert optimum - 1 <= best.bound <= optimum <= best.bins <= optimum + 1
+
+
+def stock_of(lengths, capacity, cap):
+    return tally(Problem(sizes=np.array(lengths), capacity=capacity, caps=(cap,)))[0]
 
 
 def singles(stock):
@@ -106,8 +110,7 @@ def check_recipe(stock, recipe):
         kinds, copies = np.array(pattern).T
         used[kinds] += copies * repeats
         assert copies @ stock.sizes[kinds] <= stock.capacity
-        weights = 1 if stock.weights is None else stock.weights[kinds]
-        assert (copies * weights).sum() <= stock.max_items
+        assert all(copies @ cap.listed(len(stock))[kinds] <= cap.limit for cap in stock.caps)
     assert used.tolist() == stock.counts.tolist()
 
 
@@ -117,8 +120,8 @@ histograms = st.dictionaries(st.integers(0, 40), st.integers(0, 30), max_size=8)
 @given(histograms, st.sampled_from([40, 57, 1000]), st.sampled_from([1, 2, 3, 7, 999]))
 def test_the_histogram_kernels(counts, capacity, max_items):
     lengths = [1, *(length for length in Counter(counts).elements() if length)]
-    stock, _ = tally(Instance(np.array(lengths), capacity, max_items))
-    check_recipe(stock, fill_exactly(stock, 1).recipe())
+    stock = stock_of(lengths, capacity, Cap(max_items))
+    check_recipe(stock, as_recipe(fill_exactly(stock, 1)))
     check_recipe(stock, fit_decreasing(stock))
     if max_items == 999:
         loads = Counter()

@@ -80,6 +80,35 @@ def test_an_edited_callee_is_not_stale(cold):
     assert cold.run()[0] == cold.run(NUMBA_DISABLE_JIT="1")[0] != ANSWER
 
 
+def test_an_edited_constant_is_not_stale(cold):
+    (cold.kernels / "setting.py").write_text("EXTRA = 0\n")
+    rule = cold.kernels / "worst_fit.py"
+    source = rule.read_text().replace("room -= size", "room -= size + setting.EXTRA")
+    rule.write_text(f"from packing._kernels import setting\n{source}")
+    assert cold.run()[0] == ANSWER
+    (cold.kernels / "setting.py").write_text("EXTRA = 2\n")
+    assert cold.run()[0] == cold.run(NUMBA_DISABLE_JIT="1")[0] != ANSWER
+
+
+def test_an_upgrade_under_a_running_process_saves_nothing(cold):
+    edit = f"import packing; open({str(cold.kernels / 'bins.py')!r}, 'a').write('#'); "
+    assert cold.run(edit) == (ANSWER, set())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del caching.CompileResultCacheImpl",
+        "del caching.FunctionCache",
+        "del cpu.CPUTargetOptions.__base__._nrt",
+        "del cpu.CPUTargetOptions.__base__.no_cfunc_wrapper",
+    ],
+)
+def test_numba_may_lose_its_private_parts(cold, change):
+    imports = "import numba; from numba.core import caching, cpu"
+    assert cold.run(f"{imports}; numba.njit(lambda: 0)(); {change}; ")[0] == ANSWER
+
+
 def test_nowhere_to_write(cold):
     # Files in place of the folders stop root too, which permissions would not.
     (cold.kernels / "__pycache__").touch()

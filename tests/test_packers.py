@@ -9,6 +9,7 @@ from hypothesis import given
 import packing
 from packing import ALGORITHMS, InfeasibleError, OversizeError, PackingError
 from tests import naive
+from tests.conftest import jitted_only
 from tests.strategies import problems
 
 GREEDY = [name for name in ALGORITHMS if "_fit" in name]
@@ -53,8 +54,16 @@ def test_the_short_cut_and_the_general_steps_agree(name):
     lengths = np.random.default_rng(0).integers(0, 2000, 400)
     plain, general = (ALGORITHMS[name](lengths, 2000, oversize=each) for each in ("error", "drop"))
     assert plain == general
+
+
+@every_packer
+@pytest.mark.parametrize("options", [{}, {"oversize": "drop"}])
+@pytest.mark.parametrize("count", [40, pytest.param(20_000, marks=jitted_only)])
+def test_a_result_does_not_hold_the_callers_array(packer, options, count):
+    lengths = np.random.default_rng(0).integers(1, 2000, count)
+    result, total = packer(lengths, 2000, **options), lengths.sum()
     lengths[:] = 0
-    assert plain == general  # neither holds the caller's array
+    assert result.loads.sum() == total
 
 
 @given(problems(max_size=9, max_pieces=9))

@@ -10,7 +10,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from packing import MAX_ITEMS, MAX_LENGTH, PackingError
-from packing._cli.reading import read_lengths
+from packing._cli.reading import read_file
 
 LENGTHS = [512, 0, 1200]
 
@@ -38,7 +38,7 @@ def read(tmp_path_factory):
 
     def read(content, name="data", **flags):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_lengths(str(folder / name), **flags)
+        return read_file(str(folder / name), **flags)
 
     return read
 
@@ -172,7 +172,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         (npy([1, np.nan]), "item 1: .*missing"),
         (npy([2**63], dtype="uint64"), "item 0: .*limit"),
         (npy([1, None], dtype=object), "integer array"),
-        (npy_header((MAX_ITEMS + 1,)), "more than"),
+        (npy_header((MAX_ITEMS + 1,)), "cut short"),
         (npy_header((MAX_ITEMS,)), "cut short"),
         (b"\x93NUMPY\x01\x00\x02\x00((", "damaged"),
     ],
@@ -186,7 +186,7 @@ def test_faults_name_the_file_and_the_place(read, content, message):
 @pytest.mark.parametrize("name", ["absent.txt", ".", "a\0b"], ids=short_id)
 def test_unreadable_paths(tmp_path, name):
     with pytest.raises(PackingError, match="cannot be read"):
-        read_lengths(f"{tmp_path}/{name}")
+        read_file(f"{tmp_path}/{name}")
 
 
 @pytest.mark.parametrize(
@@ -235,6 +235,12 @@ def test_where(read, content, place):
     assert read(content).where(1).endswith(f"data, {place}")
 
 
+def test_a_legacy_encoding_keeps_names_labels_and_numbers(read):
+    content = "Gruppe;L\u00e4nge;n\ncaf\u00e9;1\u00a0200;1\ncaf\u00e8;6;1\n".encode("cp1252")
+    found = read(content, column="L\u00e4nge", together="Gruppe")
+    assert (found.lengths.tolist(), len(set(found.labels))) == ([1200, 6], 2)
+
+
 def test_the_suffix_says_what_a_lone_list_is(read):
     assert read("[5, 6]", "one.json").lengths.tolist() == [5, 6]
     assert read("[5, 6]", "one.jsonl").lengths.tolist() == [2]
@@ -243,7 +249,7 @@ def test_the_suffix_says_what_a_lone_list_is(read):
 @pytest.mark.parametrize("content", [b"512 0 1200", b"[512, 0, 1200]", npy(LENGTHS)], ids=short_id)
 def test_standard_input(monkeypatch, content):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-    found = read_lengths("-")
+    found = read_file("-")
     assert found.lengths.tolist() == LENGTHS
     assert found.where(0).startswith("standard input, ")
 

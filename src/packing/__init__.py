@@ -4,12 +4,13 @@
 [[2, 4], [0, 3], [1]]
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
-from packing._bounds import lower_bound
-from packing._errors import InfeasibleError, OversizeError, PackingError
-from packing._inputs import MAX_ITEMS, MAX_LENGTH
+from packing import _moved  # noqa: F401
+from packing._core.bounds import lower_bound
+from packing._core.errors import InfeasibleError, OversizeError, PackingError
+from packing._core.inputs import MAX_ITEMS, MAX_LENGTH
+from packing._core.lazy import imported as _imported
 from packing._kernels.jit import warmup
 from packing._packers.greedy import (
     best_fit,
@@ -20,49 +21,44 @@ from packing._packers.greedy import (
     worst_fit,
     worst_fit_decreasing,
 )
-from packing._result import Packing
+from packing._plans.packed import Packing
 
 if TYPE_CHECKING:
     from packing._balance.cost import Cost
     from packing._balance.partitions import partition
-    from packing._balance.results import Partition, Schedule
     from packing._balance.schedules import schedule
     from packing._packers.fewest.histogram import pack_histogram
     from packing._packers.fewest.items import fewest_bins
     from packing._packers.table import ALGORITHMS, pack
-    from packing._patterns import Patterns
+    from packing._plans.balanced import Partition, Schedule
+    from packing._plans.patterns import Patterns
     from packing._rows import Layout, layout
     from packing._stream import StreamPacker, pack_stream
     from packing._tuning import Tuning, tune
 else:
     # Loaded on first use, to keep `import packing` close to the cost of NumPy alone.
-    _HOMES = {
-        "Cost": "_balance.cost",
-        "partition": "_balance.partitions",
-        "Partition": "_balance.results",
-        "Schedule": "_balance.results",
-        "schedule": "_balance.schedules",
-        "pack_histogram": "_packers.fewest.histogram",
-        "fewest_bins": "_packers.fewest.items",
-        "ALGORITHMS": "_packers.table",
-        "pack": "_packers.table",
-        "Patterns": "_patterns",
-        "Layout": "_rows",
-        "layout": "_rows",
-        "StreamPacker": "_stream",
-        "pack_stream": "_stream",
-        "Tuning": "_tuning",
-        "tune": "_tuning",
+    _LAZY = {
+        "_balance.cost": ("Cost",),
+        "_balance.partitions": ("partition",),
+        "_balance.schedules": ("schedule",),
+        "_packers.fewest.histogram": ("pack_histogram",),
+        "_packers.fewest.items": ("fewest_bins",),
+        "_packers.table": ("ALGORITHMS", "pack"),
+        "_plans.balanced": ("Partition", "Schedule"),
+        "_plans.patterns": ("Patterns",),
+        "_rows": ("Layout", "layout"),
+        "_stream": ("StreamPacker", "pack_stream"),
+        "_tuning": ("Tuning", "tune"),
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'packing' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"packing.{_HOMES[name]}"), name)
-        return globals()[name]
+        for home, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(_imported(f"packing.{home}"), name))
+        raise AttributeError(f"module 'packing' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *__all__})
 
 
 __version__ = "0.1.0"

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from packing._errors import PackingError
-from packing._inputs import read_lengths, whole_number
-from packing._pieces import aligned
-from packing._types import Int32s, Int64s, Numbers
+from packing._core.errors import PackingError
+from packing._core.inputs import read_lengths, whole_number
+from packing._core.lazy import cached
+from packing._core.options import aligned
+from packing._core.types import Int32s, Int64s, Numbers
 
 MAX_ROW = 2**31 - 1
 
@@ -26,18 +26,18 @@ class Layout:
     max_seqlen: int  # the longest sequence, with its padding
     cp: int
 
-    @cached_property
+    @cached
     def position_ids(self) -> Int64s:
         """Each token's place in its sequence. Padding counts on from the real tokens."""
         starts = self.cu_seqlens_padded[:-1].repeat(self._widths)
         return np.arange(len(starts), dtype=np.int64) - starts
 
-    @cached_property
+    @cached
     def seq_idx(self) -> Int32s:
         """Each token's sequence."""
         return np.arange(len(self._widths), dtype=np.int32).repeat(self._widths)
 
-    @cached_property
+    @cached
     def token_indices(self) -> Int64s:
         """Where the real tokens stand in the row."""
         shifts = (self.cu_seqlens_padded - self.cu_seqlens)[:-1].repeat(np.diff(self.cu_seqlens))

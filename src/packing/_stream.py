@@ -5,9 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from packing._errors import PackingError
-from packing._inputs import MAX_ITEMS, check_format, whole_number
-from packing._pieces import WHOLE_POLICIES, oversize_error, read_options
+import numpy as np
+from sortedcontainers import SortedList
+
+from packing._core.errors import OversizeError, PackingError, stated
+from packing._core.inputs import MAX_ITEMS, check_format, whole_number
+from packing._core.options import WHOLE_POLICIES, aligned, read_options
+from packing._core.pieces import make_pieces
 
 T = TypeVar("T")
 _FORMAT = 1
@@ -43,7 +47,9 @@ class StreamPacker(Generic[T]):
     ) -> None:
         self._capacity = whole_number(capacity, "capacity")
         self._buffer_size = whole_number(buffer_size, "buffer_size", high=MAX_ITEMS)
-        self._options = read_options(0, oversize, align, max_items, None, WHOLE_POLICIES)
+        self._options = read_options(
+            0, WHOLE_POLICIES, oversize=oversize, align=align, max_items=max_items
+        )
         self._length = length
         self._held: dict[int, tuple[int, T]] = {}  # by number of arrival: length, item
         self._ready: deque[list[int]] = deque()  # bins of those numbers
@@ -95,18 +101,21 @@ class StreamPacker(Generic[T]):
         )
 
     def _size(self, length: int) -> int:
-        return length + -length % self._options.align
+        return aligned(length, self._options.align)
 
     def _hold(self, number: int, length: Any, item: T) -> None:
         length = whole_number(length, f"the length of item {number}", 0)
-        if self._size(length) > self._capacity:
-            if self._options.oversize == "error":
-                raise oversize_error(number, [length], self._capacity, self._options.align)
-            if self._options.oversize == "drop":
-                self.dropped_items += 1
-                self.lost_tokens += length
-                return
-        self._held[number] = length, item
+        if self._size(length) <= self._capacity or self._keeps_oversize(number, length):
+            self._held[number] = length, item
+        else:
+            self.dropped_items += 1
+            self.lost_tokens += length
+
+    def _keeps_oversize(self, number: int, length: int) -> bool:
+        try:
+            return make_pieces(np.array([length]), self._capacity, self._options).num_alone > 0
+        except OversizeError as error:
+            raise stated(error, index=number) from None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, and the buffered items themselves (not copies)."""
@@ -160,8 +169,6 @@ def _best_fit(
     order: list[int], sizes: dict[int, int], capacity: int, max_items: int
 ) -> list[list[int]]:
     """Best-fit, as bins of ascending numbers. An oversize item stays alone."""
-    from sortedcontainers import SortedList  # kept out of `import packing`
-
     bins: list[list[int]] = []
     by_room = SortedList()
     shortest = min(sizes.values())

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing._errors import InfeasibleError, PackingError
+from packing._core.errors import InfeasibleError, PackingError
+from packing._core.inputs import MAX_ITEMS, show, whole_number
 from packing._extras import needs_extra
-from packing._inputs import MAX_ITEMS, show, whole_number
 from packing._progress import status_line
 
 Point = tuple[int, ...]  # steps above each low end

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError
+from packing._core.errors import stated
+from packing._core.inputs import whole_number
+from packing._core.types import Labels
 from packing._extras import needs_extra
 from packing._files import written_whole
-from packing._inputs import whole_number
-from packing._types import Labels
 
 with needs_extra("datasets", "packing.datasets"):
     import datasets
@@ -79,8 +80,7 @@ def pack_dataset(
         try:
             packed[name] = pack_one(split)
         except PackingError as error:
-            error.args = (f"in split {name!r}, {error}",)
-            raise
+            raise stated(error, place=f"in split {name!r}, ") from None
     return packed
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError, best_fit_decreasing
+from packing._core.inputs import whole_number
+from packing._core.types import Int64s
 from packing._extras import needs_extra
-from packing._inputs import whole_number
-from packing._types import Int64s
 
 with needs_extra("ray", "packing.ray"):
     import pyarrow as pa

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packing import PackingError
-from packing._kernels.copying import copy_ranges
-from packing._types import Bools, Int64s
+from packing._core.types import Bools, Int64s
 
 
 def is_list(kind: Any) -> bool:
@@ -78,12 +76,6 @@ class ListColumn(Column):
         self._starts = _join([each[:-1] for each in offsets], np.int64)
         self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - self._starts
         self._values = [chunk.values for chunk in self._chunks]
-        kind = self._type.value_type
-        self._plain = (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not any(
-            values.null_count for values in self._values
-        )
-        if self._plain:
-            self._values = [values.to_numpy().view(np.uint8) for values in self._values]
 
     def nulls(self, inside: bool) -> Bools:
         """The rows that are null, or with `inside` also those that hold a null."""
@@ -101,18 +93,17 @@ class ListColumn(Column):
         """The values `row[start:start + size]` of each row, end to end."""
         begins = self._starts[rows] + starts
         order, spans = self._by_chunk(rows)
-        if not self._plain:
-            parts = [None] * len(rows)
-            for chunk, start, end in spans:
-                for at in order[start:end].tolist():
-                    parts[at] = self._values[chunk].slice(begins[at], sizes[at])
-            return pa.concat_arrays(parts)
-        kind, total = self._type.value_type, int(sizes.sum())
-        width = kind.bit_width // 8
-        ranges = np.stack([begins, sizes.cumsum() - sizes, sizes], axis=1)[order] * width
-        buffer = pa.allocate_buffer(total * width)
-        target = np.frombuffer(buffer, np.uint8)
-        for chunk, start, end in spans:
-            if not copy_ranges(self._values[chunk], target, ranges[start:end].reshape(-1)):
-                raise PackingError("the Arrow data is damaged: a row lies outside its values")
-        return pa.Array.from_buffers(kind, total, [None, buffer])
+        begins, ordered = begins[order], sizes[order]
+        parts = [
+            _ranges(self._values[chunk], begins[start:end], ordered[start:end])
+            for chunk, start, end in spans
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        places = np.empty_like(begins)
+        places[order] = ordered.cumsum() - ordered
+        return _ranges(pa.concat_arrays(parts), places, sizes)
+
+
+def _ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
+    return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()

@@ -1,6 +1,5 @@
 """Packs a table: plan from the offsets, then copy the tokens a bounded batch at a time."""
 
-import re
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -13,14 +12,16 @@ import pyarrow as pa
 
 from packing import OversizeError, PackingError, pack
 from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list
-from packing._inputs import as_sequence, check_one_each
-from packing._types import Int64s
+from packing._core.errors import bad_item, stated
+from packing._core.inputs import as_sequence, check_one_each
+from packing._core.types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
 FORMAT = 1
 MAX_BIN = 2**31 - 1
 _BATCH_BYTES = 2**24
 _MOST_THREADS = 4
+_ROW = "row {index} of {field!r}"
 
 
 class Losses(NamedTuple):
@@ -107,10 +108,7 @@ class PackedTable:
             self.plan = pack(lengths[kept], request.capacity, together=labels, **request.options)
         except OversizeError as error:
             row = int(kept[error.index])
-            message = str(error).replace(
-                f"item {error.index}", f"row {row} of {request.column!r}", 1
-            )
-            raise OversizeError(message, row, error.length, error.capacity) from None
+            raise stated(error, subject=_ROW, index=row, field=request.column) from None
         if self.plan.loads.max(initial=0) > MAX_BIN:
             raise PackingError(f"a packed row would pass {MAX_BIN:,} tokens; lower the capacity")
         self.losses = Losses(len(rows) - len(kept), len(self.plan.dropped), self.plan.lost_tokens)
@@ -123,17 +121,23 @@ class PackedTable:
         for name, values in self._joined.items():
             nulls = values.nulls(inside=name == column)[rows]
             if nulls.any():
-                raise PackingError(
-                    f"row {nulls.argmax()} of {name!r} is null or holds a null; "
-                    "filter such rows out, or fill them in"
+                raise bad_item(
+                    int(nulls.argmax()),
+                    name,
+                    "is null or holds a null",
+                    "filter such rows out, or fill them in",
+                    _ROW,
                 )
             unequal = values.lengths[rows] != lengths
             if unequal.any():
                 at = int(unequal.argmax())
-                raise PackingError(
-                    f"row {at} has {values.lengths[rows[at]]} values in {name!r} and "
-                    f"{lengths[at]} in {column!r}; if {name!r} is not per-token, name it as a "
-                    "sample column or remove it"
+                raise bad_item(
+                    at,
+                    name,
+                    f"has {values.lengths[rows[at]]} values in {name!r} "
+                    f"and {lengths[at]} in {column!r}",
+                    f"if {name!r} is not per-token, name it as a sample column or remove it",
+                    "row {index}",
                 )
         return lengths
 
@@ -175,10 +179,7 @@ class PackedTable:
 
 def counted_from(first_row: int, error: PackingError) -> PackingError:
     """A `PackedTable`'s error, for a table that starts at `first_row` of a larger one."""
-    message = re.sub(r"^row (\d+)", lambda found: f"row {first_row + int(found[1])}", str(error))
-    if isinstance(error, OversizeError):
-        return OversizeError(message, first_row + error.index, error.length, error.capacity)
-    return type(error)(message)
+    return error if error.index is None else stated(error, index=first_row + error.index)
 
 
 def _labels(table: Any, together: Any, rows: Int64s, kept: Int64s) -> Any:
@@ -193,5 +194,5 @@ def _labels(table: Any, together: Any, rows: Int64s, kept: Int64s) -> Any:
     labels = table[together].to_numpy()[rows]
     nulls = np.asarray(table[together].is_null())[rows]
     if nulls.any():
-        raise PackingError(f"row {nulls.argmax()} of {together!r} is null; give every row a label")
+        raise bad_item(int(nulls.argmax()), together, "is null", "give every row a label", _ROW)
     return labels[kept]

@@ -1,14 +1,15 @@
 """What an item costs to train on."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from packing._balance.flops import forward_flops
-from packing._errors import PackingError
-from packing._inputs import (
+from packing._core.errors import PackingError
+from packing._core.inputs import (
     MAX_AMOUNT,
     as_sequence,
     check_one_each,
@@ -16,8 +17,12 @@ from packing._inputs import (
     read_lengths,
     show,
 )
-from packing._pieces import aligned
-from packing._types import Floats, Int64s, Numbers
+from packing._core.options import aligned
+from packing._core.pieces import Pieces
+from packing._core.problem import sum_by
+from packing._core.types import Floats, Int64s, Numbers
+
+COST_BITS = 46  # leaves the kernels room to pack a cost and two set numbers into an int64
 
 
 @dataclass(frozen=True)
@@ -93,3 +98,24 @@ def item_costs(cost: Cost | Numbers | None, lengths: Int64s, align: int) -> Floa
     values = as_sequence(cost, "cost")
     check_one_each(values, len(lengths), "cost")
     return read_amounts(values, "cost")
+
+
+def with_costs(pieces: Pieces, costs: Floats) -> Pieces:
+    """The same pieces, each with the sum of its items' `costs`."""
+    values = _fixed_point(costs if pieces.item_of is None else costs[pieces.item_of])
+    if pieces.piece_of is not None:
+        values = sum_by(pieces.piece_of, values, len(pieces.problem))
+    return replace(pieces, problem=replace(pieces.problem, costs=values))
+
+
+def _fixed_point(costs: Floats) -> Int64s:
+    """Costs as integers, which every machine adds alike. Whole costs stay exact if they can."""
+    if not costs.any():
+        return np.zeros(len(costs), np.int64)
+    # Two steps, because a float sum depends on the order of adding and an integer sum does not.
+    shift = 62 - math.frexp(costs.max())[1] - len(costs).bit_length()
+    return within_cost_bits(np.ldexp(costs, shift).astype(np.int64))
+
+
+def within_cost_bits(values: Int64s) -> Int64s:
+    return values >> max(int(values.sum()).bit_length() - COST_BITS, 0)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from packing._errors import PackingError
-from packing._inputs import whole_number
+from packing._core.errors import PackingError
+from packing._core.inputs import whole_number
 
 # These have two feed-forward matrices. Nearly all later models have a third, the gate.
 _UNGATED = {

@@ -1,22 +1,23 @@
 """`partition`."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from packing._balance.cost import Cost
-from packing._balance.job import COST_BITS, Job, Problem, make_job
-from packing._balance.results import Partition
-from packing._balance.search import Total, improve
+from packing._balance.cost import Cost, item_costs, with_costs, within_cost_bits
+from packing._balance.search import Total, even_out
 from packing._balance.starts import by_differencing, by_spreading, from_packing
-from packing._bounds import instance_bound
-from packing._errors import InfeasibleError
-from packing._inputs import read_lengths, whole_number
-from packing._packers.assemble import add_alone, number_by_first_use
+from packing._core.bounds import problem_bound
+from packing._core.errors import InfeasibleError
+from packing._core.inputs import MAX_TOTAL, read_lengths, whole_number
+from packing._core.options import WHOLE_POLICIES, read_options
+from packing._core.pieces import Pieces, make_pieces
+from packing._core.problem import Assignment, Cap, Problem
+from packing._core.types import Labels, Numbers, UInt32s
+from packing._packers.assemble import add_alone, list_entries, number_by_first_use
 from packing._packers.fewest.fast import search_fast
-from packing._packers.placement import Assignment
-from packing._pieces import WHOLE_POLICIES, Instance, read_options
-from packing._types import Labels, Numbers, UInt32s
+from packing._plans.balanced import Partition
 
 
 def partition(
@@ -44,64 +45,68 @@ def partition(
     checked = read_lengths(lengths)
     k = whole_number(k, "k")
     capacity = None if capacity is None else whole_number(capacity, "capacity")
-    options = read_options(len(checked), oversize, align, max_items, together, WHOLE_POLICIES)
-    job = make_job(checked, capacity, options, cost)
-    if k > len(job.pieces.sizes):
+    options = read_options(
+        len(checked),
+        WHOLE_POLICIES,
+        oversize=oversize,
+        align=align,
+        max_items=max_items,
+        together=together,
+    )
+    pieces = make_pieces(checked, capacity or MAX_TOTAL, options)
+    costs = item_costs(cost, checked, options.align)
+    pieces = with_costs(pieces, costs)
+    if capacity is None:
+        # With no cap on tokens, pack the costs under their own total, which cannot overflow.
+        work = pieces.problem.work
+        pieces = replace(
+            pieces, problem=replace(pieces.problem, sizes=work, capacity=int(work.sum()))
+        )
+    if k > len(pieces.problem):
         what = "items" if together is None else "labels"
         raise InfeasibleError(
-            f"proven impossible: {len(job.pieces.sizes):,} {what} cannot fill {k:,} bins; lower k"
+            f"proven impossible: {len(pieces.problem):,} {what} cannot fill {k:,} bins; lower k"
         )
-    fitting = _split_fitting(job, k, bool(equal_size))
-    indices, offsets = job.list_items(*add_alone(job.pieces, number_by_first_use(fitting)))
+    found = add_alone(pieces, number_by_first_use(_split_fitting(pieces, k, bool(equal_size))))
+    entries, offsets = list_entries(pieces, found)
     return Partition(
-        indices=indices,
-        offsets=offsets,
+        lengths=checked,
         capacity=capacity,
-        _lengths=checked,
-        _options=options,
-        _item_costs=job.costs,
-        _subset=None,
+        options=options,
+        indices=pieces.items(entries),
+        offsets=offsets,
+        item_costs=costs,
     )
 
 
-def _split_fitting(job: Job, k: int, equal_size: bool) -> Assignment:
-    problem, instance = job.problem, job.pieces.instance()
-    if job.pieces.alone is not None:
-        problem = problem.take(np.flatnonzero(~job.pieces.alone))
-    pieces, bins = len(instance.sizes), k - job.pieces.num_alone
-    if not pieces and not bins:
+def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:
+    problem, bins = pieces.fitting(), k - pieces.num_alone
+    if not len(problem) and not bins:
         return Assignment(np.empty(0, np.uint32), 0)
-    starts = []
-    counts = None
-    if bins > 0:
-        counts = (pieces // bins, -(-pieces // bins)) if equal_size else None
-        starts = _starts(problem, instance, bins, counts)
-    if not starts:
-        if counts is not None and instance.weights is None:
-            instance = instance._replace(max_items=min(instance.max_items, counts[1]))
-        raise _no_partition(k, instance_bound(instance) + job.pieces.num_alone, equal_size)
-    return Assignment(improve(problem, starts, bins, Total(bins, bins), counts), bins)
+    counts = (len(problem) // bins, -(-len(problem) // bins)) if equal_size and bins > 0 else None
+    if bins > 0 and (starts := _starts(problem, bins, counts)):
+        return Assignment(even_out(problem, starts, bins, Total(bins, bins), counts), bins)
+    if counts is not None:
+        problem = replace(problem, caps=(*problem.caps, Cap(counts[1])))
+    raise _no_partition(k, problem_bound(problem) + pieces.num_alone, equal_size)
 
 
-def _starts(
-    problem: Problem, instance: Instance, bins: int, counts: tuple[int, int] | None
-) -> list[UInt32s]:
-    starts = [by_differencing(problem.items.values, bins, counts is not None)]
+def _starts(problem: Problem, bins: int, counts: tuple[int, int] | None) -> list[UInt32s]:
+    starts = [by_differencing(problem.work, bins, counts is not None)]
     greedy = by_spreading(problem, bins, None if counts is None else counts[1])
     if greedy is not None and (counts is None or np.bincount(greedy).min() >= counts[0]):
         starts.append(greedy)
     if starts := [start for start in starts if problem.holds(start, bins)]:
         return starts
     if counts is None:
-        packed, _ = search_fast(instance, lambda _: bins)
+        packed, _ = search_fast(problem, lambda _: bins)
         return from_packing(problem, packed, bins, max(bins // 4, 1)) if packed.bins <= bins else []
     # Equal counts under a cap: even out what is limited, with no limits, and see if that is enough.
-    sizes, weights, _ = problem.items
-    for limited in (sizes, weights):
-        values = limited >> max(int(limited.sum()).bit_length() - COST_BITS, 0)
-        free = Problem(problem.items._replace(values=values), int(sizes.sum()), int(weights.sum()))
-        start = improve(
-            free, [by_differencing(values, bins, True)], bins, Total(bins, bins), counts
+    for limited in (problem.sizes, *(cap.listed(len(problem)) for cap in problem.caps)):
+        costs, room = within_cost_bits(limited), int(problem.sizes.sum())
+        free = replace(problem, capacity=room, caps=(Cap(len(problem)),), costs=costs)
+        start = even_out(
+            free, [by_differencing(costs, bins, True)], bins, Total(bins, bins), counts
         )
         if problem.holds(start, bins):
             return [start]

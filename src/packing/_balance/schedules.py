@@ -4,22 +4,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from packing._balance.cost import Cost
-from packing._balance.job import Job, Problem, make_job
+from packing._balance.cost import Cost, item_costs, with_costs
 from packing._balance.mixing import repack
-from packing._balance.results import Schedule
-from packing._balance.search import Lockstep, Total, by_teams, improve
+from packing._balance.search import Lockstep, Total, by_teams, even_out
 from packing._balance.selection import read_owners, read_subset
 from packing._balance.starts import by_differencing, from_packing
-from packing._bounds import pieces_bound
-from packing._errors import InfeasibleError, PackingError
-from packing._inputs import check_one_each, one_of, read_lengths, whole_number
+from packing._core.bounds import pieces_bound
+from packing._core.errors import InfeasibleError, PackingError
+from packing._core.inputs import check_one_each, one_of, read_lengths, whole_number
+from packing._core.options import WHOLE_POLICIES, read_options
+from packing._core.pieces import Pieces, make_pieces
+from packing._core.problem import Assignment, Problem
+from packing._core.types import Int64s, Labels, Numbers, UInt32s
 from packing._kernels.chance import random_order
-from packing._packers.assemble import add_alone
+from packing._packers.assemble import add_alone, list_entries
 from packing._packers.fewest.fast import search_fast
-from packing._packers.placement import Assignment
-from packing._pieces import WHOLE_POLICIES, Pieces, read_options
-from packing._types import Int64s, Labels, Numbers, UInt32s
+from packing._plans.balanced import Partition, Schedule
 
 MAX_RANKS = 1_000_000
 MAX_SPARE_SLOTS = 10_000_000
@@ -84,34 +84,46 @@ def schedule(
         whole_number(min_microbatches, "min_microbatches", 0),
         shortfall == "empty",
     )
-    options = read_options(len(checked), oversize, align, max_items, together, WHOLE_POLICIES)
+    options = read_options(
+        len(checked),
+        WHOLE_POLICIES,
+        oversize=oversize,
+        align=align,
+        max_items=max_items,
+        together=together,
+    )
     seed = None if seed is None else whole_number(seed, "seed", 0, 2**64 - 1)
     chosen = None if subset is None else read_subset(subset, len(checked))
     if loss_tokens is not None:
         loss_tokens = read_lengths(loss_tokens, "loss_tokens")
         check_one_each(loss_tokens, len(checked), "loss_tokens")
-    job = make_job(checked, capacity, options, cost, chosen)
+    pieces = make_pieces(checked, capacity, options, chosen)
+    costs = item_costs(cost, checked, options.align)
+    pieces = with_costs(pieces, costs)
 
     if owners is None:
-        bin_of, slots, bound = _plan_freely(job, ranks, counting, objective, seed)
+        bin_of, slots, bound = _plan_freely(pieces, ranks, counting, objective, seed)
     else:
-        owner_of = read_owners(owners, len(checked), job.pieces, ranks)
-        bin_of, slots, bound = _plan_in_place(job, owner_of, ranks, counting, seed)
+        owner_of = read_owners(owners, len(checked), pieces, ranks)
+        bin_of, slots, bound = _plan_in_place(pieces, owner_of, ranks, counting, seed)
     if seed is not None:
         bin_of = _renumber(bin_of, np.arange(ranks)[:, None] * slots + random_order(slots, seed))
-    indices, offsets = job.list_items(bin_of, ranks * slots)
-    return Schedule(
-        indices=indices,
-        offsets=offsets,
+    entries, offsets = list_entries(pieces, Assignment(bin_of, ranks * slots))
+    bins = Partition(
+        lengths=checked,
         capacity=capacity,
+        options=options,
+        indices=pieces.items(entries),
+        offsets=offsets,
+        item_costs=costs,
+        subset=chosen,
+    )
+    return Schedule(
+        bins,
         ranks=ranks,
         lower_bound=bound,
-        total_loss_tokens=None if loss_tokens is None else int(loss_tokens[indices].sum()),
-        _lengths=checked,
-        _options=options,
-        _item_costs=job.costs,
-        _subset=chosen,
-        _may_be_empty=counting.may_be_empty,
+        total_loss_tokens=None if loss_tokens is None else int(loss_tokens[bins.indices].sum()),
+        may_be_empty=counting.may_be_empty,
     )
 
 
@@ -119,7 +131,7 @@ def _pack(pieces: Pieces, ranks: int, counting: Counting) -> tuple[Assignment, i
     """A packing into as few slots a rank as can be found, and the bound on those."""
     alone = pieces.num_alone
     packed, bound = search_fast(
-        pieces.instance(), lambda bound: counting.slots(bound + alone, ranks) * ranks - alone
+        pieces.fitting(), lambda bound: counting.slots(bound + alone, ranks) * ranks - alone
     )
     return add_alone(pieces, packed), counting.slots(bound + alone, ranks)
 
@@ -146,10 +158,10 @@ def _check_spare(pieces: int, bins: int) -> None:
 
 
 def _plan_freely(
-    job: Job, ranks: int, counting: Counting, objective: str, seed: int | None
+    pieces: Pieces, ranks: int, counting: Counting, objective: str, seed: int | None
 ) -> tuple[UInt32s, int, int]:
-    problem = job.problem
-    packed, bound = _pack(job.pieces, ranks, counting)
+    problem = pieces.filling()
+    packed, bound = _pack(pieces, ranks, counting)
     slots = counting.slots(packed.bins, ranks)
     bins = ranks * slots
     _check_supply(len(packed.bin_of), ranks, slots, bound, counting, "there are")
@@ -157,16 +169,16 @@ def _plan_freely(
     if not packed.bins:
         return packed.bin_of, slots, bound
     if seed is not None:
-        packed = repack(job.pieces, packed, bins, seed)
+        packed = repack(pieces, packed, bins, seed)
     starts = from_packing(problem, packed, bins, ranks)
     if slots == 1 and len(packed.bin_of) > bins:
-        start = by_differencing(problem.items.values, bins, False)
+        start = by_differencing(problem.work, bins, False)
         starts += [start] * problem.holds(start, bins)
 
     if objective == "total":
         starts = [_deal_to_ranks(problem, start, ranks, slots) for start in starts]
     goal = (Total if objective == "total" else Lockstep)(ranks, bins)
-    bin_of = improve(problem, starts, bins, goal, close_enough=_CLOSE_ENOUGH, seed=seed)
+    bin_of = even_out(problem, starts, bins, goal, close_enough=_CLOSE_ENOUGH, seed=seed)
     if objective == "lockstep":
         # Which rank takes which bin of a slot is still free, and can even out the totals.
         bin_of = _deal_to_ranks(problem, bin_of, ranks, slots)
@@ -174,21 +186,21 @@ def _plan_freely(
 
 
 def _plan_in_place(
-    job: Job, owner_of: Int64s, ranks: int, counting: Counting, seed: int | None
+    pieces: Pieces, owner_of: Int64s, ranks: int, counting: Counting, seed: int | None
 ) -> tuple[UInt32s, int, int]:
     """With the ranks' totals fixed, only `lockstep` is left to improve."""
-    problem = job.problem
+    problem = pieces.filling()
     ends = np.cumsum(np.bincount(owner_of, minlength=ranks))
     shares = np.split(np.argsort(owner_of, kind="stable"), ends[:-1])
     packings = {}
     slots = bound = counting.slots(0, 1)
     # The fullest rank first: the others need only match it.
-    loads = np.bincount(owner_of, problem.items.sizes, ranks)
+    loads = np.bincount(owner_of, problem.sizes, ranks)
     for rank in np.argsort(-loads, kind="stable").tolist():
-        pieces = job.pieces.take(shares[rank])
-        packings[rank], _ = _pack(pieces, 1, counting._replace(least=slots))
+        own = pieces.take(shares[rank])
+        packings[rank], _ = _pack(own, 1, counting._replace(least=slots))
         if packings[rank].bins > bound:
-            bound = max(bound, counting.slots(pieces_bound(pieces), 1))
+            bound = max(bound, counting.slots(pieces_bound(own), 1))
         slots = max(slots, counting.slots(packings[rank].bins, 1))
     _check_spare(len(owner_of), ranks * slots)
     poorest = min(range(ranks), key=lambda rank: len(shares[rank]))
@@ -202,7 +214,7 @@ def _plan_in_place(
             )
     if not len(start):
         return start, slots, bound
-    bin_of = improve(
+    bin_of = even_out(
         problem,
         [start],
         ranks * slots,
@@ -221,12 +233,12 @@ def _renumber(bin_of: UInt32s, order: Int64s) -> UInt32s:
 
 def _deal_to_ranks(problem: Problem, bin_of: UInt32s, ranks: int, slots: int) -> UInt32s:
     """Number the bins rank by rank. Each rank gets one bin from each run of `ranks`, by cost."""
-    rank_of = by_differencing(problem.costs(bin_of, ranks * slots), ranks, equal_size=True)
+    rank_of = by_differencing(problem.bin_costs(bin_of, ranks * slots), ranks, equal_size=True)
     return _renumber(bin_of, np.argsort(rank_of, kind="stable"))
 
 
 def _sort_slots(problem: Problem, bin_of: UInt32s, ranks: int, slots: int) -> UInt32s:
     """Order each rank's bins from the costliest down, with empty ones last."""
     bins = ranks * slots
-    keys = 2 * problem.costs(bin_of, bins) + (np.bincount(bin_of, minlength=bins) > 0)
+    keys = 2 * problem.bin_costs(bin_of, bins) + (np.bincount(bin_of, minlength=bins) > 0)
     return _renumber(bin_of, by_teams(keys, slots))

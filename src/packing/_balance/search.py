@@ -4,11 +4,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from packing._balance.job import Problem
 from packing._balance.mixing import stir
+from packing._core.problem import Problem
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.exchange import Grid, exchange
-from packing._kernels.windows import new_rings, new_sets
-from packing._types import Int64s, UInt32s
+from packing._kernels.windows import new_items, new_rings, new_sets
 
 _SEED = 48_271
 _BASE_WORK = 100_000  # a unit is about 10 ns
@@ -72,7 +72,7 @@ class Total(NamedTuple):
         )
 
 
-def improve(
+def even_out(
     problem: Problem,
     starts: list[UInt32s],
     bins: int,
@@ -86,11 +86,11 @@ def improve(
     Each bin keeps between `counts` pieces, or else at least one. The search ends once it is
     within the fraction `close_enough` of a perfect balance. A `seed` stirs the start first.
     """
-    values = problem.items.values
-    best = min(starts, key=lambda start: objective.view(problem.costs(start, bins)).time)
+    values = problem.work
+    best = min(starts, key=lambda start: objective.view(problem.bin_costs(start, bins)).time)
     if seed is not None and len(values) >= bins:
         best = stir(problem, best, bins, objective.team, seed)
-    bin_of, costs = best.copy(), problem.costs(best, bins)
+    bin_of, costs = best.copy(), problem.bin_costs(best, bins)
     view = objective.view(costs)
     best_time, best_lowest = view.time, view.levels.min()
     unit = int(np.gcd.reduce(values)) or 1
@@ -98,7 +98,8 @@ def improve(
     floor += int(floor * close_enough)
     if best_time <= floor or len(values) <= bins:
         return best
-    rings = new_rings(problem.items, bin_of, bins, problem.capacity, problem.max_items)
+    items = new_items(problem, values)
+    rings = new_rings(problem, items, bin_of, bins)
     sets = new_sets(), new_sets()
     fewest, most = counts or (1, len(values))
     few = bins <= _FEW_BINS and len(values) <= _FEW_ITEMS
@@ -112,7 +113,7 @@ def improve(
             shake, effort = 4 * int(values.max()), 30 * bins
         grid = Grid(bin_of, costs, view.group_of, view.levels, fewest, most)
         state = _SEED * (turn + 1) ** 3 % (2**31 - 1)
-        exchange(problem.items, rings, grid, *sets, order, objective.team, shake, effort, state)
+        exchange(items, rings, grid, *sets, order, objective.team, shake, effort, state)
         view = objective.view(costs)
         if (view.time, -view.levels.min()) < (best_time, -best_lowest):
             best, best_time, best_lowest = bin_of.copy(), view.time, view.levels.min()

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from packing._errors import PackingError
-from packing._inputs import as_int64, as_sequence, check_one_each
-from packing._pieces import Pieces
-from packing._types import Int64s, Numbers
+from packing._core.errors import PackingError
+from packing._core.inputs import as_int64, as_sequence, check_one_each
+from packing._core.pieces import Pieces
+from packing._core.types import Int64s, Numbers
 
 
 def read_subset(subset: Numbers, count: int) -> Int64s:
@@ -40,7 +40,7 @@ def read_owners(owners: Numbers, count: int, pieces: Pieces, ranks: int) -> Int6
         )
     if pieces.piece_of is None:
         return given
-    by_piece = np.empty(len(pieces.sizes), np.int64)
+    by_piece = np.empty(len(pieces.problem), np.int64)
     by_piece[pieces.piece_of] = given
     torn = np.flatnonzero(by_piece[pieces.piece_of] != given)
     if len(torn):

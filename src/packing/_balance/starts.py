@@ -1,13 +1,15 @@
 """First assignments to a fixed number of bins, for the exchange search to improve."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from packing._balance.job import Problem
+from packing._core.problem import Assignment, Cap, Problem
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.differencing import largest_differencing
 from packing._kernels.sort import rank_decreasing
 from packing._kernels.spread import spread
-from packing._packers.placement import Assignment
-from packing._types import Int64s, UInt32s
+from packing._kernels.windows import new_items
 
 
 def costliest_first(costs: Int64s) -> Int64s:
@@ -29,14 +31,18 @@ def by_differencing(costs: Int64s, bins: int, equal_size: bool) -> UInt32s:
     return bin_of
 
 
+def _spread(problem: Problem, bins: int, bin_of: UInt32s) -> bool:
+    items = new_items(problem, problem.work)
+    return spread(items, problem.capacity, problem.caps[0].limit, bins, bin_of)
+
+
 def by_spreading(problem: Problem, bins: int, most: int | None) -> UInt32s | None:
     """The costliest first, each into the cheapest bin with room and under `most` pieces."""
     if most is not None:
-        ones = np.ones_like(problem.items.weights)
-        problem = problem._replace(items=problem.items._replace(weights=ones), max_items=most)
-    order = costliest_first(problem.items.values)
+        problem = replace(problem, caps=(Cap(most),))
+    order = costliest_first(problem.work)
     placed, bin_of = np.empty((2, len(order)), np.uint32)
-    if not spread(*problem.take(order), bins, placed):
+    if not _spread(problem.take(order), bins, placed):
         return None
     bin_of[order] = placed
     return bin_of
@@ -49,16 +55,16 @@ def from_packing(problem: Problem, packed: Assignment, bins: int, stride: int) -
     are spread by cost. That can fail under a tight cap, but splitting off single items cannot.
     """
     ranks = np.empty(packed.bins, np.uint32)
-    ranks[costliest_first(problem.costs(*packed))] = np.arange(packed.bins)
+    ranks[costliest_first(problem.bin_costs(packed.bin_of, packed.bins))] = np.arange(packed.bins)
     bin_of = ranks[packed.bin_of]
-    order = costliest_first(problem.items.values)
+    order = costliest_first(problem.work)
     starts = []
     rows = -(-bins // stride)
     for kept in sorted({0, rows // 2, max(rows - 2, 0), rows - 1}):
         kept *= stride
         loose = order[bin_of[order] >= kept]
         placed = np.empty(len(loose), np.uint32)
-        if len(loose) >= bins - kept and spread(*problem.take(loose), bins - kept, placed):
+        if len(loose) >= bins - kept and _spread(problem.take(loose), bins - kept, placed):
             starts.append(bin_of.copy())
             starts[-1][loose] = placed + kept
     if not starts:

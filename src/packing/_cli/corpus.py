@@ -14,7 +14,7 @@ from rich.progress import Progress
 from packing import Packing, PackingError
 from packing._cli.reading import model
 from packing._cli.reading.columns import find_column, names_token_ids
-from packing._cli.reading.decoding import open_bytes
+from packing._cli.reading.opening import open_bytes
 from packing._cli.reading.parquet import ROWS_AT_ONCE, data_fields, open_parquet
 from packing._cli.source import packing_options, with_flags
 from packing._extras import needs_extra
@@ -57,7 +57,7 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
                 writer.write_batch(batch)
                 bar.advance(task, len(batch))
     except (PackingError, pa.ArrowException) as error:
-        raise PackingError(f"{source}: {with_flags(error).removeprefix(': ')}") from error
+        raise PackingError(f"{source}: {with_flags(error, arguments.align)}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
     return packed.plan, packed.losses
@@ -66,7 +66,7 @@ def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple
 def _named_columns(fields: list[Any], arguments: argparse.Namespace) -> tuple[str, str | None]:
     """The tokens' and the labels' columns, named as for reading lengths."""
     names = [each.name for each in fields]
-    reading = model.Request("", arguments.column, arguments.together, None)
+    reading = model.Flags("the file", arguments.column, arguments.together, None)
     if arguments.column is not None:
         column = names[find_column(names, arguments.column, "--column", reading)]
     else:

@@ -9,8 +9,8 @@ import numpy as np
 from packing import PackingError
 from packing._cli.display import duration
 from packing._cli.reading.model import printable
+from packing._core.types import Floats
 from packing._extras import needs_extra
-from packing._types import Floats
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 BLUE, ORANGE = "#3b6ea8", "#d9822b"

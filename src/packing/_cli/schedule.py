@@ -11,8 +11,8 @@ from packing._cli import plots, source
 from packing._cli.compare import timed
 from packing._cli.display import duration, print_table, say
 from packing._cli.pack import report_losses
-from packing._pieces import WHOLE_POLICIES
-from packing._types import Floats, Int64s
+from packing._core.options import WHOLE_POLICIES
+from packing._core.types import Floats, Int64s
 
 SUMMARY = "Plan balanced micro-batches for data-parallel ranks."
 BASELINE = "first-fit, dealt in turn"

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from packing import MAX_ITEMS, OversizeError, PackingError
-from packing._cli.reading import LengthsFile, read_lengths
-from packing._pieces import POLICIES
-from packing._types import Int64s
+from packing._cli.reading import LengthsFile, read_file
+from packing._core.errors import stated
+from packing._core.options import POLICIES
+from packing._core.types import Int64s
 
 GENERATED_CAPACITY = 20_480
 
@@ -60,9 +61,12 @@ def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("oversize", "align", "max_items")}
 
 
-def with_flags(error: Exception) -> str:
+def with_flags(error: Exception, align: int) -> str:
     """The library's message, naming the flag where it names an argument."""
-    return str(error).replace("set oversize to", "set --oversize to")
+    if isinstance(error, OversizeError) and error.field != "counts" and error.capacity >= align:
+        advice = "raise the capacity, or set --oversize to 'alone', 'drop' or another policy"
+        return str(stated(error, advice=advice))
+    return str(error)
 
 
 def add_effort(parser: argparse.ArgumentParser) -> None:
@@ -120,7 +124,7 @@ class Source:
                     listed = (self.file.lengths == error.length) & (self.file.counts > 0)
                     row = int(listed.argmax())
                 place = self.file.where(row)
-            raise PackingError(f"{place}: {with_flags(error)}") from error
+            raise PackingError(f"{place}: {with_flags(error, self.options['align'])}") from error
 
 
 def load(arguments: argparse.Namespace) -> Source:
@@ -133,7 +137,7 @@ def load(arguments: argparse.Namespace) -> Source:
         return Source("generated rollouts", None, capacity, options)
     if capacity is None:
         raise PackingError("give --capacity N, the most tokens in a bin")
-    file = read_lengths(
+    file = read_file(
         arguments.file, column=arguments.column, together=arguments.together, comma=arguments.comma
     )
     name = "standard input" if arguments.file == "-" else arguments.file

@@ -6,9 +6,9 @@ every input. Node 0 is "none" and the splay's scratch header, so bin `b` is node
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import most_bins, shortest
-from packing._kernels.jit import kernel, signed
-from packing._types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, kernel, signed
 
 
 @kernel
@@ -58,7 +58,7 @@ def _insert(rooms: Int64s, left: UInt32s, right: UInt32s, root: int, node: int) 
             left[node], right[node], right[root] = root, right[root], 0
 
 
-@kernel
+@allocating_kernel
 def best_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
     limit = most_bins(sizes, capacity, max_items) + 1
     least = shortest(sizes)

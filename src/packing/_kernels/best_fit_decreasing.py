@@ -11,11 +11,11 @@ more than the items. A block's node is its first bin plus one; node 0 is "none".
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import most_bins
 from packing._kernels.heap import merge
-from packing._kernels.jit import kernel, signed
+from packing._kernels.jit import allocating_kernel, kernel, signed
 from packing._kernels.sort import look_up, rank_decreasing
-from packing._types import Int64s, UInt32s
 
 _LANES = 8
 
@@ -32,7 +32,7 @@ def _fill(values: UInt32s, start: int, count: int, value: int) -> None:
             return
 
 
-@kernel
+@allocating_kernel
 def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
     n = len(sizes)
     run_sizes = np.empty(min(n, capacity + 1), np.int64)

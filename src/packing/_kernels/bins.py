@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from packing._kernels.jit import kernel, signed
-from packing._types import Int64s, UInt32s
+from packing._core.types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, kernel, signed
 
 
 @kernel
@@ -34,7 +34,7 @@ def most_bins(sizes: Int64s, capacity: int, max_items: int) -> int:
     return min(len(sizes), total // (capacity // 2 + 1) + len(sizes) // max_items + 1)
 
 
-@kernel
+@allocating_kernel
 def group(bin_of: UInt32s, indices: Int64s, offsets: Int64s) -> None:
     """List the items bin by bin, ascending inside each."""
     # Narrow, so that more of them stay in cache, and unsigned, so that indexing needs no check.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from packing._core.types import Int64s
 from packing._kernels.jit import kernel
-from packing._types import Int64s
 
 PERIOD = 2**31 - 1
 

@@ -7,12 +7,12 @@ Item `i` is node `i + 1`, and a part is known by the node of one of its items.
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.heap import merge, push, replace_top
-from packing._kernels.jit import kernel, signed
-from packing._types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, signed
 
 
-@kernel
+@allocating_kernel
 def largest_differencing(costs: Int64s, k: int, batch: int, bin_of: UInt32s) -> None:
     """Split `costs`, which come costliest first. A `batch` of k keeps the counts within one."""
     n = len(costs)

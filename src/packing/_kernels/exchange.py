@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.chance import below, draw
-from packing._kernels.jit import kernel
+from packing._kernels.jit import allocating_kernel, kernel
 from packing._kernels.windows import (
     MOST_SETS,
     Items,
@@ -16,7 +17,6 @@ from packing._kernels.windows import (
     enqueue,
     list_sets,
 )
-from packing._types import Int64s, UInt32s
 
 _WINDOW = 6  # every set of one bin meets every set of the other, so a narrow window pays
 _NEVER = 2**62
@@ -71,7 +71,7 @@ def _closest(
     return best
 
 
-@kernel
+@allocating_kernel
 def exchange(
     items: Items,
     rings: Rings,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import most_bins
-from packing._kernels.jit import kernel
-from packing._types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, kernel
 
 _FAN = 8  # children a node: one cache line
 
@@ -36,7 +36,7 @@ def _first_with_room(tree: Int64s, starts: Int64s, size: int) -> int:
     return node
 
 
-@kernel
+@allocating_kernel
 def first_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
     width = most_bins(sizes, capacity, max_items)
     places = np.empty(width, np.int32)

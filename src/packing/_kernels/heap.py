@@ -1,7 +1,7 @@
 """Max-heaps: a binary one of (key, tag) pairs in two arrays, and skew heaps that can be joined."""
 
+from packing._core.types import Int32s, Int64s, UInt32s
 from packing._kernels.jit import kernel, signed
-from packing._types import Int32s, Int64s, UInt32s
 
 
 @kernel

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from packing._core.types import Int64s
 from packing._kernels.heap import push, replace_top
-from packing._kernels.jit import kernel, signed
-from packing._types import Int64s
+from packing._kernels.jit import allocating_kernel, signed
 
 
-@kernel
+@allocating_kernel
 def histogram_best_fit(
     sizes: Int64s,
     counts: Int64s,

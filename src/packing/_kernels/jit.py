@@ -1,11 +1,14 @@
 """The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba."""
 
+import contextlib
 import functools
-import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
+
+from packing._core.lazy import LOADING, imported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,34 +28,39 @@ class Kernel(functools.partial[Any]):
     """
 
     function: Callable[..., Any]
+    allocates: bool
     compiled: Any = None
 
     def load(self) -> Any:
-        if self.compiled is None:
-            from packing._kernels.compiler import compile_function
-
-            self.compiled = compile_function(self.function)
-            self.__setstate__((self.compiled, (), {}, vars(self)))  # type: ignore[attr-defined]
+        with LOADING:
+            if self.compiled is None:
+                self.compiled = imported("packing._kernels.compiler").compile_kernel(self)
+                self.__setstate__((self.compiled, (), {}, vars(self)))  # type: ignore[attr-defined]
         return self.compiled
-
-    @property
-    def _numba_type_(self) -> Any:
-        return self.load()._numba_type_
 
 
 KERNELS: list[Kernel] = []
+SOURCES: dict[Path, bytes] = {}  # as they were when imported
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, allocates: bool = False) -> Function:
     """Compile `function` on first use, for the one signature that its annotations give.
 
     Kernels are serial, release the GIL, and return at most a number. Results go into arrays that
     the caller owns, because Ctrl-C turns into a SystemError while numba boxes a returned array.
     """
     lazy: Kernel = Kernel(lambda *arguments: lazy.load()(*arguments))
-    lazy.function = function
+    lazy.function, lazy.allocates = function, allocates
     KERNELS.append(lazy)
+    if (path := Path(function.__code__.co_filename)) not in SOURCES:
+        with contextlib.suppress(OSError):
+            SOURCES[path] = path.read_bytes()
     return cast(Function, lazy)
+
+
+def allocating_kernel(function: Function) -> Function:
+    """A kernel that makes arrays. Only these pay for reference counts, which are atomic."""
+    return kernel(function, allocates=True)
 
 
 def warmup() -> None:
@@ -60,9 +68,8 @@ def warmup() -> None:
 
     Call it before forking workers, and they inherit the compiled code.
     """
-    import pkgutil
-
-    for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in imported("pkgutil").iter_modules(imported("packing._kernels").__path__):
+        if module.name != "tuned":
+            imported(f"packing._kernels.{module.name}")
     for each in KERNELS:
         each.load()

@@ -1,7 +1,7 @@
 """The most valuable pattern at given prices, by dynamic programming in exact integers."""
 
+from packing._core.types import Bools, Int64s
 from packing._kernels.jit import kernel
-from packing._types import Bools, Int64s
 
 
 @kernel

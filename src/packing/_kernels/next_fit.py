@@ -1,7 +1,7 @@
 """Next-fit."""
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.jit import kernel
-from packing._types import Int64s, UInt32s
 
 
 @kernel

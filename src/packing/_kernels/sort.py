@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from packing._kernels.jit import count_bits, kernel, signed
-from packing._types import Int64s, UInt32s
+from packing._core.types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, count_bits, kernel, signed
 
 # Counting pays while its table has no more than this many entries an item.
 _TABLE_PER_ITEM = 2
@@ -12,7 +12,7 @@ _MARKS_PER_ITEM, _MOST_MARKED = 64, 2**17
 _WIDEST_DIGIT = 11
 
 
-@kernel
+@allocating_kernel
 def _rank_by_marks(
     sizes: Int64s, high: int, span: int, ranks: UInt32s, run_sizes: Int64s, run_ends: UInt32s
 ) -> int:
@@ -49,7 +49,7 @@ def _rank_by_marks(
     return runs
 
 
-@kernel
+@allocating_kernel
 def rank_decreasing(sizes: Int64s, ranks: UInt32s, run_sizes: Int64s, run_ends: UInt32s) -> int:
     """Give each item its place in the sorted order, and return the number of distinct sizes.
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from packing._core.types import UInt32s
 from packing._kernels.heap import push, replace_top
-from packing._kernels.jit import kernel, signed
+from packing._kernels.jit import allocating_kernel, signed
 from packing._kernels.windows import Items
-from packing._types import UInt32s
 
 _MOST_TRIES = 32
 
 
-@kernel
+@allocating_kernel
 def spread(items: Items, capacity: int, max_items: int, bins: int, bin_of: UInt32s) -> bool:
     """Place `items`, which come costliest first. False if one fits none of the cheapest bins."""
     keys = np.empty(bins, np.int64)  # minus the cost

@@ -5,14 +5,14 @@ With two limits on a bin no one order finds the bin to use, so this scans the op
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import shortest
-from packing._kernels.jit import kernel
-from packing._types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel
 
 NEXT, FIRST, BEST, WORST = range(4)
 
 
-@kernel
+@allocating_kernel
 def weighted_fit(
     sizes: Int64s, weights: Int64s, capacity: int, max_items: int, rule: int, bin_of: UInt32s
 ) -> int:

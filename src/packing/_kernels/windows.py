@@ -7,17 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packing._core.problem import Problem
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.jit import kernel, signed
-from packing._types import Int64s, UInt32s
 
 WINDOW = 8
 MOST_SETS = 64  # a window of 8 gives 58
 
 
 class Items(NamedTuple):
+    """A problem's pieces, as the searches take them."""
+
     sizes: Int64s
-    weights: Int64s
-    values: Int64s
+    weights: Int64s  # their demands of the first cap
+    values: Int64s  # what the search weighs them by
 
 
 class Rings(NamedTuple):
@@ -44,9 +47,14 @@ def new_sets() -> Sets:
     return Sets(*np.zeros((len(Sets._fields), MOST_SETS), np.int64))
 
 
-def new_rings(items: Items, bin_of: UInt32s, bins: int, capacity: int, max_items: int) -> Rings:
-    columns = np.array([[-1], [capacity], [max_items], [0]], np.int64).repeat(bins, axis=1)
-    rings = Rings(np.empty_like(bin_of), *columns)
+def new_items(problem: Problem, values: Int64s) -> Items:
+    return Items(problem.sizes, problem.caps[0].listed(len(problem)), values)
+
+
+def new_rings(problem: Problem, items: Items, bin_of: UInt32s, bins: int) -> Rings:
+    empty = np.array([[-1], [problem.capacity], [problem.caps[0].limit], [0]], np.int64)
+    lasts, rooms, places, counts = empty.repeat(bins, axis=1)
+    rings = Rings(np.empty_like(bin_of), lasts, rooms, places, counts)
     _fill(rings, items, bin_of)
     return rings
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import most_bins, shortest
 from packing._kernels.heap import push, replace_top
-from packing._kernels.jit import kernel, signed
-from packing._types import Int64s, UInt32s
+from packing._kernels.jit import allocating_kernel, signed
 
 
-@kernel
+@allocating_kernel
 def worst_fit(sizes: Int64s, capacity: int, max_items: int, bin_of: UInt32s) -> int:
     limit = most_bins(sizes, capacity, max_items)
     least = shortest(sizes)

@@ -2,21 +2,22 @@
 
 import numpy as np
 
+from packing._core.options import Options
+from packing._core.pieces import Pieces
+from packing._core.problem import Assignment, pick
+from packing._core.types import Int64s
 from packing._kernels.bins import group
-from packing._packers.placement import Assignment
-from packing._pieces import Options, Pieces
-from packing._result import Packing
-from packing._types import Int64s
+from packing._plans.packed import Packing
 
 
-def number_by_first_use(assignment: Assignment, order: Int64s | None = None) -> Assignment:
+def number_by_first_use(found: Assignment, order: Int64s | None = None) -> Assignment:
     """Renumber the bins as they would open if the pieces came in `order`."""
-    bin_of, bins = assignment
-    first_use = np.full(bins, len(bin_of), np.int64)
+    bin_of = found.bin_of
+    first_use = np.full(found.bins, len(bin_of), np.int64)
     np.minimum.at(first_use, bin_of if order is None else bin_of[order], np.arange(len(bin_of)))
-    numbers = np.empty(bins, np.uint32)
-    numbers[first_use.argsort()] = np.arange(bins)
-    return Assignment(numbers[bin_of], bins)
+    numbers = np.empty(found.bins, np.uint32)
+    numbers[first_use.argsort()] = np.arange(found.bins)
+    return Assignment(numbers[bin_of], found.bins)
 
 
 def add_alone(pieces: Pieces, fitting: Assignment, decreasing: bool = False) -> Assignment:
@@ -24,26 +25,23 @@ def add_alone(pieces: Pieces, fitting: Assignment, decreasing: bool = False) -> 
     if pieces.alone is None:
         return fitting
     bins = fitting.bins + pieces.num_alone
-    bin_of = np.empty(len(pieces.sizes), np.uint32)
+    bin_of = np.empty(len(pieces.alone), np.uint32)
     bin_of[~pieces.alone] = fitting.bin_of
     bin_of[pieces.alone] = np.arange(fitting.bins, bins)
-    order = np.argsort(-pieces.sizes, kind="stable") if decreasing else None
+    order = np.argsort(-pieces.problem.sizes, kind="stable") if decreasing else None
     return number_by_first_use(Assignment(bin_of, bins), order)
 
 
 def list_entries(
-    pieces: Pieces, assignment: Assignment, spare: Int64s | None = None
+    pieces: Pieces, found: Assignment, spare: Int64s | None = None
 ) -> tuple[Int64s, Int64s]:
     """The entries bin by bin, and where each bin starts among them. May fill `spare`."""
-    bin_of = assignment.bin_of if pieces.piece_of is None else assignment.bin_of[pieces.piece_of]
-    entries = (
-        spare
-        if spare is not None and len(spare) == len(bin_of)
-        else np.empty(len(bin_of), np.int64)
-    )
-    offsets = np.empty(assignment.bins + 1, np.int64)
-    group(bin_of, entries, offsets)
-    return entries, offsets
+    bin_of = found.bin_of if pieces.piece_of is None else found.bin_of[pieces.piece_of]
+    if spare is None or len(spare) != len(bin_of):
+        spare = np.empty(len(bin_of), np.int64)
+    offsets = np.empty(found.bins + 1, np.int64)
+    group(bin_of, spare, offsets)
+    return spare, offsets
 
 
 def assemble(
@@ -51,13 +49,11 @@ def assemble(
     capacity: int,
     options: Options,
     pieces: Pieces,
-    assignment: Assignment,
+    found: Assignment,
     proven: int | None = None,
     spare: Int64s | None = None,
 ) -> Packing:
-    entries, offsets = list_entries(pieces, assignment, spare)
-    indices = entries if pieces.item_of is None else pieces.item_of[entries]
-    packing = Packing(lengths, capacity, options, indices, offsets)
-    cuts = None if pieces.starts is None else pieces.starts[entries]
-    vars(packing).update(_cuts=cuts, _proven=proven)
+    entries, offsets = list_entries(pieces, found, spare)
+    packing = Packing(lengths, capacity, options, pieces.items(entries), offsets)
+    vars(packing).update(_cuts=pick(pieces.starts, entries), _proven=proven)
     return packing

@@ -1,10 +1,12 @@
-"""Algorithms on a bare `Instance`: a placement rule, in input order or by decreasing size."""
+"""Algorithms on a bare `Problem`: a placement rule, in input order or by decreasing size."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from packing._core.problem import Assignment, Problem
+from packing._core.types import Int64s, UInt32s
 from packing._kernels import weighted
 from packing._kernels.best_fit import best_fit
 from packing._kernels.best_fit_decreasing import best_fit_decreasing
@@ -12,16 +14,9 @@ from packing._kernels.first_fit import first_fit
 from packing._kernels.next_fit import next_fit
 from packing._kernels.sort import look_up, rank_decreasing
 from packing._kernels.worst_fit import worst_fit
-from packing._pieces import Instance
-from packing._types import Int64s, UInt32s
 
 # (sizes, capacity, max_items, bin_of) -> the number of bins. There is at least one size.
 Place = Callable[[Int64s, int, int, UInt32s], int]
-
-
-class Assignment(NamedTuple):
-    bin_of: UInt32s
-    bins: int
 
 
 def size_runs(sizes: Int64s, capacity: int, ranks: UInt32s) -> tuple[Int64s, UInt32s]:
@@ -48,17 +43,17 @@ class Greedy(NamedTuple):
     rule: int  # the same rule for `weighted_fit`
     decreasing: bool = False
 
-    def assign(self, instance: Instance) -> Assignment:
-        sizes, capacity, max_items, weights = instance
+    def assign(self, problem: Problem) -> Assignment:
+        sizes, capacity, cap = problem.sizes, problem.capacity, problem.caps[0]
         bin_of = np.empty(len(sizes), np.uint32)
         if not len(sizes):
             return Assignment(bin_of, 0)
-        if weights is None:
-            return Assignment(bin_of, self.place(sizes, capacity, max_items, bin_of))
+        if cap.demands is None:
+            return Assignment(bin_of, self.place(sizes, capacity, cap.limit, bin_of))
         order = np.argsort(-sizes, kind="stable") if self.decreasing else slice(None)
         placed = np.empty_like(bin_of)
         bins = weighted.weighted_fit(
-            sizes[order], weights[order], capacity, max_items, self.rule, placed
+            sizes[order], cap.demands[order], capacity, cap.limit, self.rule, placed
         )
         bin_of[order] = placed
         return Assignment(bin_of, bins)

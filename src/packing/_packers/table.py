@@ -2,22 +2,39 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TypedDict
 
-from packing._errors import PackingError
-from packing._inputs import one_of, show
+from typing_extensions import Unpack
+
+from packing._core.errors import PackingError
+from packing._core.inputs import one_of, show
+from packing._core.types import Labels, Numbers, Oversize
 from packing._packers import greedy
-from packing._packers.fewest.items import fewest_bins
-from packing._result import Packing
-from packing._types import Numbers
+from packing._packers.fewest.items import Effort, fewest_bins
+from packing._packers.placement import GREEDY
+from packing._plans.packed import Packing
+from packing._progress import Report
 
 ALGORITHMS: Mapping[str, Callable[..., Packing]] = MappingProxyType(
-    {**greedy.PACKERS, "fewest_bins": fewest_bins}
+    {**{name: getattr(greedy, name) for name in GREEDY}, "fewest_bins": fewest_bins}
 )
 
 
+class PackOptions(TypedDict, total=False):
+    oversize: Oversize
+    align: int
+    max_items: int | None
+    together: Labels | None
+    effort: Effort
+    progress: bool | Report
+
+
 def pack(
-    lengths: Numbers, capacity: int, *, algorithm: str = "best_fit_decreasing", **options: Any
+    lengths: Numbers,
+    capacity: int,
+    *,
+    algorithm: str = "best_fit_decreasing",
+    **options: Unpack[PackOptions],
 ) -> Packing:
     """Pack with the named entry of `ALGORITHMS`, passing it `options`.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from packing.compat._shared import Bins, ceildiv
+from packing.compat._shared import IndexLists, ceildiv
 
 
 class PackingMetrics:
@@ -20,7 +20,7 @@ class PackingMetrics:
     def update(
         self,
         sequence_lengths: Sequence[int],
-        bins: Bins,
+        bins: IndexLists,
         bin_capacity: int,
         packing_time: float | None = None,
     ) -> dict[str, float]:
@@ -30,7 +30,7 @@ class PackingMetrics:
         return dict(self._packings[-1])
 
     def calculate_stats_only(
-        self, sequence_lengths: Sequence[int], bins: Bins, bin_capacity: int
+        self, sequence_lengths: Sequence[int], bins: IndexLists, bin_capacity: int
     ) -> dict[str, float]:
         loads = [int(sum(sequence_lengths[index] for index in each)) for each in bins]
         tokens, room = sum(loads), len(bins) * bin_capacity

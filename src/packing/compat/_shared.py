@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from packing import MAX_LENGTH, Cost, partition
-from packing._types import Numbers
+from packing._core.types import Numbers
 
-Bins = list[list[int]]
+IndexLists = list[list[int]]
 
 
 def insist(holds: Any, message: str) -> None:
@@ -23,13 +23,15 @@ def as_capacity(capacity: float) -> int:
     return int(min(capacity, MAX_LENGTH))
 
 
-def balance(amounts: Any, k: int, equal_size: bool) -> Bins:
+def balance(amounts: Any, k: int, equal_size: bool) -> IndexLists:
     """As costs, the amounts may be fractions, or FLOPs past the limit on a length."""
     lengths = np.zeros(len(amounts), np.int64)
     return partition(lengths, k, cost=amounts, equal_size=equal_size).tolist()
 
 
-def get_seqlen_balanced_partitions(seqlen_list: Any, k_partitions: int, equal_size: bool) -> Bins:
+def get_seqlen_balanced_partitions(
+    seqlen_list: Any, k_partitions: int, equal_size: bool
+) -> IndexLists:
     """`k_partitions` non-empty lists of ascending indices with near-equal sums. It knows no cap.
 
     >>> get_seqlen_balanced_partitions([8, 7, 6, 5, 4], 2, equal_size=False)
@@ -46,7 +48,7 @@ def get_seqlen_balanced_partitions(seqlen_list: Any, k_partitions: int, equal_si
 
 def get_capped_partitions(
     seqlen_list: Numbers, k_partitions: int, max_tokens: int, *, cost: Cost | None = None
-) -> Bins:
+) -> IndexLists:
     """Balanced partitions that keep the cap, for any count from `get_minimum_num_micro_batch_size`.
 
     A larger count works too, up to the number of samples. An oversize sample sits alone.
@@ -74,7 +76,7 @@ def roundup_divisible(a: int, b: int) -> int:
 
 
 def log_seqlen_unbalance(
-    seqlen_list: Sequence[int], partitions: Bins, prefix: str
+    seqlen_list: Sequence[int], partitions: IndexLists, prefix: str
 ) -> dict[str, Any]:
     """The least and most tokens on a rank, for equal runs of the input and for `partitions`."""
     run = len(seqlen_list) // len(partitions)

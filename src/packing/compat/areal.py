@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from packing import InfeasibleError, fewest_bins, partition
-from packing._inputs import read_lengths
-from packing._types import Int64s
-from packing.compat._shared import Bins, as_capacity, balance, ceildiv, roundup_divisible
+from packing._core.inputs import read_lengths
+from packing._core.types import Int64s
+from packing.compat._shared import IndexLists, as_capacity, balance, ceildiv, roundup_divisible
 
 __all__ = ["balanced_greedy_partition", "ffd_allocate", "get_allocate_fn", "kk_allocate"]
 
 
-def get_allocate_fn(algorithm: str = "ffd") -> Callable[..., Bins]:
+def get_allocate_fn(algorithm: str = "ffd") -> Callable[..., IndexLists]:
     """`ffd_allocate` or `kk_allocate`. AReaL's own code reaches them only through this."""
     if algorithm not in ("ffd", "kk"):
         raise ValueError(f"Unknown packing algorithm {algorithm!r}; choose from 'ffd', 'kk'")
@@ -35,7 +35,7 @@ def _checked(values: Any, capacity: int, least: int) -> Int64s:
 
 def ffd_allocate(
     values: Any, capacity: int, min_groups: int | None, n_groups_divisor: int = 1
-) -> Bins:
+) -> IndexLists:
     """The fewest balanced groups under `capacity`: at least `min_groups`, and a whole multiple.
 
     Like the original, and despite the name, it is not first-fit-decreasing.
@@ -61,7 +61,7 @@ def kk_allocate(
     min_groups: int | None,
     n_groups_divisor: int = 1,
     equal_size: bool = False,
-) -> Bins:
+) -> IndexLists:
     """Karmarkar-Karp, then exchanges, into as many groups as the total calls for.
 
     Like the original, it falls back on `ffd_allocate` if those cannot keep the capacity.
@@ -77,7 +77,7 @@ def kk_allocate(
     return ffd_allocate(values, capacity, min_groups, n_groups_divisor)
 
 
-def balanced_greedy_partition(nums: Any, K: int) -> Bins:
+def balanced_greedy_partition(nums: Any, K: int) -> IndexLists:
     """`K` groups of equal count, whose largest sum is never above the greedy rule's."""
     if len(nums) < K:
         raise ValueError(f"the number of items, {len(nums)}, must be >= K, {K}")

@@ -10,11 +10,12 @@ import numpy as np
 from sortedcontainers import SortedList
 
 from packing import Packing, first_fit, first_fit_decreasing, next_fit, worst_fit_decreasing
-from packing._inputs import read_lengths
-from packing._pieces import oversize_error
-from packing._types import Int64s
+from packing._core.inputs import read_lengths
+from packing._core.options import PLAIN
+from packing._core.pieces import make_pieces
+from packing._core.types import Int64s
 from packing.compat._nemo_metrics import PackingMetrics
-from packing.compat._shared import Bins, roundup_divisible
+from packing.compat._shared import IndexLists, roundup_divisible
 
 __all__ = [
     "ConcatenativePacker",
@@ -54,9 +55,9 @@ class SequencePacker(abc.ABC):
         self.metrics = PackingMetrics() if collect_metrics else None
 
     @abc.abstractmethod
-    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins: ...
+    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists: ...
 
-    def pack(self, sequence_lengths: Sequence[int]) -> Bins:
+    def pack(self, sequence_lengths: Sequence[int]) -> IndexLists:
         """Lists of indices. To reach the required count, the last bins are halved."""
         bins = self._pack_implementation(sequence_lengths)
         count = roundup_divisible(
@@ -76,7 +77,9 @@ class SequencePacker(abc.ABC):
             self.metrics.update(sequence_lengths, bins, self.bin_capacity)
         return bins
 
-    def compute_metrics(self, sequence_lengths: Sequence[int], bins: Bins) -> dict[str, float]:
+    def compute_metrics(
+        self, sequence_lengths: Sequence[int], bins: IndexLists
+    ) -> dict[str, float]:
         return PackingMetrics().calculate_stats_only(sequence_lengths, bins, self.bin_capacity)
 
     def get_aggregated_metrics(self) -> dict[str, float]:
@@ -92,27 +95,25 @@ class SequencePacker(abc.ABC):
     def _checked(self, sequence_lengths: Sequence[int]) -> Int64s:
         """For packers that reorder, so that an error names the caller's index."""
         lengths = read_lengths(sequence_lengths)
-        if lengths.max(initial=0) > self.bin_capacity:
-            index = int(lengths.argmax())
-            raise oversize_error(index, [int(lengths[index])], self.bin_capacity, 1)
+        make_pieces(lengths, self.bin_capacity, PLAIN)
         return lengths
 
 
 class ConcatenativePacker(SequencePacker):
     max_sequences_per_bin = -1
 
-    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins:
+    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists:
         most = None if self.max_sequences_per_bin == -1 else self.max_sequences_per_bin
         return next_fit(sequence_lengths, self.bin_capacity, max_items=most).tolist()
 
 
 class FirstFitDecreasingPacker(SequencePacker):
-    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins:
+    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists:
         return first_fit_decreasing(sequence_lengths, self.bin_capacity).tolist()
 
 
 class FirstFitShufflePacker(SequencePacker):
-    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins:
+    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists:
         lengths = self._checked(sequence_lengths)
         order = list(range(len(lengths)))
         random.shuffle(order)  # as in the original, so that `random.seed` gives the same bins
@@ -123,7 +124,7 @@ class FirstFitShufflePacker(SequencePacker):
 class ModifiedFirstFitDecreasingPacker(SequencePacker):
     """Johnson and Garey's method (1985)."""
 
-    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> Bins:
+    def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists:
         lengths, capacity = self._checked(sequence_lengths), self.bin_capacity
         bins = _start_large_bins(lengths, capacity)
         loose = np.ones(len(lengths), bool)
@@ -145,13 +146,13 @@ class ModifiedFirstFitDecreasingPacker(SequencePacker):
         return bins + _renamed(min(endings, key=len), rest)
 
 
-def _halves(items: list[int], lengths: Sequence[int]) -> Bins:
+def _halves(items: list[int], lengths: Sequence[int]) -> IndexLists:
     ends = list(itertools.accumulate(lengths[index] for index in items))
     cut = min(range(1, len(items)), key=lambda at: abs(2 * ends[at - 1] - ends[-1]))
     return [items[:cut], items[cut:]]
 
 
-def _start_large_bins(lengths: Int64s, capacity: int) -> Bins:
+def _start_large_bins(lengths: Int64s, capacity: int) -> IndexLists:
     """A bin for each item over half, with one over a third if it fits, or else two over a sixth."""
 
     def between(low: int, high: int) -> list[tuple[int, int]]:
@@ -174,7 +175,7 @@ def _start_large_bins(lengths: Int64s, capacity: int) -> Bins:
     return bins
 
 
-def _renamed(packing: Packing, names: Int64s) -> Bins:
+def _renamed(packing: Packing, names: Int64s) -> IndexLists:
     flat = names[packing.indices].tolist()
     return [flat[start:end] for start, end in itertools.pairwise(packing.offsets.tolist())]
 

@@ -1,6 +1,6 @@
 """For OpenRLHF: `openrlhf.utils.seqlen_balancing`."""
 
-from packing._types import Numbers
+from packing._core.types import Numbers
 from packing.compat import slime
 from packing.compat._shared import (
     ceildiv,

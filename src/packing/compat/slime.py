@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from packing import Cost, InfeasibleError, first_fit, pack, schedule
-from packing._types import Numbers
+from packing._core.types import Numbers
 from packing.compat._shared import (
-    Bins,
+    IndexLists,
     as_capacity,
     balance,
     get_capped_partitions,
@@ -63,12 +63,12 @@ def get_minimum_num_micro_batch_size(
     return len(pack(total_lengths, capacity, algorithm=algorithm, oversize="alone"))
 
 
-def first_fit_pack(total_lengths: Numbers, max_tokens_per_bin: int) -> Bins:
+def first_fit_pack(total_lengths: Numbers, max_tokens_per_bin: int) -> IndexLists:
     """First-fit, with an oversize sample alone."""
     return first_fit(total_lengths, as_capacity(max_tokens_per_bin), oversize="alone").tolist()
 
 
-def expand_bins_by_splitting(bins: Bins, target_count: int, lengths: Sequence[int]) -> None:
+def expand_bins_by_splitting(bins: IndexLists, target_count: int, lengths: Sequence[int]) -> None:
     """Halve the fullest bins, in place, until there are `target_count` or each has one sample."""
     while len(bins) < target_count and (shared := [each for each in bins if len(each) > 1]):
         fullest = max(shared, key=lambda each: sum(lengths[index] for index in each))
@@ -84,7 +84,7 @@ def build_dp_schedule(
     *,
     global_batch_size: int,
     rollout_indices: Sequence[Hashable],
-) -> tuple[Bins, list[Bins], list[int], list[int]]:
+) -> tuple[IndexLists, list[IndexLists], list[int], list[int]]:
     """Each rank's samples, its micro-batches of them, the count a step, and the rollouts a step."""
     config = train_parallel_config
     ranks = config["dp_size"]
@@ -96,8 +96,8 @@ def build_dp_schedule(
     steps = len(groups) // global_batch_size
     insist(steps, f"num_rollouts ({len(groups)}) < global_batch_size ({global_batch_size})")
 
-    partitions: Bins = [[] for _ in range(ranks)]
-    micro_batches: list[Bins] = [[] for _ in range(ranks)]
+    partitions: IndexLists = [[] for _ in range(ranks)]
+    micro_batches: list[IndexLists] = [[] for _ in range(ranks)]
     counts = []
     for step in range(steps):
         first = step * global_batch_size
@@ -115,7 +115,9 @@ def build_dp_schedule(
     return partitions, micro_batches, counts, [global_batch_size] * steps
 
 
-def _dynamic_plan(args: Any, lengths: list[int], cp: int, ranks: int, multiple: int) -> list[Bins]:
+def _dynamic_plan(
+    args: Any, lengths: list[int], cp: int, ranks: int, multiple: int
+) -> list[IndexLists]:
     insist(args.max_tokens_per_gpu is not None, "dynamic batches need max_tokens_per_gpu")
     weighed = args.balance_data or getattr(args, "balance_by_flops", False)
     try:
@@ -134,7 +136,7 @@ def _dynamic_plan(args: Any, lengths: list[int], cp: int, ranks: int, multiple: 
         ) from error
 
 
-def _static_plan(args: Any, lengths: list[int], ranks: int, multiple: int) -> list[Bins]:
+def _static_plan(args: Any, lengths: list[int], ranks: int, multiple: int) -> list[IndexLists]:
     size = getattr(args, "micro_batch_size", None) or 0
     insist(size, "static batches need micro_batch_size")
     runs = [list(range(at, min(at + size, len(lengths)))) for at in range(0, len(lengths), size)]

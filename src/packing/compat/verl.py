@@ -10,7 +10,7 @@ import numpy as np
 from packing import Cost, fewest_bins, partition
 from packing._extras import needs_extra
 from packing.compat._shared import (
-    Bins,
+    IndexLists,
     as_capacity,
     ceildiv,
     get_reverse_idx,
@@ -56,7 +56,7 @@ def rearrange_micro_batches(
     min_num_micro_batch: int | None = None,
     use_dynamic_bsz_balance: bool = True,
     force_group_size: int = 1,
-) -> tuple[list[Any], Bins]:
+) -> tuple[list[Any], IndexLists]:
     """Split a TensorDict into the fewest balanced micro-batches under the cap, with their rows.
 
     A forced group that is over the cap sits alone.
@@ -105,7 +105,7 @@ def _largest(count: int, group: Any) -> int:
     return int(shared)
 
 
-def _select(batch: Any, rows: Bins) -> list[Any]:
+def _select(batch: Any, rows: IndexLists) -> list[Any]:
     """One TensorDict for each list of rows."""
     indices = [torch.tensor(each) for each in rows]
     columns = {}
@@ -120,7 +120,7 @@ def _select(batch: Any, rows: Bins) -> list[Any]:
     ]
 
 
-def _select_nested(value: Any, rows: Bins) -> list[torch.Tensor]:
+def _select_nested(value: Any, rows: IndexLists) -> list[torch.Tensor]:
     samples = value.unbind()
     ragged = getattr(value, "_ragged_idx", 1)
     selected = []
@@ -148,7 +148,7 @@ def prepare_dynamic_batch(
     same_micro_num_in_dp: bool = True,
     min_num_micro_batch: int | None = None,
     use_dynamic_bsz_balance: bool = True,
-) -> tuple[list[Any], Bins]:
+) -> tuple[list[Any], IndexLists]:
     """`rearrange_micro_batches` for a `DataProto`."""
     batches, rows = rearrange_micro_batches(
         data.batch,
@@ -169,7 +169,7 @@ def prepare_dynamic_batch(
     ], rows
 
 
-def restore_dynamic_batch(data: torch.Tensor, batch_idx_list: Bins) -> torch.Tensor:
+def restore_dynamic_batch(data: torch.Tensor, batch_idx_list: IndexLists) -> torch.Tensor:
     """The joined results of the micro-batches, back in the batch's order."""
     order = get_reverse_idx(list(itertools.chain.from_iterable(batch_idx_list)))
     insist(len(order) == data.shape[0], f"{data.shape[0]} results for {len(order)} rows")
@@ -178,7 +178,7 @@ def restore_dynamic_batch(data: torch.Tensor, batch_idx_list: Bins) -> torch.Ten
 
 def get_group_balanced_partitions(
     seqlen_list: Sequence[int], uid_list: Sequence[Any], k_partitions: int
-) -> Bins:
+) -> IndexLists:
     """Partitions of equal workload, each with the same number of runs of equal uids."""
     insist(len(seqlen_list) == len(uid_list), "give one uid for each length")
     runs = [list(run) for _, run in itertools.groupby(range(len(uid_list)), uid_list.__getitem__)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError, Schedule
-from packing._types import Bools, Int64s
+from packing._core.types import Bools, Int64s
 
 
 class Epoch:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from packing import PackingError
-from packing._inputs import read_lengths
+from packing._core.inputs import read_lengths
 
 Sample = Mapping[str, Any]
 

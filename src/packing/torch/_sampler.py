@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from packing import Cost, PackingError, Schedule, schedule
-from packing._inputs import check_format, read_amounts, read_labels, read_lengths, whole_number
-from packing._types import Bools, Int64s, Labels, Numbers
+from packing._core.inputs import check_format, read_amounts, read_labels, read_lengths, whole_number
+from packing._core.types import Bools, Int64s, Labels, Numbers
 from packing.torch._epoch import Epoch, decode
 from packing.torch._loss import By, loss_scale
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from packing import PackingError
-from packing._inputs import check_format
+from packing._core.inputs import check_format
 from packing.torch._accelerate import without_sharding
 from packing.torch._collator import IGNORED, ROW_FIELDS, PackedCollator
 from packing.torch._sampler import PackedBatchSampler

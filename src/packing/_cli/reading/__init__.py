@@ -1,25 +1,27 @@
 """Reads lengths from a file or standard input. This module only picks the format."""
 
-import io
+import re
 import zlib
 from pathlib import PurePath
 from typing import BinaryIO
 
 from packing import PackingError
-from packing._cli.reading.decoding import open_bytes, read_as_text
 from packing._cli.reading.json_files import looks_like_json, read_json
-from packing._cli.reading.model import Comma, LengthsFile, Request, printable
+from packing._cli.reading.model import Comma, Flags, LengthsFile, printable
 from packing._cli.reading.npy import read_npy
+from packing._cli.reading.opening import open_bytes, open_text
 from packing._cli.reading.parquet import read_parquet
 from packing._cli.reading.tables import read_table
 
-__all__ = ["LengthsFile", "read_lengths"]
+__all__ = ["LengthsFile", "read_file"]
 
 _READERS_BY_MAGIC = {b"\x93NUMPY": read_npy, b"PAR1": read_parquet}
 _JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
+_NOT_TEXT = "not readable as text; save it as UTF-8 text, CSV, JSON or .npy"
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\ue000-\uf8ff]")
 
 
-def read_lengths(
+def read_file(
     path: str,
     *,
     column: str | None = None,
@@ -28,30 +30,33 @@ def read_lengths(
 ) -> LengthsFile:
     """Read `path`, or standard input for "-". Every fault raises `PackingError`."""
     name = "standard input" if path == "-" else printable(path)
-    request = Request(name, column, together, comma)
+    flags = Flags(name, column, together, comma)
     suffix = PurePath(path.lower().removesuffix(".gz")).suffix
     try:
         with open_bytes(path) as stream:
-            return _read(stream, suffix, request)
+            return _read(stream, suffix, flags)
     except PackingError:
         raise
+    except UnicodeError:
+        raise flags.error(_NOT_TEXT) from None
     except MemoryError:
-        raise request.error("too large for the memory available; split the file") from None
+        raise flags.error("too large for the memory available; split the file") from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
         reason = printable(getattr(error, "strerror", None) or str(error))
-        raise request.error(f"cannot be read ({reason}); check the path and the file") from None
+        raise flags.error(f"cannot be read ({reason}); check the path and the file") from None
 
 
-def _read(stream: BinaryIO, suffix: str, request: Request) -> LengthsFile:
+def _read(stream: BinaryIO, suffix: str, flags: Flags) -> LengthsFile:
     magic = stream.read(8)
     stream.seek(0)
     for prefix, reader in _READERS_BY_MAGIC.items():
         if magic.startswith(prefix):
-            return reader(stream, request)
-
-    def read_text(text: io.TextIOWrapper) -> LengthsFile:
-        if looks_like_json(text):
-            return read_json(text, request, by_line=suffix in _JSON_LINES_SUFFIXES)
-        return read_table(text.read(), request)
-
-    return read_as_text(stream, read_text, request)
+            return reader(stream, flags)
+    text = open_text(stream)
+    start = text.read(4096)
+    text.seek(0)
+    if len(_CONTROL.findall(start)) > 1 + len(start) // 50:
+        raise flags.error(_NOT_TEXT)
+    if looks_like_json(text):
+        return read_json(text, flags, by_line=suffix in _JSON_LINES_SUFFIXES)
+    return read_table(text.read(), flags)

@@ -3,9 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from packing._cli.reading.model import Request, shown
+from packing._cli.reading.model import Flags, shown
 
 _LENGTH = re.compile(
     r"(seq|sequence|token|sample|total)?(len|lens|length|lengths)(tokens)?"
@@ -17,12 +16,7 @@ _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
 _IDENTIFIER = re.compile(r"id|idx|row|step|group|labels?|capacity")
 
 
-class Columns(NamedTuple):
-    """Positions among the column names."""
-
-    length: int
-    counts: int | None
-    label: int | None
+Roles = dict[str, int]  # where the "length" column is, and any "count" and "label"
 
 
 def folded(name: str) -> str:
@@ -34,58 +28,60 @@ def names_lengths(name: str) -> bool:
     return _LENGTH.fullmatch(folded(name)) is not None
 
 
-def is_wanted(name: str, request: Request) -> bool:
+def is_wanted(name: str, flags: Flags) -> bool:
     """Whether a header cell is the column to read, which sets a header apart from a title."""
-    return names_lengths(name) or folded(name) == (folded(request.column or "") or None)
+    return names_lengths(name) or folded(name) == (folded(flags.column or "") or None)
 
 
 def names_token_ids(name: str) -> bool:
     return _TOKEN_IDS.fullmatch(folded(name)) is not None
 
 
-def choose_columns(names: Sequence[str], numeric: Sequence[bool], request: Request) -> Columns:
+def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> Roles:
     """Pick among `names`, where `numeric` marks the columns that could hold lengths."""
-    label = None
-    if request.together is not None:
-        label = find_column(names, request.together, "--together", request)
-    if request.column is not None:
-        return Columns(find_column(names, request.column, "--column", request), None, label)
+    roles = {}
+    if flags.together is not None:
+        roles["label"] = find_column(names, flags.together, "--together", flags)
+    if flags.column is not None:
+        return {"length": find_column(names, flags.column, "--column", flags), **roles}
 
-    free = {i: folded(name) for i, name in enumerate(names) if i != label}
+    free = {i: folded(name) for i, name in enumerate(names) if i not in roles.values()}
     named = [i for i in free if _LENGTH.fullmatch(free[i])]
     token_ids = [i for i in free if _TOKEN_IDS.fullmatch(free[i])]
     # Rows that hold tokens are samples, whatever else they count.
     counts = [i for i in free if _COUNT.fullmatch(free[i]) and not token_ids]
     if len(named) == 1 and len(counts) <= 1:
-        return Columns(named[0], counts[0] if counts else None, label)
+        return {"length": named[0], **dict(zip(["count"], counts, strict=False)), **roles}
     if len(token_ids) == 1 and not named:
-        return Columns(token_ids[0], None, label)
+        return {"length": token_ids[0], **roles}
     choices = [i for i in free if numeric[i] and (i > 0 or not _SAVED_INDEX.fullmatch(free[i]))]
     if len(names) == 1:
         choices = list(free)
     if len(choices) == 1 and choices == counts:
-        raise request.error(
+        raise flags.error(
             f"column {shown(names[counts[0]])} looks like a histogram's counts; save the lengths "
             "beside it in a column 'length', or pass --column if it holds lengths"
         )
     if len(choices) > 1:
         choices = [i for i in choices if not free[i].startswith("unnamed")] or choices
     if len(choices) == 1 and not named and not _IDENTIFIER.fullmatch(free[choices[0]]):
-        return Columns(choices[0], None, label)
+        return {"length": choices[0], **roles}
     listing = _listed(names, choices if len(choices) > 1 else range(len(names)))
-    raise request.error(
+    raise flags.error(
         f"it is ambiguous which column holds the lengths; pass --column with one of: {listing}"
     )
 
 
-def find_column(names: Sequence[str], wanted: str, flag: str, request: Request) -> int:
-    found = [i for i, name in enumerate(names) if name.strip() == wanted]
+def find_column(names: Sequence[str], wanted: str, flag: str, flags: Flags) -> int:
+    # A byte that was not decoded stands for any one character.
+    patterns = [re.sub("[\udc80-\udcff]", ".", re.escape(name.strip())) for name in names]
+    found = [i for i, pattern in enumerate(patterns) if re.fullmatch(pattern, wanted)]
     if not found and folded(wanted):
         found = [i for i, name in enumerate(names) if folded(name) == folded(wanted)]
     found = found or [i for i in range(len(names)) if str(i + 1) == wanted]
     if len(found) == 1:
         return found[0]
-    raise request.error(
+    raise flags.error(
         f"has {'more than one' if found else 'no'} column {shown(wanted)}; pass {flag} with a "
         f"number from 1 to {len(names)} or one of: {_listed(names, range(len(names)))}"
     )

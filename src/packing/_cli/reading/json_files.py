@@ -14,9 +14,9 @@ from packing._cli.reading.columns import (
     names_lengths,
     names_token_ids,
 )
-from packing._cli.reading.decoding import is_comment
-from packing._cli.reading.model import LengthsFile, Request, shown
-from packing._cli.reading.numbers import Items, is_number
+from packing._cli.reading.model import Flags, LengthsFile, is_comment, shown
+from packing._cli.reading.numbers import is_number
+from packing._cli.reading.validator import Where, as_text, validated
 
 _SAMPLE_RECORDS = 20
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([-\d"'\[\]{.]|null|true|false|NaN|Inf|$))""")
@@ -29,7 +29,7 @@ def looks_like_json(text: io.TextIOWrapper) -> bool:
     return _OPENING.match(line) is not None
 
 
-def read_json(text: io.TextIOWrapper, request: Request, by_line: bool) -> LengthsFile:
+def read_json(text: io.TextIOWrapper, flags: Flags, by_line: bool) -> LengthsFile:
     """`by_line` says that a lone `[1, 2, 3]` is one token list, not three lengths."""
     lines = _content_lines(text)
     first, second = next(lines), next(lines, None)
@@ -42,11 +42,11 @@ def read_json(text: io.TextIOWrapper, request: Request, by_line: bool) -> Length
         by_line = second is not None or (by_line and _is_one_item(value))
     if by_line:
         numbered = chain([first], [second] if second else [], lines)
-        values = ((number, _parse(line, number, request)) for number, line in numbered)
-        return _collect(values, Items(request))
+        values = ((number, _parse(line, number, flags)) for number, line in numbered)
+        return _collect(values, flags.at_line, flags)
     text.seek(0)
     document = "".join("\n" if is_comment(line) else line for line in text)
-    return _read_document(document, request)
+    return _read_document(document, flags)
 
 
 def _content_lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
@@ -55,7 +55,7 @@ def _content_lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
             yield number, line.lstrip("\ufeff")
 
 
-def _parse(text: str, first_line: int, request: Request) -> Any:
+def _parse(text: str, first_line: int, flags: Flags) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
@@ -67,7 +67,7 @@ def _parse(text: str, first_line: int, request: Request) -> Any:
         digits = re.search(r"\d{640}", text)
         first_line += text.count("\n", 0, digits.start() if digits else 0)
         fault = "a number has too many digits"
-    raise request.error(f"not valid JSON ({fault}); correct it", first_line)
+    raise flags.error(f"not valid JSON ({fault}); correct it", first_line)
 
 
 def _is_token_list(value: Any) -> bool:
@@ -91,17 +91,17 @@ def _could_be_length(value: Any) -> bool:
     return type(value) in (int, float) or _is_token_list(value)
 
 
-def _read_document(document: str, request: Request) -> LengthsFile:
-    root = _parse(document, 1, request)
-    values, path_to = _items_of(root, request)
+def _read_document(document: str, flags: Flags) -> LengthsFile:
+    root = _parse(document, 1, flags)
+    values, path_to = _items_of(root, flags)
 
     def locate(index: int) -> str:
-        return f"{request.at_line(_line_of(document, path_to(index)))}, item {index}"
+        return f"{flags.at_line(_line_of(document, path_to(index)))}, item {index}"
 
-    return _collect(enumerate(values), Items(request, locate))
+    return _collect(enumerate(values), locate, flags)
 
 
-def _items_of(root: Any, request: Request) -> tuple[Iterable[Any], Callable[[int], list[int]]]:
+def _items_of(root: Any, flags: Flags) -> tuple[Iterable[Any], Callable[[int], list[int]]]:
     """The document's items, and the positions that lead from the root to each."""
     if isinstance(root, list):
         return root, lambda index: [index]
@@ -122,17 +122,17 @@ def _items_of(root: Any, request: Request) -> tuple[Iterable[Any], Callable[[int
 
     columns = {key: _members(value) for key, value in tables.items()}
     records = [key for key in tables if _has_records(tables[key])]
-    if len(records) == 1 and not any(map(names_lengths, tables)) and request.column not in tables:
+    if len(records) == 1 and not any(map(names_lengths, tables)) and flags.column not in tables:
         return tables[records[0]], lambda index: [keys.index(records[0]), index]
     names = list(columns)
     numeric = [any(map(_could_be_length, columns[name][:_SAMPLE_RECORDS])) for name in names]
-    chosen = choose_columns(names, numeric, request)
-    used = [names[i] for i in chosen if i is not None]
+    chosen = choose_columns(names, numeric, flags)
+    used = [names[i] for i in chosen.values()]
     if len({tuple(_positions(tables[name])) for name in used}) > 1:
         listing = " and ".join(map(shown, used))
-        raise request.error(f"{listing} do not line up; give each one entry for every item")
-    if request.column is None and folded(used[0]) == "tokens" and _is_token_list(root[used[0]]):
-        raise request.error("'tokens' may be one sample; pass --column tokens if they are lengths")
+        raise flags.error(f"{listing} do not line up; give each one entry for every item")
+    if flags.column is None and folded(used[0]) == "tokens" and _is_token_list(root[used[0]]):
+        raise flags.error("'tokens' may be one sample; pass --column tokens if they are lengths")
     # Records with every name, so that the same columns are chosen again.
     blank = dict.fromkeys(names)
     rows = [blank | {name: columns[name][i] for name in used} for i in range(len(columns[used[0]]))]
@@ -169,63 +169,48 @@ def _line_of(document: str, path: list[int]) -> int:
     return document.count("\n", 0, offset) + 1
 
 
-def _collect(values: Iterator[tuple[int, Any]], items: Items) -> LengthsFile:
+def _collect(values: Iterator[tuple[int, Any]], locate: Where, flags: Flags) -> LengthsFile:
+    """`values` are (place, record), and `locate` words a place."""
     sample = list(islice(values, _SAMPLE_RECORDS))
-    if not sample:
-        return items.finish()
-    keys: list[str | None] = [None, None, None]
-    if isinstance(sample[0][1], dict):
+    keys: dict[str, str | None] = {"length": None}
+    if sample and isinstance(sample[0][1], dict):
         records = [value for _, value in sample if isinstance(value, dict)]
         spellings = {folded(key): key for record in reversed(records) for key in record}
         names = list(records[0])
         known = set(map(folded, names))
         names += [key for name, key in spellings.items() if name not in known]
         if not names:
-            raise PackingError(f"{items.locate(sample[0][0])}: the record is empty; add a length")
+            raise PackingError(f"{locate(sample[0][0])}: the record is empty; add a length")
         numeric = [any(_could_be_length(record.get(name)) for record in records) for name in names]
-        keys = [
-            None if i is None else names[i] for i in choose_columns(names, numeric, items.request)
-        ]
-    else:
-        items.request.require_no_columns()
-    length_key, count_key, label_key = keys
+        keys = {role: names[at] for role, at in choose_columns(names, numeric, flags).items()}
+    elif sample:
+        flags.require_no_columns()
 
     # Lengths and token lists never mix: a list among lengths is nested, and so an error.
-    firsts = [value if length_key is None else _field(value, length_key) for _, value in sample]
+    firsts = (_field(record, keys["length"]) for _, record in sample)
     holds_tokens = isinstance(next((v for v in firsts if v is not None), None), list)
-    holds_tokens = holds_tokens and not names_lengths(length_key or "")
+    holds_tokens = holds_tokens and not names_lengths(keys["length"] or "")
+    columns: dict[str, list[Any]] = {role: [] for role in keys}
+    places = []
     for place, record in chain(sample, values):
-        value = record if length_key is None else _field(record, length_key)
-        if holds_tokens and value is not None:
-            if not _is_token_list(value):
+        places.append(place)
+        for role, key in keys.items():
+            columns[role].append(_field(record, key))
+        if holds_tokens and (tokens := columns["length"][-1]) is not None:
+            if not _is_token_list(tokens):
                 raise PackingError(
-                    f"{items.locate(place)}: {shown(_as_text(value))} is nested or is not a list "
-                    "of tokens; give every item a flat token list, or every item a length"
+                    f"{locate(place)}: {shown(as_text(tokens))} is nested or is not a list of "
+                    "tokens; give every item a flat token list, or every item a length"
                 )
-            value = len(value)
-        items.add(
-            place,
-            _as_text(value),
-            None if count_key is None else _as_text(_field(record, count_key)),
-            None if label_key is None else _as_text(_field(record, label_key)),
-        )
-    return items.finish(histogram=count_key is not None)
+            columns["length"][-1] = len(tokens)
+    return validated(columns, lambda row: locate(places[row]), flags)
 
 
-def _field(record: Any, key: str) -> Any:
+def _field(record: Any, key: str | None) -> Any:
+    if key is None:
+        return record
     if not isinstance(record, dict):
         return None
     if key in record:
         return record[key]
     return next((value for name, value in record.items() if folded(name) == folded(key)), None)
-
-
-def _as_text(value: Any) -> str:
-    if type(value) is int or type(value) is str:
-        return str(value)
-    if type(value) is float and value.is_integer():  # So that labels 1 and 1.0 are one label.
-        return str(int(value))
-    try:
-        return json.dumps(value)
-    except RecursionError:
-        return "[...]"

@@ -1,15 +1,16 @@
 """What every reader is asked, what it returns, and how it words a fault."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from packing import PackingError
-from packing._types import Int64s
+from packing._core.types import Int64s
 
 Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
+# A Markdown fence counts as a comment. Spreadsheet errors such as #N/A are bad values.
+_COMMENT = re.compile(r"\s*(//|```|#(?!N/A|[A-Z/0]+[!?]))")
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,11 @@ class LengthsFile:
     lengths: Int64s
     counts: Int64s | None
     labels: list[str] | None
-    locate: Callable[[int], str] = field(default="item {}".format, repr=False, compare=False)
-
-    def where(self, index: int) -> str:
-        """Where item `index` came from: "data.csv, line 7" or "data.npy, item 6"."""
-        return self.locate(index)
+    where: Callable[[int], str]  # an item came from: "data.csv, line 7" or "data.npy, item 6"
 
 
 @dataclass(frozen=True)
-class Request:
+class Flags:
     """The file's name as messages show it, and the flags that say how to read it."""
 
     name: str
@@ -38,6 +35,9 @@ class Request:
     def at_line(self, line: int) -> str:
         return f"{self.name}, line {line}"
 
+    def at_lines(self, lines: Sequence[int] | Int64s) -> Callable[[int], str]:
+        return lambda row: self.at_line(lines[row])
+
     def error(self, message: str, line: int | None = None) -> PackingError:
         return PackingError(f"{self.name if line is None else self.at_line(line)}: {message}")
 
@@ -47,6 +47,10 @@ class Request:
             raise self.error("has no column of labels; add one, or leave out --together")
         if self.column not in (None, "1", "all"):
             raise self.error(f"has no column {shown(self.column)}; leave out --column")
+
+
+def is_comment(line: str) -> bool:
+    return _COMMENT.match(line) is not None
 
 
 def printable(text: str) -> str:

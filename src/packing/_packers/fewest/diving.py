@@ -3,13 +3,14 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from packing._core.problem import Problem
+from packing._core.types import Floats, Int64s
 from packing._packers.fewest.relaxation import Relaxation
-from packing._packers.fewest.stock import Pattern, Recipe, Stock
-from packing._types import Floats, Int64s
+from packing._packers.fewest.stock import Pattern, Recipe
 
 _WORK = 3_000_000_000
 _MOST_DETOURS = 3
@@ -39,7 +40,7 @@ class Best:
         self.report(self.bins, self.bound)
 
 
-def dive(stock: Stock, best: Best, finish: Callable[[Stock, int], Recipe]) -> None:
+def dive(stock: Problem, best: Best, finish: Callable[[Problem, int], Recipe]) -> None:
     """Raise `best.bound` to the LP's, and look for a recipe that meets it.
 
     `finish(rest, enough)` packs what a dive has left by other means. Dives that depart least
@@ -62,7 +63,7 @@ def dive(stock: Stock, best: Best, finish: Callable[[Stock, int], Recipe]) -> No
             if bins + bound < best.bins and (
                 depth % _FINISH_EVERY == 1 or (fixed and lp.work <= 0)
             ):
-                best.offer(fixed + finish(stock._replace(counts=demand), bound))
+                best.offer(fixed + finish(replace(stock, copies=demand), bound))
             if fixed and lp.work <= 0:
                 return
             choices = list(itertools.islice(_choices(lp.patterns, usage, demand, barred), 2))

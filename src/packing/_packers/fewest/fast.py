@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from packing._bounds import instance_bound, volume_bound
-from packing._kernels.bin_search import remove_bins
-from packing._packers.fewest.stock import fill_exactly, tally
-from packing._packers.placement import GREEDY, Assignment
-from packing._pieces import Instance
+from packing._core.bounds import problem_bound, volume_bound
+from packing._core.problem import Assignment, Problem
+from packing._kernels.bin_search import first_prices, remove_bins
+from packing._kernels.windows import new_items, new_rings
+from packing._packers.fewest.stock import assign_patterns, fill_exactly, tally
+from packing._packers.placement import GREEDY
 
 _FIRST_TRY = GREEDY["best_fit_decreasing"]
 SEED = 20_240_229
@@ -22,58 +23,55 @@ def fast_work(items: int) -> int:
     return min(_BASE_WORK + _WORK_AN_ITEM * items, _MOST_WORK, 500 * items**2)
 
 
-def search_fast(instance: Instance, enough: Callable[[int], int] = int) -> tuple[Assignment, int]:
+def search_fast(problem: Problem, enough: Callable[[int], int] = int) -> tuple[Assignment, int]:
     """The best assignment found and a lower bound. Stops early at `enough(bound)` bins."""
-    best = _FIRST_TRY.assign(instance)
-    bound = volume_bound(instance)
+    best = _FIRST_TRY.assign(problem)
+    bound = volume_bound(problem)
     if best.bins > max(bound, enough(bound)):
-        bound = instance_bound(instance)
+        bound = problem_bound(problem)
     goal = max(bound, enough(bound))
-    if best.bins > goal and instance.weights is None and not instance.sizes.all():
-        best = fewer(best, _with_zeros_last(instance, goal))
+    if best.bins > goal and problem.is_plain and not problem.sizes.all():
+        best = fewer(best, _with_zeros_last(problem, goal))
     elif best.bins > goal:
-        if instance.weights is None:
-            best = fewer(best, filled(instance, SEED))
-        best = improve(instance, best, goal, fast_work(len(instance.sizes)), SEED)
+        if problem.is_plain:
+            best = fewer(best, filled(problem, SEED))
+        best = shrink(problem, best, goal, fast_work(len(problem)), SEED)
     for greedy in GREEDY.values():
         if best.bins > goal and greedy is not _FIRST_TRY:
-            best = fewer(best, greedy.assign(instance))
+            best = fewer(best, greedy.assign(problem))
     return best, bound
 
 
-def filled(instance: Instance, seed: int) -> Assignment:
-    """Exact fills, for an instance with no weights and no size of zero."""
-    stock, ranks = tally(instance)
-    return fill_exactly(stock, seed).assign(stock.counts, ranks)
+def filled(problem: Problem, seed: int) -> Assignment:
+    """Exact fills, for a plain problem with no size of zero."""
+    stock, ranks = tally(problem)
+    return assign_patterns(fill_exactly(stock, seed), stock, ranks)
 
 
 def fewer(first: Assignment, second: Assignment) -> Assignment:
     return second if second.bins < first.bins else first
 
 
-def improve(instance: Instance, start: Assignment, goal: int, work: int, seed: int) -> Assignment:
+def shrink(problem: Problem, start: Assignment, goal: int, work: int, seed: int) -> Assignment:
     """Remove bins from `start` by local search, down to `goal` at most."""
     if start.bins <= goal:
         return start
-    sizes, capacity, max_items, weights = instance
     bin_of = start.bin_of.copy()
-    if weights is None:
-        weights = np.ones(len(sizes), np.int64)
-    wanted = start.bins - goal
-    if not remove_bins(sizes, weights, capacity, max_items, bin_of, wanted, work, seed):
+    items = new_items(problem, first_prices(problem.sizes / max(problem.capacity, 1)))
+    rings = new_rings(problem, items, bin_of, start.bins)
+    if not remove_bins(items, rings, bin_of, start.bins - goal, work, seed):
         return start
     numbers = np.cumsum(np.bincount(bin_of) > 0)
     return Assignment((numbers - 1).astype(np.uint32)[bin_of], int(numbers[-1]))
 
 
-def _with_zeros_last(instance: Instance, goal: int) -> Assignment:
+def _with_zeros_last(problem: Problem, goal: int) -> Assignment:
     """Empty items would only dilute the search. They take the places that it leaves."""
-    real = instance.sizes > 0
-    (placed, bins), _ = search_fast(instance.take(real), lambda _: goal)
-    zeros = len(real) - len(placed)
-    bins = max(bins, -(-len(real) // instance.max_items))
-    places = np.cumsum(instance.max_items - np.bincount(placed, minlength=bins))
+    real = problem.sizes > 0
+    found, _ = search_fast(problem.take(real), lambda _: goal)
+    bins = max(found.bins, -(-len(real) // problem.max_items))
+    places = np.cumsum(problem.max_items - np.bincount(found.bin_of, minlength=bins))
     bin_of = np.empty(len(real), np.uint32)
-    bin_of[real] = placed
-    bin_of[~real] = np.searchsorted(places, np.arange(zeros), "right")
+    bin_of[real] = found.bin_of
+    bin_of[~real] = np.searchsorted(places, np.arange(len(real) - len(found.bin_of)), "right")
     return Assignment(bin_of, bins)

@@ -2,18 +2,21 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from packing._bounds import histogram_bound
-from packing._errors import OversizeError, PackingError
-from packing._inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
+from packing._core.bounds import histogram_bound
+from packing._core.errors import PackingError, stated
+from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
+from packing._core.options import aligned, read_options
+from packing._core.pieces import make_pieces, oversize_error
+from packing._core.problem import Cap, sum_by
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.items import EFFORTS, Effort
 from packing._packers.fewest.recipes import pack_stock, search_thoroughly
-from packing._packers.fewest.stock import Recipe, Stock
-from packing._patterns import Contents, Patterns
-from packing._pieces import read_options, sum_by
+from packing._packers.fewest.stock import Recipe
+from packing._plans.patterns import Contents, Patterns
 from packing._progress import Report, reporter
 
 MAX_COUNT = 2**48
@@ -38,18 +41,21 @@ def pack_histogram(
     """
     capacity = whole_number(capacity, "capacity")
     one_of(effort, "effort", EFFORTS)
-    _, align, max_items, _ = read_options(0, "error", align, max_items, None)
-    histogram = _read_histogram(counts, capacity, align)
-    max_items = min(max_items or MAX_COUNT, max(sum(histogram.values()), 1))
+    options = read_options(0, oversize="alone", align=align, max_items=max_items)
+    histogram = _read_histogram(counts, options.align)
+    max_items = min(options.max_items or MAX_COUNT, max(sum(histogram.values()), 1))
     zeros = histogram.pop(0, 0)
     lengths = np.array(list(histogram), np.int64)
-    sizes, kinds = np.unique(-(-lengths // align), return_inverse=True)
+    pieces = make_pieces(lengths, capacity, options)
+    if pieces.alone is not None:
+        raise _oversize(counts, set(lengths[pieces.alone].tolist()), capacity, options.align)
+    sizes, kinds = np.unique(pieces.problem.sizes, return_inverse=True)
     totals = sum_by(kinds, np.array(list(histogram.values()), np.int64), len(sizes))
-    stock = Stock(sizes, totals, capacity // align, max_items)
+    stock = replace(pieces.problem, sizes=sizes, caps=(Cap(max_items),), copies=totals)
 
     # Empty items take the places that the others leave.
     for_places = -(-(zeros + int(totals.sum())) // max_items)
-    bound = max(histogram_bound(*stock[:4]), for_places)
+    bound = max(histogram_bound(sizes, totals, stock.capacity, max_items), for_places)
     with reporter(progress) as report:
         best = Best(pack_stock(stock, bound), bound, report)
         report(max(best.bins, bound), bound)
@@ -59,7 +65,14 @@ def pack_histogram(
     return Patterns(_add_zeros(groups, zeros, max_items), capacity, best.bound)
 
 
-def _read_histogram(counts: Mapping[int, int], capacity: int, align: int) -> dict[int, int]:
+def _oversize(counts: Mapping[int, int], over: set[int], capacity: int, align: int) -> PackingError:
+    index, (length, count) = next(each for each in enumerate(counts.items()) if each[1][0] in over)
+    error = oversize_error(index, [int(length)], capacity, align, f"{int(count):,} items of length")
+    advice = "raise the capacity, or leave that length out"
+    return stated(error, subject="{field}", field="counts", advice=advice)
+
+
+def _read_histogram(counts: Mapping[int, int], align: int) -> dict[int, int]:
     """The lengths that occur, ascending, with their counts."""
     if not hasattr(counts, "items"):
         raise PackingError(
@@ -71,23 +84,13 @@ def _read_histogram(counts: Mapping[int, int], capacity: int, align: int) -> dic
             "use fewest_bins on the items"
         )
     histogram: dict[int, int] = {}
-    for index, (key, value) in enumerate(counts.items()):
+    for key, value in counts.items():
         length = whole_number(key, "a length in counts", 0, MAX_LENGTH)
         count = whole_number(value, f"the count of length {length}", 0, MAX_COUNT)
-        occupied = -(-length // align) * align
-        if count and occupied > capacity:
-            padding = f", which occupies {occupied} with align={align}" * (occupied != length)
-            raise OversizeError(
-                f"counts has {count:,} items of length {length}{padding}, over the capacity of "
-                f"{capacity}; raise the capacity, or leave that length out",
-                index,
-                length,
-                capacity,
-            )
         if count:
             histogram[length] = histogram.get(length, 0) + count
     items = sum(histogram.values())
-    tokens = sum(-(-length // align) * align * count for length, count in histogram.items())
+    tokens = sum(aligned(length, align) * count for length, count in histogram.items())
     if items > MAX_COUNT or tokens > MAX_TOTAL:
         raise PackingError(
             f"counts holds {items:,} items and {tokens:,} tokens, past the limit of "

@@ -4,16 +4,17 @@ from typing import Literal
 
 import numpy as np
 
-from packing._inputs import one_of, read_lengths, whole_number
+from packing._core.inputs import one_of, read_lengths, whole_number
+from packing._core.options import read_options
+from packing._core.pieces import make_pieces
+from packing._core.types import Labels, Numbers, Oversize
 from packing._packers.assemble import add_alone, assemble, number_by_first_use
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.fast import search_fast
 from packing._packers.fewest.recipes import search_thoroughly
-from packing._packers.fewest.stock import Table, recipe_of, tally
-from packing._pieces import make_pieces, read_options
+from packing._packers.fewest.stock import as_table, assign_patterns, recipe_of, tally
+from packing._plans.packed import Packing
 from packing._progress import Report, reporter
-from packing._result import Packing
-from packing._types import Labels, Numbers, Oversize
 
 EFFORTS = ("fast", "thorough")
 Effort = Literal["fast", "thorough"]
@@ -46,17 +47,19 @@ def fewest_bins(
     checked = read_lengths(lengths)
     capacity = whole_number(capacity, "capacity")
     one_of(effort, "effort", EFFORTS)
-    options = read_options(len(checked), oversize, align, max_items, together)
+    options = read_options(
+        len(checked), oversize=oversize, align=align, max_items=max_items, together=together
+    )
     pieces = make_pieces(checked, capacity, options)
-    instance = pieces.instance()
+    problem = pieces.fitting()
     with reporter(progress, pieces.num_alone) as report:
-        found, bound = search_fast(instance)
+        found, bound = search_fast(problem)
         report(found.bins, bound)
         if effort == "thorough" and found.bins > bound:
-            stock, ranks = tally(instance)
+            stock, ranks = tally(problem)
             kinds = np.arange(len(stock.sizes)).repeat(stock.counts)[ranks]
             best = Best(recipe_of(kinds, found), bound, report)
             search_thoroughly(stock, best)
-            found, bound = Table.of(best.recipe).assign(stock.counts, ranks), best.bound
+            found, bound = assign_patterns(as_table(best.recipe), stock, ranks), best.bound
     found = add_alone(pieces, number_by_first_use(found))
     return assemble(checked, capacity, options, pieces, found, bound + pieces.num_alone)

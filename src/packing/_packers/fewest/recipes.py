@@ -1,16 +1,21 @@
 """The searches on a stock, whose cost follows its kinds and not its counts."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from packing._core.problem import Problem
 from packing._packers.fewest.diving import Best, dive
-from packing._packers.fewest.fast import SEED, fast_work, improve, search_fast
+from packing._packers.fewest.fast import SEED, fast_work, search_fast, shrink
 from packing._packers.fewest.relaxation import is_tractable
 from packing._packers.fewest.stock import (
     Recipe,
-    Stock,
-    Table,
+    as_recipe,
+    as_table,
+    assign_patterns,
     fill_exactly,
     fit_decreasing,
+    listed,
     recipe_of,
 )
 
@@ -20,38 +25,39 @@ _EARLY_SLICES = 1
 _LATE_SLICES = 20
 
 
-def pack_stock(stock: Stock, enough: int) -> Recipe:
+def pack_stock(stock: Problem, enough: int) -> Recipe:
     """The `"fast"` effort. Stops early at `enough` bins."""
-    if stock.counts.sum() <= _MOST_LISTED or stock.weights is not None:
-        instance, kinds = stock.listed()
-        return recipe_of(kinds, search_fast(instance, lambda _: enough)[0])
+    if stock.counts.sum() <= _MOST_LISTED or not stock.is_plain:
+        problem, kinds = listed(stock)
+        return recipe_of(kinds, search_fast(problem, lambda _: enough)[0])
     recipe = fit_decreasing(stock)
     if recipe.total() > enough and stock.sizes[0] > 0:
-        recipe = min(recipe, fill_exactly(stock, SEED).recipe(), key=Recipe.total)
+        recipe = min(recipe, as_recipe(fill_exactly(stock, SEED)), key=Recipe.total)
     return polish(stock, recipe, enough, fast_work(_MOST_LISTED), SEED)
 
 
-def polish(stock: Stock, recipe: Recipe, enough: int, work: int, seed: int) -> Recipe:
+def polish(stock: Problem, recipe: Recipe, enough: int, work: int, seed: int) -> Recipe:
     """Local search on a bounded number of the recipe's bins."""
     if recipe.total() <= enough:
         return recipe
     sample = _sample(stock, recipe, seed)
     if sample.total() < 2:
         return recipe
-    table = Table.of(sample)
+    table = as_table(sample)
     counts = np.zeros_like(stock.counts)
     np.add.at(
         counts, table.kinds, table.copies * table.repeats.repeat(np.diff(table.ends, prepend=0))
     )
-    instance, kinds = stock._replace(counts=counts).listed()
-    start = table.assign(counts, np.arange(len(kinds), dtype=np.uint32))
-    found = improve(instance, start, max(start.bins - recipe.total() + enough, 1), work, seed)
+    part = replace(stock, copies=counts)
+    problem, kinds = listed(part)
+    start = assign_patterns(table, part, np.arange(len(kinds), dtype=np.uint32))
+    found = shrink(problem, start, max(start.bins - recipe.total() + enough, 1), work, seed)
     return recipe if found is start else recipe - sample + recipe_of(kinds, found)
 
 
-def _sample(stock: Stock, recipe: Recipe, seed: int) -> Recipe:
+def _sample(stock: Problem, recipe: Recipe, seed: int) -> Recipe:
     """Half from the emptiest bins, which hold the room to be gained, and half from all the rest."""
-    table = Table.of(recipe)
+    table = as_table(recipe)
     starts = table.ends - np.diff(table.ends, prepend=0)
     items = np.add.reduceat(table.copies, starts)
     if (items * table.repeats).sum() <= _MOST_LISTED:
@@ -67,7 +73,7 @@ def _sample(stock: Stock, recipe: Recipe, seed: int) -> Recipe:
     return +Recipe(dict(zip(recipe, taken.tolist(), strict=True)))
 
 
-def search_thoroughly(stock: Stock, best: Best) -> None:
+def search_thoroughly(stock: Problem, best: Best) -> None:
     """The `"thorough"` effort, from where the fast one ended."""
     work = min(_SLICE, 30 * fast_work(int(stock.counts.sum())))
     for turn in range(_EARLY_SLICES + _LATE_SLICES):

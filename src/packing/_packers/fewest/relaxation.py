@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packing._core.problem import Problem
+from packing._core.types import Floats, Int64s
 from packing._kernels.knapsack import best_patterns, trace_patterns
-from packing._packers.fewest.stock import Pattern, Stock
-from packing._types import Floats, Int64s
+from packing._packers.fewest.stock import Pattern
 
 _MOST_KINDS = 1200
 _MOST_CELLS = 150_000_000  # of the pricing tables, a byte each
@@ -31,16 +32,16 @@ class Lots(NamedTuple):
 class Pricing:
     """Finds the patterns that are worth more than a bin."""
 
-    def __init__(self, stock: Stock) -> None:
+    def __init__(self, stock: Problem) -> None:
         unit = int(np.gcd.reduce(stock.sizes)) or 1
         self.sizes, self.capacity = stock.sizes // unit, stock.capacity // unit
-        self.weights = np.ones_like(self.sizes) if stock.weights is None else stock.weights
+        self.weights = stock.caps[0].listed(len(stock))
+        self.max_items = stock.caps[0].limit
         self.most_copies = np.minimum(
             np.where(self.sizes > 0, self.capacity // np.maximum(self.sizes, 1), stock.counts),
-            stock.max_items // self.weights,
+            self.max_items // self.weights,
         )
-        self.max_items = stock.max_items
-        if stock.weights is None and _most_that_fit(stock) <= stock.max_items:
+        if stock.is_plain and _most_that_fit(stock) <= stock.max_items:
             self.max_items, self.weights = 0, np.zeros_like(self.sizes)
         self.cells = (self.max_items + 1) * (self.capacity + 1)
         self.most_lots = len(self._lots(stock.counts).kinds)
@@ -75,7 +76,7 @@ class Pricing:
         return int(worths.max(initial=0)), columns, work
 
 
-def _most_that_fit(stock: Stock) -> int:
+def _most_that_fit(stock: Problem) -> int:
     room, items = stock.capacity, 0
     for size, count in zip(stock.sizes.tolist(), stock.counts.tolist(), strict=True):
         fitting = min(count, room // size) if size else count
@@ -83,7 +84,7 @@ def _most_that_fit(stock: Stock) -> int:
     return items
 
 
-def is_tractable(stock: Stock) -> bool:
+def is_tractable(stock: Problem) -> bool:
     if len(stock.sizes) > _MOST_KINDS:
         return False
     pricing = Pricing(stock)
@@ -93,7 +94,7 @@ def is_tractable(stock: Stock) -> bool:
 class Relaxation:
     """The LP for any part of one stock. Patterns found for one demand serve the next."""
 
-    def __init__(self, stock: Stock, start: Iterable[Pattern], work: int) -> None:
+    def __init__(self, stock: Problem, start: Iterable[Pattern], work: int) -> None:
         import highspy  # slow to import, and only this effort needs it
 
         self.work = work

@@ -1,15 +1,16 @@
 """`Packing`, the result of every packer."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from packing._bounds import pieces_bound
-from packing._errors import PackingError
-from packing._pieces import Options, Pieces, make_pieces
-from packing._plan import NO_FILL, Bins, frozen, position, require
-from packing._types import Int64s
+from packing._core.bounds import pieces_bound
+from packing._core.errors import PackingError
+from packing._core.lazy import cached
+from packing._core.options import Options
+from packing._core.pieces import Pieces, make_pieces
+from packing._core.types import Int64s
+from packing._plans.plan import NO_FILL, Bins, frozen, position, require
 
 
 class Packing(Bins):
@@ -52,12 +53,12 @@ class Packing(Bins):
             f"utilization={self.utilization:.2%})"
         )
 
-    @cached_property
+    @cached
     def starts(self) -> Int64s:
         """Beside `indices`: where each piece starts in its item."""
         return frozen(np.zeros_like(self.indices) if self._cuts is None else self._cuts)
 
-    @cached_property
+    @cached
     def sizes(self) -> Int64s:
         """Beside `indices`: the real tokens of each piece."""
         sizes = self._lengths[self.indices]
@@ -73,13 +74,13 @@ class Packing(Bins):
         columns = (column[span].tolist() for column in (self.indices, self.starts, self.sizes))
         return list(zip(*columns, strict=True))
 
-    @cached_property
+    @cached
     def utilization(self) -> float:
         """Real tokens over the sum of `max(capacity, load)`; 1.0 when there are no bins."""
         excess = int(np.maximum(self.loads - self.capacity, 0).sum())
         return int(self.sizes.sum()) / (len(self) * self.capacity + excess) if len(self) else 1.0
 
-    @cached_property
+    @cached
     def lower_bound(self) -> int:
         """A proven bound: no packing under the same options has fewer bins."""
         return pieces_bound(self._pieces()) if self._proven is None else self._proven

@@ -1,15 +1,16 @@
 """`Partition` and `Schedule`."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
-from packing._inputs import MAX_TOTAL
-from packing._pieces import make_pieces
-from packing._plan import Bins, Plan, frozen, position, require, sum_runs
-from packing._types import Floats, Int64s
+from packing._core.inputs import MAX_TOTAL
+from packing._core.lazy import cached
+from packing._core.options import Options
+from packing._core.pieces import make_pieces
+from packing._core.types import Floats, Int64s
+from packing._plans.plan import Bins, Plan, frozen, position, require, sum_runs
 
 
 class _Balanced(Plan):
@@ -18,21 +19,31 @@ class _Balanced(Plan):
 
     _STORED = (*Plan._STORED, "_item_costs", "_subset")
 
-    def __init__(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            vars(self)[name] = frozen(value) if name in ("indices", "offsets") else value
+    def __init__(
+        self,
+        *,
+        lengths: Int64s,
+        capacity: int | None,
+        options: Options,
+        indices: Int64s,
+        offsets: Int64s,
+        item_costs: Floats,
+        subset: Int64s | None = None,
+    ) -> None:
+        self._set(indices=indices, offsets=offsets, capacity=capacity, _lengths=lengths)
+        self._set(_options=options, _item_costs=item_costs, _subset=subset)
 
-    @cached_property
+    @cached
     def _bin_costs(self) -> Floats:
         return frozen(sum_runs(self._item_costs[self.indices], self.offsets))
 
-    @cached_property
+    @cached
     def dropped(self) -> Int64s:
         """The items that `oversize="drop"` left out, ascending."""
         asked = np.arange(len(self._lengths)) if self._subset is None else self._subset
         return frozen(asked[self._bin_of[asked] < 0])
 
-    @cached_property
+    @cached
     def lost_tokens(self) -> int:
         """The tokens of the dropped items."""
         return int(self._lengths[self.dropped].sum())
@@ -78,6 +89,19 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
     _may_be_empty: bool
 
     _STORED = (*_Balanced._STORED, "ranks", "lower_bound", "total_loss_tokens", "_may_be_empty")
+
+    def __init__(
+        self,
+        bins: Partition,
+        *,
+        ranks: int,
+        lower_bound: int,
+        total_loss_tokens: int | None,
+        may_be_empty: bool,
+    ) -> None:
+        """`bins` are the micro-batches, rank by rank. The constructor is not public."""
+        self._set(**vars(bins), ranks=ranks, lower_bound=lower_bound)
+        self._set(total_loss_tokens=total_loss_tokens, _may_be_empty=may_be_empty)
 
     def __repr__(self) -> str:
         return (
@@ -127,7 +151,7 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
         """Cost by [rank, slot]."""
         return self._bin_costs.reshape(self.ranks, -1)
 
-    @cached_property
+    @cached
     def rank_of(self) -> Int64s:
         """Each item's rank, or -1 if it is not in the plan."""
         return frozen(self._bin_of // max(self.num_microbatches, 1))

@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from packing._errors import PackingError
-from packing._types import Floats, Int64s, Labels, Numbers
+from packing._core.errors import PackingError, bad_argument, bad_item
+from packing._core.types import Floats, Int64s, Labels, Numbers
 
 MAX_ITEMS = 1_000_000_000
 MAX_LENGTH = 2**48
 MAX_TOTAL = 2**63 - 1
 MAX_AMOUNT = 1e200  # of a cost: no sum of them overflows
 
+_IN_PARTS, _ONE_EACH = "pack them in parts", "give one value an item"
 _INT64 = np.dtype(np.int64)
 _UINT64 = np.dtype(np.uint64)
 
@@ -53,13 +54,15 @@ def _as_whole(value: Any) -> int | None:
 def whole_number(value: Any, name: str, low: int = 1, high: int = MAX_LENGTH) -> int:
     number = value if type(value) is int else _as_whole(value)
     if number is None or not low <= number <= high:
-        raise PackingError(f"{name} is {show(value)}; give a whole number from {low} to {high:,}")
+        raise bad_argument(name, f"is {show(value)}", f"give a whole number from {low} to {high:,}")
     return number
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise PackingError(f"{name} is {show(value)}; choose from {', '.join(map(repr, choices))}")
+        raise bad_argument(
+            name, f"is {show(value)}", f"choose from {', '.join(map(repr, choices))}"
+        )
 
 
 def read_lengths(values: Numbers, name: str = "lengths") -> Int64s:
@@ -97,8 +100,8 @@ def check_total(values: Int64s, name: str) -> None:
     """Refuse non-negative `values` whose sum would wrap around."""
     total = (int((values >> 32).sum()) << 32) + int((values & 0xFFFFFFFF).sum())
     if total > MAX_TOTAL:
-        raise PackingError(
-            f"{name} sum to {total:,}, past the int64 limit of {MAX_TOTAL:,}; pack them in parts"
+        raise bad_argument(
+            name, f"sum to {total:,}, past the int64 limit of {MAX_TOTAL:,}", _IN_PARTS
         )
 
 
@@ -108,13 +111,14 @@ def as_sequence(values: Any, name: str) -> Any:
         if isinstance(values, str | bytes | bytearray | Mapping | Set) or not (
             isinstance(values, Iterable) or hasattr(values, "__array__")
         ):
-            raise PackingError(
-                f"{name} is {show(values)}, of type {type(values).__name__}; "
-                "give a list or an array with one value an item, in order"
+            raise bad_argument(
+                name,
+                f"is {show(values)}, of type {type(values).__name__}",
+                "give a list or an array with one value an item, in order",
             )
         if getattr(values, "ndim", 1) != 1:
-            raise PackingError(
-                f"{name} has shape {tuple(values.shape)}, but must be flat; give one value an item"
+            raise bad_argument(
+                name, f"has shape {tuple(values.shape)}, but must be flat", _ONE_EACH
             )
         if isinstance(values, range):
             _check_count(-((values.start - values.stop) // values.step), name)
@@ -140,9 +144,7 @@ def _materialise(values: Any) -> Any:
 
 def _check_count(count: int, name: str) -> None:
     if count > MAX_ITEMS:
-        raise PackingError(
-            f"{name} has {count:,} items, past the limit of {MAX_ITEMS:,}; pack them in parts"
-        )
+        raise bad_argument(name, f"has {count:,} items, past the limit of {MAX_ITEMS:,}", _IN_PARTS)
 
 
 def _convert(values: Any, name: str) -> Int64s:
@@ -192,20 +194,20 @@ def _is_missing(value: Any) -> bool:
 
 
 def _refuse(name: str, index: int, value: Any) -> NoReturn:
-    number = _as_whole(value)
+    number, advice = _as_whole(value), "give a whole number from 0 up"
     if number is not None and number < 0:
-        problem = "which is negative; give a whole number from 0 up"
+        fault = "which is negative"
     elif number is not None:
-        problem = f"past the limit of {MAX_LENGTH:,}; count in a larger unit"
+        fault, advice = f"past the limit of {MAX_LENGTH:,}", "count in a larger unit"
     elif isinstance(value, str | bytes):
-        problem = "which is text, not a number; convert it with int()"
+        fault, advice = "which is text, not a number", "convert it with int()"
     elif isinstance(value, Sized) and getattr(value, "ndim", 1) > 0:
-        problem = "which is nested; give one number an item, such as len(tokens)"
+        fault, advice = "which is nested", "give one number an item, such as len(tokens)"
     elif _is_missing(value):
-        problem = "which is missing; remove the item or fill it in"
+        fault, advice = "which is missing", "remove the item or fill it in"
     else:
-        problem = "which is not a whole number; give a whole number from 0 up"
-    raise PackingError(f"item {index} of {name} is {show(value)}, {problem}")
+        fault = "which is not a whole number"
+    raise bad_item(index, name, f"is {show(value)}, {fault}", advice)
 
 
 def read_amounts(values: Numbers, name: str) -> Floats:
@@ -221,8 +223,8 @@ def read_amounts(values: Numbers, name: str) -> Floats:
     good = (amounts >= 0) & (amounts <= MAX_AMOUNT)
     if not good.all():
         index = int(good.argmin())
-        raise PackingError(
-            f"item {index} of {name} is {show(given[index])}; give a number from 0 to {MAX_AMOUNT}"
+        raise bad_item(
+            index, name, f"is {show(given[index])}", f"give a number from 0 to {MAX_AMOUNT}"
         )
     return amounts
 
@@ -236,15 +238,13 @@ def _as_float(value: Any) -> float:
 
 def check_one_each(values: Sized, count: int, name: str) -> None:
     if len(values) != count:
-        raise PackingError(
-            f"{name} has {len(values):,} values for {count:,} items; give one value an item"
-        )
+        raise bad_argument(name, f"has {len(values):,} values for {count:,} items", _ONE_EACH)
 
 
-def read_labels(labels: Labels, count: int) -> Int64s:
-    """Number the `together` labels 0, 1, 2, ... in order of first appearance."""
-    values = as_sequence(labels, "together")
-    check_one_each(values, count, "together")
+def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
+    """Number the labels 0, 1, 2, ... in order of first appearance."""
+    values = as_sequence(labels, name)
+    check_one_each(values, count, name)
     if isinstance(values, np.ndarray) and values.dtype.kind in "iubUS":
         _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
         return firsts.argsort().argsort().astype(np.int64)[inverse]
@@ -258,9 +258,11 @@ def read_labels(labels: Labels, count: int) -> Int64s:
         except TypeError:
             known = None
         if not known and (known is None or getattr(label, "ndim", 0) > 0 or _is_missing(label)):
-            raise PackingError(
-                f"item {index} of together is {show(label)}, which cannot be a label; "
-                "give every item a number, string or tuple, and a lone item one of its own"
+            raise bad_item(
+                index,
+                name,
+                f"is {show(label)}, which cannot be a label",
+                "give every item a number, string or tuple, and a lone item one of its own",
             )
         numbered.append(numbers.setdefault(label, len(numbers)))
     return np.array(numbered, np.int64)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from packing._errors import PackingError
-from packing._inputs import MAX_ITEMS, check_format
+from packing._core.errors import PackingError
+from packing._core.inputs import MAX_ITEMS
+from packing._plans.schema import from_state, to_state
 
 Contents = tuple[tuple[int, int], ...]  # one bin as (length, copies), longest first
-_FORMAT = 1
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -67,8 +67,8 @@ class Patterns:
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {"groups": self._groups, "capacity": self.capacity, "bound": self.lower_bound}
-        return {"format": _FORMAT, **fields}
+        return to_state(fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format(state, _FORMAT, "this pickled Patterns")
+        state = from_state(state, ("groups", "capacity", "bound"), "this stored Patterns")
         Patterns.__init__(self, state["groups"], state["capacity"], state["bound"])

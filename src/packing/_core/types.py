@@ -1,7 +1,7 @@
 """Type aliases. The array aliases also spell out the kernels' compiled signatures."""
 
 from collections.abc import Hashable, Iterable
-from typing import Annotated, Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -9,8 +9,6 @@ Int64s: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 UInt32s: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
-Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
-FixedBytes: TypeAlias = Annotated[Bytes, "read-only"]
 Bools: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
 

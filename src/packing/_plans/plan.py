@@ -4,15 +4,15 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NoReturn, TypeVar, overload
 
 import numpy as np
 
-from packing._errors import PackingError
-from packing._inputs import check_format
-from packing._pieces import Options, aligned
-from packing._types import Int64s
+from packing._core.errors import PackingError
+from packing._core.lazy import cached, imported
+from packing._core.options import Options, aligned
+from packing._core.types import Int64s
+from packing._plans.schema import from_state, to_state
 
 NO_FILL: Any = type("NoFill", (), {"__repr__": lambda self: "..."})()
 
@@ -35,14 +35,12 @@ def sum_runs(values: "np.ndarray[Any, Any]", offsets: Int64s) -> "np.ndarray[Any
 
 def digest(*parts: Any) -> str:
     """A short hash of integers and integer arrays, the same on every machine."""
-    import hashlib  # slow to import, and most calls never need it
-
-    state = hashlib.sha256()
+    state = imported("hashlib").sha256()  # slow to import, and most calls never need it
     for part in parts:
         values = np.ascontiguousarray(part, "<i8").reshape(-1)
         state.update(len(values).to_bytes(8, "little"))
         state.update(values.data)
-    return state.hexdigest()[:16]
+    return str(state.hexdigest()[:16])
 
 
 class Plan:
@@ -54,7 +52,7 @@ class Plan:
     _lengths: Int64s
     _options: Options
 
-    _FORMAT: ClassVar[int] = 1
+    # Beside the options. Each is a field of the schema, which names it with no underscore.
     _STORED: ClassVar[tuple[str, ...]] = ("indices", "offsets", "capacity", "_lengths")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -65,14 +63,17 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {name.lstrip("_"): getattr(self, name) for name in self._STORED}
-        return {"format": self._FORMAT, **fields, **self._options._asdict()}
+        return to_state({**fields, **self._options._asdict()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format(state, self._FORMAT, f"this pickled {type(self).__name__}")
-        for name in self._STORED:
-            value = state[name.lstrip("_")]
+        names = [*(name.lstrip("_") for name in self._STORED), *Options._fields]
+        values = from_state(state, names, f"this stored {type(self).__name__}")
+        options = Options(**{name: values[name] for name in Options._fields})
+        self._set(_options=options, **{name: values[name.lstrip("_")] for name in self._STORED})
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
             vars(self)[name] = frozen(value) if isinstance(value, np.ndarray) else value
-        vars(self)["_options"] = Options(*(state[name] for name in Options._fields))
 
     def _contents(self) -> tuple[Any, ...]:
         shape = (self.capacity or 0, self._options.align)
@@ -86,22 +87,22 @@ class Plan:
     def __hash__(self) -> int:
         return int(self.fingerprint, 16)
 
-    @cached_property
+    @cached
     def fingerprint(self) -> str:
         """A short hash of the lengths and the plan, equal in every process and on every machine."""
         return digest(*self._contents())
 
-    @cached_property
+    @cached
     def sizes(self) -> Int64s:
         """Beside `indices`: the real tokens of each entry."""
         return frozen(self._lengths[self.indices])
 
-    @cached_property
+    @cached
     def _bin_loads(self) -> Int64s:
         occupied = aligned(self.sizes, self._options.align)
         return frozen(sum_runs(occupied, self.offsets))
 
-    @cached_property
+    @cached
     def _bin_of(self) -> Int64s:
         bin_of = np.full(len(self._lengths), -1, np.int64)
         leading = self._leading_entries()
@@ -115,12 +116,12 @@ class Plan:
         """Selects the first entry of each item."""
         return slice(None)
 
-    @cached_property
+    @cached
     def dropped(self) -> Int64s:
         """The items that `oversize="drop"` left out, ascending."""
         return frozen(np.flatnonzero(self._bin_of < 0))
 
-    @cached_property
+    @cached
     def lost_tokens(self) -> int:
         """The tokens that were dropped or cut off."""
         return int(self._lengths.sum() - self.sizes.sum())
@@ -171,7 +172,7 @@ class Plan:
         require((np.diff(indices) > 0) | (np.diff(bins) > 0), "indices do not ascend in a bin")
         self._validate_entries()
 
-        oversize, _, max_items, labels = self._options
+        max_items, labels = self._options.max_items, self._options.labels
         require(max_items is None or counts <= max_items, "a bin holds more than max_items")
         piece_of = indices
         if labels is not None:
@@ -181,7 +182,7 @@ class Plan:
             require(homes[piece_of] == bins, "a label is spread over bins")
         if self.capacity is not None:
             over = (self._bin_loads > self.capacity)[bins]
-            lone = (piece_of == piece_of[offsets[bins]]) & (oversize == "alone")
+            lone = (piece_of == piece_of[offsets[bins]]) & (self._options.oversize == "alone")
             require(~over | lone, "a bin is over the capacity")
 
     def _validate_entries(self) -> None:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from packing._inputs import read_lengths, whole_number
-from packing._pieces import Instance, Pieces, make_pieces, read_options
-from packing._types import Int64s, Labels, Numbers, Oversize
+from packing._core.inputs import read_lengths, whole_number
+from packing._core.options import read_options
+from packing._core.pieces import Pieces, make_pieces
+from packing._core.problem import Problem
+from packing._core.types import Int64s, Labels, Numbers, Oversize
 
 _ROUNDINGS = 20
 _CELLS_AT_ONCE = 2**14
@@ -29,31 +31,36 @@ def lower_bound(
     """
     checked = read_lengths(lengths)
     capacity = whole_number(capacity, "capacity")
-    options = read_options(len(checked), oversize, align, max_items, together)
+    options = read_options(
+        len(checked), oversize=oversize, align=align, max_items=max_items, together=together
+    )
     return pieces_bound(make_pieces(checked, capacity, options))
 
 
 def pieces_bound(pieces: Pieces) -> int:
-    return pieces.num_alone + instance_bound(pieces.instance())
+    return pieces.num_alone + problem_bound(pieces.fitting())
 
 
-def volume_bound(instance: Instance) -> int:
-    """The cheapest bound: tokens over the capacity, and items over the item limit."""
-    sizes, capacity, max_items, weights = instance
-    items = len(sizes) if weights is None else int(weights.sum())
-    return max(-(-int(sizes.sum()) // max(capacity, 1)), -(-items // max_items))
+def volume_bound(problem: Problem) -> int:
+    """The cheapest bound: each dimension's total over its limit."""
+    bound = -(-int(problem.sizes.sum()) // max(problem.capacity, 1))
+    for cap in problem.caps:
+        total = len(problem) if cap.demands is None else int(cap.demands.sum())
+        bound = max(bound, -(-total // cap.limit))
+    return bound
 
 
-def instance_bound(instance: Instance) -> int:
-    sizes, counts = _histogram(instance.sizes)
-    if instance.weights is None:
-        return histogram_bound(sizes, counts, instance.capacity, instance.max_items)
-    # The item limit is a second packing problem, with the weights as its sizes.
-    weights, repeats = _histogram(instance.weights)
-    return max(
-        histogram_bound(sizes, counts, instance.capacity, instance.max_items // int(weights[0])),
-        histogram_bound(weights, repeats, instance.max_items, instance.max_items),
-    )
+def problem_bound(problem: Problem) -> int:
+    """Each dimension is a packing problem of its own, in which the others limit the count."""
+    most = max(len(problem), 1)
+    for cap in problem.caps:
+        if least := 1 if cap.demands is None else int(cap.demands.min()):
+            most = min(most, cap.limit // least)
+    bound = histogram_bound(*_histogram(problem.sizes), problem.capacity, most)
+    for cap in problem.caps:
+        if cap.demands is not None:
+            bound = max(bound, histogram_bound(*_histogram(cap.demands), cap.limit, most))
+    return bound
 
 
 def _histogram(values: Int64s) -> tuple[Int64s, Int64s]:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from packing import PackingError
 from packing._cli.reading.columns import is_wanted
-from packing._cli.reading.decoding import is_comment
-from packing._cli.reading.model import Request, printable, shown
+from packing._cli.reading.model import Flags, is_comment, printable, shown
 from packing._cli.reading.numbers import is_missing, is_number
 
 SAMPLE_ROWS = 200
@@ -26,7 +25,7 @@ class Row(NamedTuple):
     commented: bool = False
 
 
-def split_rows(lines: list[str], delimiter: str, request: Request, start: int = 0) -> Iterator[Row]:
+def split_rows(lines: list[str], delimiter: str, flags: Flags, start: int = 0) -> Iterator[Row]:
     """The rows that are not blank, from `lines[start]` on. A row may span quoted line breaks."""
     first_line = 0
     comments: list[Row] = []
@@ -60,7 +59,7 @@ def split_rows(lines: list[str], delimiter: str, request: Request, start: int = 
                 yield Row(first_line, ['""'])  # How pandas writes a lone missing value.
             first_line = 0
     except csv.Error as error:
-        raise request.error(
+        raise flags.error(
             f"cannot split {shown(lines[first_line - 1])} into cells ({printable(str(error))}); "
             "check its quotes, or export the lengths alone",
             first_line,
@@ -68,11 +67,11 @@ def split_rows(lines: list[str], delimiter: str, request: Request, start: int = 
     yield from comments
 
 
-def sample_rows(lines: list[str], delimiter: str, request: Request) -> list[Row]:
+def sample_rows(lines: list[str], delimiter: str, flags: Flags) -> list[Row]:
     """The first rows. A fault ends the sample, and is reported when the whole file is read."""
     sample: list[Row] = []
     with suppress(PackingError):
-        rows = (row for row in split_rows(lines, delimiter, request) if not row.commented)
+        rows = (row for row in split_rows(lines, delimiter, flags) if not row.commented)
         sample.extend(islice(rows, SAMPLE_ROWS))
     return sample
 
@@ -84,19 +83,19 @@ def usual_width(rows: list[Row]) -> int:
     return Counter(reversed(widths)).most_common(1)[0][0] if widths else 1
 
 
-def find_delimiter(lines: list[str], request: Request) -> str:
+def find_delimiter(lines: list[str], flags: Flags) -> str:
     """The delimiter that splits most rows evenly, or NO_DELIMITER if the rows are single cells."""
     best, best_score = NO_DELIMITER, 0.0
     for delimiter in "\t;|, ":
         if delimiter == " " and best_score:
             break
-        rows = sample_rows(lines, delimiter, request)
+        rows = sample_rows(lines, delimiter, flags)
         width = usual_width(rows)
         even = [row for row in rows if len(row.cells) == width]
         if width == 1 or not any(len(row.cells) > 1 and "".join(row.cells[1:]) for row in even):
             continue
         has_words = any(re.search(r"[^\W\deE]", "".join(row.cells)) for row in even)
-        if delimiter == "," and request.comma in ("thousands", "decimal") and not has_words:
+        if delimiter == "," and flags.comma in ("thousands", "decimal") and not has_words:
             continue
         score = len(even) / len(rows) + any(any(map(is_number, row.cells)) for row in even)
         if score > best_score:
@@ -104,7 +103,7 @@ def find_delimiter(lines: list[str], request: Request) -> str:
     return best
 
 
-def find_header(rows: list[Row], request: Request) -> tuple[Row | None, list[Row]]:
+def find_header(rows: list[Row], flags: Flags) -> tuple[Row | None, list[Row]]:
     """The header, if any, and the rows of data. Only words above the data can be a title."""
     width = usual_width(rows)
     named, named_cells = None, 0
@@ -115,7 +114,7 @@ def find_header(rows: list[Row], request: Request) -> tuple[Row | None, list[Row
         if any(map(is_number, filled)):
             if named is not None or all(map(is_number, filled)):
                 break
-        elif any(is_wanted(cell, request) for cell in filled) and len(filled) >= named_cells:
+        elif any(is_wanted(cell, flags) for cell in filled) and len(filled) >= named_cells:
             named, named_cells = position, len(filled)
     if named is not None:
         return rows[named], rows[named + 1 :]

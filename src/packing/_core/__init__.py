@@ -1,0 +1,1 @@
+"""Errors, checked inputs, options, the problem that they pose, and its bounds."""

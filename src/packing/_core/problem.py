@@ -1,0 +1,102 @@
+"""What every solver is given: pieces, and what a bin may hold of them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packing._core.types import Int64s, UInt32s
+
+
+class Assignment(NamedTuple):
+    """What every solver gives: a bin number a piece."""
+
+    bin_of: UInt32s
+    bins: int
+
+
+class Cap(NamedTuple):
+    """A dimension beside the tokens: a bin holds at most `limit` of the pieces' `demands`."""
+
+    limit: int
+    demands: Int64s | None = None  # one each if None
+
+    def take(self, chosen: Any) -> "Cap":
+        return self._replace(demands=pick(self.demands, chosen))
+
+    def listed(self, count: int) -> Int64s:
+        return np.ones(count, np.int64) if self.demands is None else self.demands
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Problem:
+    """A bin holds at most `capacity` of the pieces' `sizes`, and keeps each of the `caps`."""
+
+    sizes: Int64s
+    capacity: int
+    caps: tuple[Cap, ...]  # at least one; `max_items` is among them
+    costs: Int64s | None = None  # for balancing, in fixed point
+    copies: Int64s | None = None  # of each piece, in a stock
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether tokens and `max_items` are all that limits a bin, as most kernels need."""
+        return len(self.caps) == 1 and self.caps[0].demands is None
+
+    @property
+    def max_items(self) -> int:
+        """The most pieces in a bin of a plain problem."""
+        return self.caps[0].limit
+
+    @property
+    def counts(self) -> Int64s:
+        """The copies of each piece."""
+        return np.ones(len(self), np.int64) if self.copies is None else self.copies
+
+    @property
+    def work(self) -> Int64s:
+        """What balancing evens out: the costs, or else the sizes."""
+        return self.sizes if self.costs is None else self.costs
+
+    def take(self, chosen: Any) -> "Problem":
+        """The chosen pieces, once each time that they are named."""
+        caps = tuple(cap.take(chosen) for cap in self.caps)
+        costs = pick(self.costs, chosen)
+        return Problem(sizes=self.sizes[chosen], capacity=self.capacity, caps=caps, costs=costs)
+
+    def simplified(self) -> "Problem":
+        """Without caps that cannot bind, and with those that all demand alike as a count."""
+        most, uneven = len(self), []
+        for cap in self.caps:
+            if cap.demands is None:
+                most = min(most, cap.limit)
+            elif cap.demands.sum() <= cap.limit:
+                continue
+            elif cap.demands.min() == cap.demands.max():
+                most = min(most, cap.limit // int(cap.demands[0]))
+            else:
+                uneven.append(cap)
+        counted = [Cap(max(most, 1))] if most < len(self) or not uneven else []
+        return replace(self, caps=(*uneven, *counted))
+
+    def holds(self, bin_of: UInt32s, bins: int) -> bool:
+        caps = (Cap(self.capacity, self.sizes), *self.caps)
+        return all(sum_by(bin_of, cap.listed(len(self)), bins).max() <= cap.limit for cap in caps)
+
+    def bin_costs(self, bin_of: UInt32s, bins: int) -> Int64s:
+        # Exact, as all the costs together fit a float's mantissa.
+        return np.bincount(bin_of, self.work, bins).astype(np.int64)
+
+
+def pick(values: Any, chosen: Any) -> Any:
+    return None if values is None else values[chosen]
+
+
+def sum_by(groups: Any, values: Any, count: int) -> Any:
+    """Each group's total, exactly: `np.bincount` would add in floating point."""
+    totals = np.zeros(count, values.dtype)
+    np.add.at(totals, groups, values)
+    return totals

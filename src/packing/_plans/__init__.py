@@ -1,0 +1,1 @@
+"""The results, and the one schema under which they are stored."""
