@@ -1,11 +1,12 @@
 """Reads columns by row across chunks, with no copy of a whole column."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from packing import PackingError
 from packing._core.types import Bools, Int64s
 
 
@@ -73,9 +74,16 @@ class ListColumn(Column):
     def __init__(self, column: Any) -> None:
         super().__init__(column.cast(as_list_type(column.type)))
         offsets = [_offsets(chunk) for chunk in self._chunks]
-        self._starts = _join([each[:-1] for each in offsets], np.int64)
-        self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - self._starts
+        starts = _join([each[:-1] for each in offsets], np.int64)
+        self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - starts
         self._values = [chunk.values for chunk in self._chunks]
+        for edges, values in zip(offsets, self._values, strict=True):
+            if edges.min() < 0 or edges.max() > len(values):
+                raise PackingError("the Arrow data is damaged: a row lies outside its values")
+        self._starts = starts
+        if (whole := _as_one_array(self._values)) is not None:
+            self._values = [whole.values]
+            self._starts = starts + whole.places.repeat(np.diff(self._firsts))
 
     def nulls(self, inside: bool) -> Bools:
         """The rows that are null, or with `inside` also those that hold a null."""
@@ -92,14 +100,14 @@ class ListColumn(Column):
     def gather(self, rows: Int64s, starts: Int64s, sizes: Int64s) -> Any:
         """The values `row[start:start + size]` of each row, end to end."""
         begins = self._starts[rows] + starts
+        if len(self._values) == 1:
+            return _ranges(self._values[0], begins, sizes)
         order, spans = self._by_chunk(rows)
         begins, ordered = begins[order], sizes[order]
         parts = [
             _ranges(self._values[chunk], begins[start:end], ordered[start:end])
             for chunk, start, end in spans
         ]
-        if len(parts) == 1:
-            return parts[0]
         places = np.empty_like(begins)
         places[order] = ordered.cumsum() - ordered
         return _ranges(pa.concat_arrays(parts), places, sizes)
@@ -107,3 +115,27 @@ class ListColumn(Column):
 
 def _ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
     return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()
+
+
+class _Whole(NamedTuple):
+    values: Any
+    places: Int64s  # where each chunk starts in them
+
+
+def _as_one_array(chunks: list[Any]) -> _Whole | None:
+    """Plain numbers as one array, gaps and all, that is never copied and only read inside a chunk.
+
+    A list view draws on one array, and going by way of a second takes over twice as long.
+    """
+    kind = chunks[0].type if chunks else pa.null()
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    if not numeric or any(chunk.null_count or not len(chunk) for chunk in chunks):
+        return None
+    width = kind.byte_width
+    addresses = np.array([chunk.buffers()[1].address + chunk.offset * width for chunk in chunks])
+    places, misaligned = np.divmod(addresses - addresses.min(), width)
+    if misaligned.any():
+        return None
+    count = int((places + [len(chunk) for chunk in chunks]).max())
+    memory = pa.foreign_buffer(int(addresses.min()), count * width, base=chunks)
+    return _Whole(pa.Array.from_buffers(kind, count, [None, memory]), places)
