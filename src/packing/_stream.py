@@ -68,6 +68,11 @@ class StreamPacker(Generic[T]):
             raise PackingError(
                 f"item {self.items_seen} has no length ({error}); pass length=, such as length=int"
             ) from error
+        if type(length) is int and length == 1 and _is_batch_of_one(item):
+            raise PackingError(
+                f"item {self.items_seen} has tokens of shape [1, L], which count as 1; take [0] "
+                "of what the tokenizer gives for a batch of one"
+            )
         self._hold(self.items_seen, length, item)
         self.items_seen += 1
         due = []
@@ -124,7 +129,10 @@ class StreamPacker(Generic[T]):
             "items_seen": self.items_seen,
             "dropped_items": self.dropped_items,
             "lost_tokens": self.lost_tokens,
-            "buffer": [[number, length, item] for number, (length, item) in self._held.items()],
+            # A tuple, as torch.distributed.checkpoint takes lists apart and cannot rebuild them.
+            "buffer": tuple(
+                [number, length, item] for number, (length, item) in self._held.items()
+            ),
             "ready": [list(numbers) for numbers in self._ready],
         }
 
@@ -163,6 +171,14 @@ class StreamPacker(Generic[T]):
             or (load <= self._capacity and 0 < len(each) <= (self._options.max_items or len(each)))
             for each, load in zip(bins, loads, strict=True)
         )
+
+
+def _is_batch_of_one(item: Any) -> bool:
+    tokens: Any = item.get("input_ids") if isinstance(item, Mapping) else item
+    if hasattr(tokens, "shape"):
+        return len(tokens.shape) == 2 and tokens.shape[0] == 1 < tokens.shape[1]
+    first = tokens[0] if isinstance(tokens, list | tuple) and len(tokens) == 1 else None
+    return isinstance(first, list | tuple | np.ndarray) and len(first) > 1
 
 
 def _best_fit(

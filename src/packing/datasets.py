@@ -22,7 +22,7 @@ with needs_extra("datasets", "packing.datasets"):
     from datasets.fingerprint import get_temporary_cache_files_directory
     from datasets.table import InMemoryTable, MemoryMappedTable
 
-    from packing._arrow.tables import FORMAT, SEQ_LENGTHS, PackedTable, Request, counted_from
+    from packing._arrow.tables import FORMAT, PackedTable, Request, counted_from
 
 __all__ = ["pack_dataset"]
 
@@ -39,10 +39,12 @@ def pack_dataset(
     together: str | Labels | None = None,
     buffer_size: int = 10_000,
     cache_dir: str | os.PathLike[str] | None = None,
+    load_from_cache_file: bool = True,
+    position_ids: bool = True,
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """Pack rows into rows of at most `capacity` tokens, and add `seq_lengths`.
+    """Pack rows into rows of at most `capacity` tokens, and add `seq_lengths` and `position_ids`.
 
     A `Dataset` is packed as a whole, a dict of them split by split, and an `IterableDataset` as it
     streams, `buffer_size` rows at a time. Rows with no tokens, and whatever `oversize` loses, are
@@ -55,20 +57,25 @@ def pack_dataset(
         together: a column of labels, or one label a row.
         cache_dir: write the result there. By default a large dataset on disk gets its result beside
             it, and any other in memory.
+        load_from_cache_file: as in `Dataset.map`. False writes the result anew.
+        position_ids: False leaves that column out. `Trainer` drops `seq_lengths`, and without
+            either a row would be taken for one sample.
         options: those of `packing.pack`: `algorithm`, `oversize`, `align`, `max_items`, `effort`.
 
     >>> rows = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]], "id": [7, 8, 9]})
     >>> pack_dataset(rows, 4, progress=False)[0]
-    {'input_ids': [3, 4, 5, 6], 'id': [8, 9], 'seq_lengths': [3, 1]}
+    {'input_ids': [3, 4, 5, 6], 'id': [8, 9], 'seq_lengths': [3, 1], 'position_ids': [0, 1, 2, 0]}
     """
-    request = Request(capacity, column, token_columns, sample_columns, together, options)
+    request = Request(
+        capacity, column, token_columns, sample_columns, together, options, position_ids
+    )
     buffer_size = whole_number(buffer_size, "buffer_size")
 
     def pack_one(split: Any) -> Any:
         if isinstance(split, datasets.IterableDataset):
             return _pack_streaming(split, request, buffer_size)
         if isinstance(split, datasets.Dataset):
-            return _pack_whole(split, request, cache_dir, progress)
+            return _pack_whole(split, request, cache_dir, load_from_cache_file, progress)
         raise PackingError(
             f"dataset is a {type(split).__name__}; give a Dataset, IterableDataset or DatasetDict"
         )
@@ -96,7 +103,7 @@ def _packed_features(features: Any, request: Request) -> Any:
     return packed
 
 
-def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) -> Any:
+def _pack_whole(dataset: Any, request: Request, cache_dir: Any, reuse: bool, progress: bool) -> Any:
     if dataset.format["type"] == "custom":
         raise PackingError(
             "the dataset has a transform, which would change rows after they were packed; "
@@ -129,7 +136,7 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) 
     else:
         path = Path(cache_dir) / f"cache-{fingerprint}.arrow"
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not (path.exists() and datasets.is_caching_enabled()):
+        if not (reuse and path.exists() and datasets.is_caching_enabled()):
             with written_whole(path) as file, pa.ipc.new_stream(file, packed.schema) as writer:
                 for batch in batches():
                     writer.write_batch(batch)
@@ -138,8 +145,8 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, progress: bool) 
     info = dataset.info.copy()
     info.features = features
     result = datasets.Dataset(table, info, dataset.split, fingerprint=fingerprint)
-    shown = dataset.format
-    columns = None if shown["columns"] is None else [*shown["columns"], SEQ_LENGTHS]
+    shown, added = dataset.format, packed.schema.names[len(dataset.column_names) :]
+    columns = None if shown["columns"] is None else [*shown["columns"], *added]
     if shown["type"] or shown["columns"] != dataset.column_names:
         result.set_format(
             shown["type"], columns, shown["output_all_columns"], **shown["format_kwargs"]

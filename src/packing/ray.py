@@ -17,7 +17,14 @@ with needs_extra("ray", "packing.ray"):
     import pyarrow as pa
     import ray.data
 
-    from packing._arrow.tables import SEQ_LENGTHS, Losses, PackedTable, Request, counted_from
+    from packing._arrow.tables import (
+        POSITIONS,
+        SEQ_LENGTHS,
+        Losses,
+        PackedTable,
+        Request,
+        counted_from,
+    )
     from packing._arrow.tensors import plain_type, with_plain_lists
 
 __all__ = ["pack_dataset"]
@@ -46,6 +53,7 @@ def pack_dataset(
     token_columns: Collection[str] = (),
     sample_columns: Collection[str] = (),
     task_bytes: int = 2**27,
+    position_ids: bool = True,
     progress: bool = True,
     **options: Any,
 ) -> ray.data.Dataset:
@@ -60,7 +68,7 @@ def pack_dataset(
             "together needs all rows of a label in one block, which Ray cannot promise; "
             "join those rows first"
         )
-    request = Request(capacity, column, token_columns, sample_columns, None, options)
+    request = Request(capacity, column, token_columns, sample_columns, None, options, position_ids)
     task_bytes = whole_number(task_bytes, "task_bytes")
     bars = dataset.context.enable_progress_bars and progress
     with _setting(dataset.context, "enable_progress_bars", bars):
@@ -99,7 +107,9 @@ def _pack_in_rounds(dataset: ray.data.Dataset, request: Request, task_bytes: int
             break
         blocks = -(-(loose_bytes + full_bytes * lots // _LOTS) // task_bytes)
         last = blocks == 1
-        dataset = packed.map_batches(_leftovers, fn_args=[lots, joined], **_BY_BLOCK)
+        dataset = packed.map_batches(
+            _leftovers, fn_args=[lots, joined, request.adds_positions(schema)], **_BY_BLOCK
+        )
         dataset = dataset.repartition(blocks, shuffle=not last)
     return results[0].union(*results[1:]) if len(results) > 1 else results[0]
 
@@ -227,11 +237,13 @@ def _rows(block: Any, low: int, high: int) -> Any:
     return block.filter((low <= roles) & (roles < high)).drop_columns([_ROLE, _REPORT])
 
 
-def _leftovers(block: Any, lots: int, joined: list[str]) -> Iterator[Any]:
+def _leftovers(block: Any, lots: int, joined: list[str], added: bool) -> Iterator[Any]:
     """The samples of the bins that are packed again, one a row."""
     for batch in _rows(block, _PART_FILLED, lots).to_batches():
         columns = {name: batch[name].flatten() for name in batch.schema.names}
         offsets = np.append(0, np.cumsum(columns.pop(SEQ_LENGTHS).to_numpy())).astype(np.int32)
+        if added:
+            del columns[POSITIONS]
         for name in joined:
             columns[name] = pa.ListArray.from_arrays(offsets, columns[name])
         yield pa.table(columns)

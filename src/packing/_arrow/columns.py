@@ -101,19 +101,19 @@ class ListColumn(Column):
         """The values `row[start:start + size]` of each row, end to end."""
         begins = self._starts[rows] + starts
         if len(self._values) == 1:
-            return _ranges(self._values[0], begins, sizes)
+            return ranges(self._values[0], begins, sizes)
         order, spans = self._by_chunk(rows)
         begins, ordered = begins[order], sizes[order]
         parts = [
-            _ranges(self._values[chunk], begins[start:end], ordered[start:end])
+            ranges(self._values[chunk], begins[start:end], ordered[start:end])
             for chunk, start, end in spans
         ]
         places = np.empty_like(begins)
         places[order] = ordered.cumsum() - ordered
-        return _ranges(pa.concat_arrays(parts), places, sizes)
+        return ranges(pa.concat_arrays(parts), places, sizes)
 
 
-def _ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
+def ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
     return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()
 
 

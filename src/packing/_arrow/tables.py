@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from packing import OversizeError, PackingError, pack
-from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list
-from packing._core.errors import bad_item, stated
+from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list, ranges
+from packing._core.errors import bad_argument, bad_item, stated
 from packing._core.inputs import as_sequence, check_one_each
 from packing._core.types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
-FORMAT = 1
+# Trainer drops columns that the model does not name. This one survives, and marks the same edges.
+POSITIONS = "position_ids"
+FORMAT = 2
 MAX_BIN = 2**31 - 1
 _BATCH_BYTES = 2**24
 _MOST_THREADS = 4
@@ -49,6 +51,7 @@ class Request:
     sample_columns: Collection[str] = ()
     together: Any = None
     options: dict[str, Any] = field(default_factory=dict)
+    positions: bool = True
 
     def __post_init__(self) -> None:
         for name in ("token_columns", "sample_columns"):
@@ -74,6 +77,9 @@ class Request:
                     f"column {name!r} holds {schema.field(name).type}, not lists; "
                     "name the column of token ids"
                 )
+        tokens = as_list_type(schema.field(self.column).type)
+        if self.column == "input_ids" and is_list(tokens.value_type):
+            raise _nested(self.column)
         numeric = [
             each.name
             for each in schema
@@ -87,8 +93,22 @@ class Request:
             (name, pa.list_(as_list_type(kind).value_type if name in joined else kind))
             for name, kind in zip(schema.names, schema.types, strict=True)
         ]
-        version = {"packing_format": str(FORMAT)}
-        return pa.schema([*fields, pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version)])
+        version = {"packing_format": str(FORMAT if self.adds_positions(schema) else 1)}
+        fields.append(pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version))
+        if self.adds_positions(schema):
+            short = self.capacity <= 2**15 and self.options.get("oversize") != "alone"
+            fields.append((POSITIONS, pa.list_(pa.int16() if short else pa.int32())))
+        return pa.schema(fields)
+
+    def adds_positions(self, schema: Any) -> bool:
+        return self.positions and POSITIONS not in schema.names
+
+
+def _nested(column: str) -> PackingError:
+    advice = "take [0] of what the tokenizer gives for a batch of one"
+    return bad_argument(
+        f"column {column!r}", "holds lists of lists, not one list of tokens a row", advice
+    )
 
 
 class PackedTable:
@@ -100,6 +120,10 @@ class PackedTable:
         self._listed = {n: Column(table[n]) for n in table.schema.names if n not in self._joined}
         rows = np.arange(len(table)) if rows is None else rows
         lengths = self._checked_lengths(request.column, rows)
+        if lengths.max(initial=0) == 1 and is_list(
+            self.schema.field(request.column).type.value_type
+        ):
+            raise _nested(request.column)
 
         kept = np.flatnonzero(lengths)
         self._rows = rows[kept]
@@ -111,6 +135,10 @@ class PackedTable:
             raise stated(error, subject=_ROW, index=row, field=request.column) from None
         if self.plan.loads.max(initial=0) > MAX_BIN:
             raise PackingError(f"a packed row would pass {MAX_BIN:,} tokens; lower the capacity")
+        self._places = None
+        if request.adds_positions(table.schema):
+            kind = self.schema.field(POSITIONS).type.value_type
+            self._places = pa.array(np.arange(self.plan.sizes.max(initial=0)), kind)
         self.losses = Losses(len(rows) - len(kept), len(self.plan.dropped), self.plan.lost_tokens)
         tokens = max(int(self._joined[request.column].lengths.sum()), 1)
         self._bytes_a_token = table.nbytes / tokens
@@ -171,6 +199,8 @@ class PackedTable:
         columns = {SEQ_LENGTHS: (by_sample, pa.array(sizes.astype(np.int32)))}
         for name, joined in self._joined.items():
             columns[name] = by_token, joined.gather(rows, starts, sizes)
+        if self._places is not None:
+            columns[POSITIONS] = by_token, ranges(self._places, np.zeros_like(sizes), sizes)
         for name, listed in self._listed.items():
             columns[name] = by_sample, listed.take(rows)
         arrays = [pa.ListArray.from_arrays(*columns[name]) for name in self.schema.names]

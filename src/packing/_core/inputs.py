@@ -271,7 +271,9 @@ def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
 def check_format(state: Any, known: int, what: str) -> None:
     found = state.get("format") if isinstance(state, Mapping) else None
     if type(found) is not int or found < 1:
-        raise PackingError(f"{what} has no format version, so packing did not write it")
+        raise PackingError(
+            f"{what} has no format version, so packing did not write it: it is {show(state)}"
+        )
     if found > known:
         raise PackingError(
             f"{what} has format {show(found)}, but this release reads up to {known}; "

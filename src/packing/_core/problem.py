@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing._core.types import Int64s, UInt32s
+from packing._core.types import Int64s, Rows, UInt32s
 
 
 class Assignment(NamedTuple):
@@ -66,6 +66,13 @@ class Problem:
         caps = tuple(cap.take(chosen) for cap in self.caps)
         costs = pick(self.costs, chosen)
         return Problem(sizes=self.sizes[chosen], capacity=self.capacity, caps=caps, costs=costs)
+
+    def demands(self) -> Rows:
+        """A row a piece, with its size and then its demand of each cap."""
+        return np.stack([self.sizes, *(cap.listed(len(self)) for cap in self.caps)], axis=1)
+
+    def limits(self) -> Int64s:
+        return np.array([self.capacity, *(cap.limit for cap in self.caps)], np.int64)
 
     def simplified(self) -> "Problem":
         """Without caps that cannot bind, and with those that all demand alike as a count."""

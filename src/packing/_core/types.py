@@ -1,11 +1,12 @@
 """Type aliases. The array aliases also spell out the kernels' compiled signatures."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 Int64s: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+Rows: TypeAlias = Annotated[Int64s, "two dimensions"]
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 UInt32s: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]

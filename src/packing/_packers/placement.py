@@ -7,12 +7,12 @@ import numpy as np
 
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Int64s, UInt32s
-from packing._kernels import weighted
 from packing._kernels.best_fit import best_fit
 from packing._kernels.best_fit_decreasing import best_fit_decreasing
 from packing._kernels.first_fit import first_fit
 from packing._kernels.next_fit import next_fit
 from packing._kernels.sort import look_up, rank_decreasing
+from packing._kernels.vector_fit import BEST, FIRST, NEXT, WORST, vector_fit
 from packing._kernels.worst_fit import worst_fit
 
 # (sizes, capacity, max_items, bin_of) -> the number of bins. There is at least one size.
@@ -40,31 +40,29 @@ def sorted_first(place: Place) -> Place:
 
 class Greedy(NamedTuple):
     place: Place
-    rule: int  # the same rule for `weighted_fit`
+    rule: int  # the same rule for `vector_fit`
     decreasing: bool = False
 
     def assign(self, problem: Problem) -> Assignment:
-        sizes, capacity, cap = problem.sizes, problem.capacity, problem.caps[0]
-        bin_of = np.empty(len(sizes), np.uint32)
-        if not len(sizes):
+        bin_of = np.empty(len(problem), np.uint32)
+        if not len(problem):
             return Assignment(bin_of, 0)
-        if cap.demands is None:
-            return Assignment(bin_of, self.place(sizes, capacity, cap.limit, bin_of))
-        order = np.argsort(-sizes, kind="stable") if self.decreasing else slice(None)
+        if problem.is_plain:
+            bins = self.place(problem.sizes, problem.capacity, problem.max_items, bin_of)
+            return Assignment(bin_of, bins)
+        order = np.argsort(-problem.sizes, kind="stable") if self.decreasing else slice(None)
         placed = np.empty_like(bin_of)
-        bins = weighted.weighted_fit(
-            sizes[order], cap.demands[order], capacity, cap.limit, self.rule, placed
-        )
+        bins = vector_fit(problem.demands()[order], problem.limits(), self.rule, placed)
         bin_of[order] = placed
         return Assignment(bin_of, bins)
 
 
 GREEDY = {
-    "next_fit": Greedy(next_fit, weighted.NEXT),
-    "first_fit": Greedy(first_fit, weighted.FIRST),
-    "best_fit": Greedy(best_fit, weighted.BEST),
-    "worst_fit": Greedy(worst_fit, weighted.WORST),
-    "first_fit_decreasing": Greedy(sorted_first(first_fit), weighted.FIRST, decreasing=True),
-    "best_fit_decreasing": Greedy(best_fit_decreasing, weighted.BEST, decreasing=True),
-    "worst_fit_decreasing": Greedy(sorted_first(worst_fit), weighted.WORST, decreasing=True),
+    "next_fit": Greedy(next_fit, NEXT),
+    "first_fit": Greedy(first_fit, FIRST),
+    "best_fit": Greedy(best_fit, BEST),
+    "worst_fit": Greedy(worst_fit, WORST),
+    "first_fit_decreasing": Greedy(sorted_first(first_fit), FIRST, decreasing=True),
+    "best_fit_decreasing": Greedy(best_fit_decreasing, BEST, decreasing=True),
+    "worst_fit_decreasing": Greedy(sorted_first(worst_fit), WORST, decreasing=True),
 }

@@ -5,7 +5,7 @@ from packing._extras import needs_extra
 with needs_extra("torch", "packing.torch"):
     from packing.torch._accelerate import prepare_loader
     from packing.torch._collator import PackedCollator
-    from packing.torch._distributed import Share, check_agreement, gather, scatter
+    from packing.torch._distributed import Share, check_agreement, equal_counts, gather, scatter
     from packing.torch._isolation import check_isolation
     from packing.torch._loss import loss_scale, sum_loss
     from packing.torch._sampler import PackedBatchSampler
@@ -18,6 +18,7 @@ __all__ = [
     "Share",
     "check_agreement",
     "check_isolation",
+    "equal_counts",
     "gather",
     "loss_scale",
     "prepare_loader",

@@ -8,10 +8,36 @@ from torch.utils.data import DataLoader
 from packing import PackingError
 from packing.torch._sampler import PackedBatchSampler
 
+_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
-def without_sharding(accelerator: Any, loader: DataLoader[Any]) -> Any:
+
+def _check_ranks(accelerator: Any, sampler: PackedBatchSampler, peers: int) -> None:
+    """`peers` ranks hold one model by tensor parallelism, and must see the same batches."""
+    sizes = getattr(accelerator, "parallelism_config", None)
+    if sizes is not None and sizes.cp_size * getattr(sizes, "sp_size", 1) > 1:
+        raise PackingError(
+            "Accelerate's context and sequence parallelism attend over the whole row, so packed "
+            "samples would see each other; set cp_size and sp_size to 1"
+        )
+    peers = max(peers, 1 if sizes is None else sizes.tp_size)
+    replicas, rank = accelerator.num_processes // peers, accelerator.process_index // peers
+    if (sampler.plan.ranks, sampler.rank) != (replicas, rank):
+        why = f" of {peers} tensor-parallel peers" * (peers > 1)
+        raise PackingError(
+            f"the sampler serves rank {sampler.rank} of {sampler.num_replicas}, but this is "
+            f"data-parallel rank {rank} of {replicas}{why}; make the sampler with "
+            f"num_replicas={replicas}, rank={rank}"
+        )
+
+
+def without_sharding(accelerator: Any, loader: Any, peers: int = 1) -> Any:
     from accelerate.data_loader import prepare_data_loader
 
+    _check_ranks(accelerator, loader.batch_sampler, peers)
+    loader.batch_sampler._vetted = True
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    if plugin and plugin.deepspeed_config.get(_BATCH_SIZE) == "auto":
+        plugin.deepspeed_config[_BATCH_SIZE] = 1  # a packed batch is one row
     return prepare_data_loader(
         loader,
         accelerator.device,
@@ -42,7 +68,8 @@ class _PreparedLoader:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.batch_sampler._tracked_to_end:  # the last loop stopped at its last batch
+        # The last loop stopped at its last batch, or the state was saved there.
+        if self.batch_sampler._tracked_to_end or self.batch_sampler._loaded_at_end:
             self.set_epoch(self.batch_sampler.epoch + 1)
         return self._batches(self.batch_sampler.track(self._prepared))
 

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from packing import Layout, PackingError, layout
+from packing._core.types import Int64s
 from packing.torch._fields import is_number, is_numeric_sequence, join, read_samples
 
 IGNORED = -100
+_SHORTEST_TABLE = 32
 # A sample's own would describe it alone, and the row gets new ones.
 _REPLACED = ("attention_mask", "position_ids")
 # What the collator adds to describe the row.
@@ -78,10 +80,10 @@ class PackedCollator:
         )
         batch = {}
         for name in names:
-            values = [sample[name] for sample in samples]
             if name == "attention_mask":
-                _refuse_padding(values)
+                _refuse_padding([sample[name] for sample in samples])
             if name not in _REPLACED:
+                values = [sample[name] for sample in samples]
                 batch[name] = self._collate(name, values, lengths, row)
         if "labels" not in batch:
             tokens = batch["input_ids"][0]
@@ -90,14 +92,15 @@ class PackedCollator:
 
         # An empty sample has no sequence in the row: some attention kernels fail on one.
         edges = row.cu_seqlens_padded if all(lengths) else np.unique(row.cu_seqlens_padded)
-        labels = batch["labels"].numpy() if batch["labels"].is_cpu else batch["labels"]
-        labels[0, edges[:-1]] = IGNORED
-        if not (labels != IGNORED).any():
-            batch["num_items_in_batch"] = 1  # the mean over no labels would be NaN
+        if "labels" not in self._sample_fields:
+            labels = batch["labels"].numpy() if batch["labels"].is_cpu else batch["labels"]
+            labels[0, edges[:-1]] = IGNORED
+            if not (labels != IGNORED).any():
+                batch["num_items_in_batch"] = 1  # the mean over no labels would be NaN
         cu_seq_lens = torch.from_numpy(edges)
-        return {
+        batch = {
             **batch,
-            "position_ids": torch.from_numpy(row.position_ids[None]),
+            "position_ids": torch.from_numpy(_positions(row, lengths)[None]),
             "seq_idx": torch.from_numpy(row.seq_idx[None]),
             "cu_seq_lens_q": cu_seq_lens,
             "cu_seq_lens_k": cu_seq_lens,
@@ -107,6 +110,12 @@ class PackedCollator:
             # With a cache, transformers does not look for the samples' boundaries.
             "use_cache": False,
         }
+        device = next(
+            (v.device for v in batch.values() if torch.is_tensor(v) and not v.is_cpu), None
+        )
+        if device is None:
+            return batch
+        return {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
 
     def split(self, values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:
         """Per-token `values` of shape `[1, T, ...]` or `[T, ...]` by sample, without padding."""
@@ -129,9 +138,12 @@ class PackedCollator:
         if name in self._sample_fields or not all(numeric):
             # An empty list may as well be one of text.
             per_token = any(len(value) for value in itertools.compress(values, numeric))
-            if name == "labels" or (per_token and name not in self._sample_fields):
+            if name not in self._sample_fields and (per_token or name == "labels"):
                 index = numeric.index(False) if False in numeric else 0
-                raise PackingError(f"field {name!r} of sample {index} is not a sequence of numbers")
+                raise PackingError(
+                    f"field {name!r} of sample {index} is not a sequence of numbers; "
+                    "give one a token, or name it in sample_fields"
+                )
             if not all(map(is_number, values)):
                 return values
             return join([v[None] if hasattr(v, "ndim") else [v] for v in values] or [[]], name)
@@ -170,6 +182,14 @@ class PackedCollator:
         padded = joined.new_full((1, width, *joined.shape[1:]), fill)
         padded[0, torch.from_numpy(row.token_indices if places is None else places)] = joined
         return padded
+
+
+def _positions(row: Layout, lengths: list[int]) -> Int64s:
+    """Tail padding starts again and again, so that it stays within a model's table of positions."""
+    positions = row.position_ids
+    if len(row.cu_seqlens) > len(lengths) + 1:
+        positions[row.cu_seqlens_padded[-2] :] %= max(*lengths, _SHORTEST_TABLE, 0)
+    return positions
 
 
 def _can_hold(values: torch.Tensor, fill: float) -> bool:

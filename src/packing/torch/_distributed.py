@@ -3,13 +3,17 @@
 import io
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from packing import PackingError, Schedule
+from packing.torch._ranks import has_group
+
+Batch = TypeVar("Batch")
+_FAILED = 2
 
 
 class Share(list[list[Any]]):
@@ -32,7 +36,22 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         # A view would take its whole storage along, and a GPU tensor would land on the same GPU.
         copy: Any = value.detach().to("cpu", copy=True)
-        return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if (
+            type(copy) is not torch.Tensor
+            or copy.layout != torch.strided
+            or copy.is_quantized
+            or copy.is_nested
+        ):
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        # As bytes, because torch's own pickles cannot hold its newer types.
+        data = copy.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+        return _from_bytes, (data, copy.dtype, copy.shape)
+
+
+def _from_bytes(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = data
+    return tensor
 
 
 def _dumps(value: Any) -> bytes:
@@ -42,7 +61,7 @@ def _dumps(value: Any) -> bytes:
 
 
 def _world(group: Any) -> tuple[int, int]:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_group():
         return 1, 0
     if dist.get_rank(group) < 0:
         raise PackingError(f"rank {dist.get_rank()} is not in the group; only its ranks may call")
@@ -161,6 +180,48 @@ def gather(
     for index, value in itertools.chain.from_iterable(labelled):
         ordered[index] = value
     return ordered
+
+
+class equal_counts(Generic[Batch]):
+    """Iterates `batches`, then `fill()` until every rank has run out, so that none waits for ever.
+
+    For a stream that is split by rank. Each batch costs one small all-reduce.
+
+    >>> list(equal_counts([[1], [2]], list))
+    [[1], [2]]
+    """
+
+    def __init__(
+        self, batches: Iterable[Batch], fill: Callable[[], Batch], *, group: Any = None
+    ) -> None:
+        self._batches, self._fill, self._group = batches, fill, group
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = iter(self._batches)
+        while True:
+            try:
+                taken = list(itertools.islice(batches, 1))
+            except Exception:
+                largest(_FAILED, self._group)
+                raise
+            verdict = largest(len(taken), self._group)
+            if verdict == _FAILED:
+                raise PackingError("another rank failed to make its next batch; see its error")
+            if not verdict:
+                return
+            yield taken[0] if taken else self._fill()
+
+
+def largest(number: int, group: Any) -> int:
+    """The maximum over the group's ranks."""
+    if _world(group)[0] == 1:
+        return number
+    on_cpu = "gloo" in dist.get_backend(group)
+    shared = torch.tensor(
+        [number], device="cpu" if on_cpu else torch.accelerator.current_accelerator()
+    )
+    dist.all_reduce(shared, op=dist.ReduceOp.MAX, group=group)
+    return int(shared)
 
 
 def check_agreement(plan: Any, *, group: Any = None) -> None:

@@ -11,6 +11,7 @@ from packing import PackingError
 from packing._core.inputs import read_lengths
 
 Sample = Mapping[str, Any]
+_BOUNDARIES = {"seq_lengths", "position_ids"}
 
 
 def is_number(value: Any) -> bool:
@@ -34,18 +35,45 @@ def read_samples(given: Sequence[Any], sample_fields: Sequence[str]) -> list[Sam
     samples: list[Sample] = []
     for index, each in enumerate(given):
         sample = each if isinstance(each, Mapping) else {"input_ids": each}
-        if not is_numeric_sequence(sample.get("input_ids")):
-            raise PackingError(f"sample {index} needs input_ids, a sequence of token ids")
-        if samples and (odd := (sample.keys() ^ samples[0].keys()) - {"seq_lengths"}):
+        count_tokens(sample, index)
+        if samples and (odd := (sample.keys() ^ samples[0].keys()) - _BOUNDARIES):
             raise PackingError(
                 f"samples 0 and {index} differ in the field {min(odd)!r}; give all the same fields"
             )
-        samples += _unpack(sample, index, sample_fields) if "seq_lengths" in sample else [sample]
+        lengths = sample["seq_lengths"] if "seq_lengths" in sample else _between_restarts(sample)
+        samples += [sample] if lengths is None else _unpack(sample, lengths, index, sample_fields)
     return samples
 
 
-def _unpack(row: Sample, index: int, sample_fields: Sequence[str]) -> Iterator[Sample]:
-    ends = [0, *read_lengths(row["seq_lengths"], f"sample {index}'s seq_lengths").cumsum().tolist()]
+def count_tokens(sample: Any, index: int) -> int:
+    tokens: Any = sample.get("input_ids") if isinstance(sample, Mapping) else sample
+    if not is_numeric_sequence(tokens):
+        raise PackingError(f"sample {index} needs input_ids, a sequence of token ids")
+    if getattr(tokens, "ndim", 1) > 1 or (
+        len(tokens) and isinstance(tokens, list | tuple) and not is_number(tokens[0])
+    ):
+        raise PackingError(
+            f"field 'input_ids' of sample {index} must be a flat sequence of integers; take [0] "
+            "of what the tokenizer gives for a batch of one"
+        )
+    return len(tokens)
+
+
+def _between_restarts(row: Sample) -> Any:
+    """The lengths of a packed row that has lost its `seq_lengths`, as `Trainer` makes it do."""
+    if row.get("position_ids") is None:
+        return None
+    positions = torch.as_tensor(row["position_ids"]).long()
+    if positions.shape != (len(row["input_ids"]),):
+        return None
+    restarts = (positions.diff() <= 0).nonzero()[:, 0] + 1
+    return np.diff([0, *restarts.tolist(), len(positions)]) if len(restarts) else None
+
+
+def _unpack(
+    row: Sample, lengths: Any, index: int, sample_fields: Sequence[str]
+) -> Iterator[Sample]:
+    ends = [0, *read_lengths(lengths, f"sample {index}'s seq_lengths").cumsum().tolist()]
     if ends[-1] != len(row["input_ids"]):
         raise PackingError(
             f"sample {index} has {len(row['input_ids'])} input_ids, but its seq_lengths sum to "

@@ -1,34 +1,54 @@
 """`check_isolation`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from packing import PackingError
+from packing._core.inputs import whole_number
+from packing._core.options import aligned
 from packing.torch._collator import PackedCollator
+from packing.torch._layers import evaluating, stateful_layer, trial_tokens
 
 _LENGTHS = (7, 5, 3)
+_PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 
 
-def check_isolation(model: Any, collator: PackedCollator | None = None) -> bool:
+def check_isolation(
+    model: Any, collator: PackedCollator | None = None, *, row_length: int | None = None
+) -> bool:
     """Whether a transformers model keeps packed samples apart. Only a trial can tell.
 
     True if changing one sample leaves the others' outputs as they were, and if those match the
-    outputs of each sample alone. It runs a few short rows in evaluation mode, and leaves the model
-    and the random state as they were. Pass the model without a DDP wrapper.
-    """
-    collator = collator or PackedCollator()
-    table = model.get_input_embeddings().weight
-    generator = torch.Generator().manual_seed(0)
-    # Ids in the middle of the vocabulary are the least likely to be special tokens.
-    low, high = len(table) // 4, max(3 * len(table) // 4, 2)
-    samples = [torch.randint(low, high, (n,), generator=generator) for n in _LENGTHS]
-    other = low + (samples[0] + 1 - low) % (high - low)
+    outputs of each sample alone. If not, a warning says why and what to do. It runs a few short
+    rows in evaluation mode, and leaves the model and the random state as they were. Pass the model
+    without a DDP wrapper.
 
-    def run(inputs: dict[str, Any]) -> torch.Tensor:
+    Args:
+        row_length: also try a row this long. Pass your capacity: some models, such as Llama 4, go
+            wrong only far along a row.
+    """
+    row_length = None if row_length is None else whole_number(row_length, "row_length", 1, 2**24)
+    fault = isolation_fault(model, collator or PackedCollator(), row_length)
+    if fault:
+        warnings.warn(fault, stacklevel=2)
+    return not fault
+
+
+def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None) -> str | None:
+    table = model.get_input_embeddings().weight
+    *samples, other = trial_tokens(model, (*_LENGTHS, _LENGTHS[0]))
+    collator = PackedCollator(
+        pad_token_id=collator._pad_values["input_ids"],  # type: ignore[arg-type]
+        align=collator._align,
+        pad_to_multiple=min(collator._pad_to_multiple, 64),
+    )
+
+    def run(module: Any, inputs: dict[str, Any]) -> torch.Tensor:
         moved = {k: v.to(table.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
-        output: torch.Tensor = model(**moved)[0]
+        output: torch.Tensor = module(**moved)[0]
         if output.shape[:2] != inputs["input_ids"].shape:
             raise PackingError(
                 f"the model gives shape {tuple(output.shape)}, not one output a token, so it "
@@ -36,29 +56,52 @@ def check_isolation(model: Any, collator: PackedCollator | None = None) -> bool:
             )
         return output
 
-    def packed(row: list[torch.Tensor]) -> list[torch.Tensor]:
+    def packed(row: list[torch.Tensor], module: Any = model) -> list[torch.Tensor]:
         batch = collator(row)
-        return collator.split(run({k: v for k, v in batch.items() if k != "labels"}), batch)
+        return collator.split(run(module, {k: v for k, v in batch.items() if k != "labels"}), batch)
 
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            before, after = packed(samples), packed([other, *samples[1:]])
-            alone = [run({"input_ids": sample[None], "use_cache": False})[0] for sample in samples]
+    def alone(module: Any = model) -> list[torch.Tensor]:
+        return [run(module, {"input_ids": each[None], "use_cache": False})[0] for each in samples]
+
+    with evaluating(model), torch.no_grad():
+        before, after = packed(samples), packed([other, *samples[1:]])
         rounding = max(torch.finfo(table.dtype).eps, torch.finfo(before[0].dtype).eps)
+        if not _close(before[1:], after[1:], max(rounding, 1e-5)) or (
+            not _close(before[1:], after[1:], 0)
+            and _gradient_leaks(model, lambda: packed(samples)[1:])
+        ):
+            return _leak(model)
+        # Rows of another shape add up in another order, so they get more room.
+        tolerance = max(4 * rounding, 2e-3)
+        if not _close(before, alone(), tolerance):
+            return _misplaced(model, "in a packed row", "")
+        if row_length is not None:
+            times = -(-row_length // sum(aligned(n, collator._align) for n in _LENGTHS))
+            decoder = model.get_decoder()  # the logits of a long row would be large
+            if not _close(packed(samples * times, decoder), alone(decoder) * times, tolerance):
+                return _misplaced(
+                    model, f"far along a row of {row_length:,}", "lower the capacity, or "
+                )
+    return None
+
+
+def _leak(model: Any) -> str:
+    name = type(model).__name__
+    if layer := stateful_layer(model):
         return (
-            # Rows of another shape add up in another order, so they get more room.
-            _close(before, alone, max(4 * rounding, 2e-3))
-            and _close(before[1:], after[1:], max(rounding, 1e-5))
-            and (
-                _close(before[1:], after[1:], 0)
-                or not _gradient_leaks(model, lambda: packed(samples)[1:])
-            )
+            f"{name} carries state from one packed sample to the next, in {layer}; {_PAD_INSTEAD}"
         )
-    finally:
-        for module, training in modes:
-            module.training = training
+    return (
+        f"{name}'s attention lets packed samples see each other; try enable_packing(model), or "
+        f"{_PAD_INSTEAD}"
+    )
+
+
+def _misplaced(model: Any, where: str, advice: str) -> str:
+    return (
+        f"{type(model).__name__} gives a sample other outputs {where}, as it does not take its "
+        f"positions from position_ids alone; {advice}{_PAD_INSTEAD}"
+    )
 
 
 def _gradient_leaks(model: Any, later_outputs: Callable[[], list[torch.Tensor]]) -> bool:

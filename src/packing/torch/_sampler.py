@@ -1,21 +1,27 @@
 """`PackedBatchSampler`."""
 
+import copy
 import hashlib
-import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from packing import Cost, PackingError, Schedule, schedule
-from packing._core.inputs import check_format, read_amounts, read_labels, read_lengths, whole_number
+from packing._core.inputs import (
+    check_format,
+    read_amounts,
+    read_labels,
+    read_lengths,
+    show,
+    whole_number,
+)
 from packing._core.types import Bools, Int64s, Labels, Numbers
 from packing.torch._epoch import Epoch, decode
 from packing.torch._loss import By, loss_scale
+from packing.torch._ranks import find_rank, has_group, refuse_unvetted, vet_preparing
 
 _FORMAT = 1
 _MOST = 2**64 - 1
@@ -29,7 +35,8 @@ class PackedBatchSampler(Sampler[list[int]]):
     `len()` is the same on every rank and in every epoch. Call `set_epoch` for a new mix.
 
     Args:
-        num_replicas, rank: by default from `torch.distributed`, or `WORLD_SIZE` and `RANK`.
+        num_replicas, rank: by default from `torch.distributed`. Until its group exists, they
+            come from `WORLD_SIZE` and `RANK`.
         shuffle: if false, every epoch is the same plan, with its costliest batches first.
         multiple_of: `len()` is a multiple of this: your gradient accumulation steps.
         loss_tokens: one count a sample, for `loss_scales`.
@@ -39,6 +46,10 @@ class PackedBatchSampler(Sampler[list[int]]):
     >>> len(sampler), sorted(map(len, sampler))
     (4, [3, 3, 3, 3])
     """
+
+    # Defaults, also for samplers that an earlier release pickled.
+    _guessed: tuple[int | None, int | None] | None = None  # the arguments, until the group exists
+    _vetted = _loaded_at_end = False
 
     def __init__(
         self,
@@ -59,10 +70,13 @@ class PackedBatchSampler(Sampler[list[int]]):
         max_items: int | None = None,
         together: Labels | None = None,
     ) -> None:
-        self.num_replicas, self.rank = _find_rank(num_replicas, rank)
+        self.num_replicas, found = find_rank(num_replicas, rank)
+        self.rank = found or 0
+        if rank is None and not has_group():
+            self._guessed = num_replicas, rank
         # Owned copies: each epoch plans from them again.
         self._lengths = read_lengths(lengths)
-        self._digest = hashlib.sha256(self._lengths.astype("<i8").tobytes()).hexdigest()[:16]
+        self._digest = _digest(self._lengths)
         self._loss_tokens = (
             None if loss_tokens is None else read_lengths(loss_tokens, "loss_tokens")
         )
@@ -83,8 +97,38 @@ class PackedBatchSampler(Sampler[list[int]]):
             "together": None if together is None else read_labels(together, len(self._lengths)),
         }
         self._epochs_are_set = False
-        self._begin(0, self._plan(0))
-        self._length = self.plan.num_microbatches
+        self._plan_anew(0)
+
+    def _plan_anew(self, epoch: int) -> None:
+        self._begin(epoch, self._plan(epoch))
+        self._length = self._epoch.plan.num_microbatches
+
+    def _changed(self, lengths: Int64s, **settings: Any) -> "PackedBatchSampler":
+        """A sampler like this one, for other lengths of as many samples or with other settings."""
+        other = copy.copy(self)
+        other._lengths, other._digest = lengths, _digest(lengths)
+        other._settings = {**self._settings, **settings}
+        other._plan_anew(self._number)
+        return other
+
+    def _options_by_item(self) -> list[str]:
+        """The options that have a value a sample and shape the plan."""
+        by_item = (
+            name for name, value in self._settings.items() if isinstance(value, np.ndarray | dict)
+        )
+        return [name for name in by_item if name != "loss_tokens"]
+
+    def _settle_ranks(self) -> None:
+        """Lightning starts its ranks only after user code may have made the sampler."""
+        if self._guessed is None or not has_group():
+            return
+        state = self._state_at(self._start)
+        replicas, rank = find_rank(*self._guessed)
+        self._guessed, self.rank = None, rank or 0
+        if replicas != self.num_replicas:
+            self.num_replicas = self._settings["ranks"] = replicas
+            self._plan_anew(self._number)
+            self.load_state_dict(state)
 
     def _plan(self, epoch: int, skipped: Bools | None = None) -> Epoch:
         settings = dict(self._settings)
@@ -101,7 +145,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         # Passes begin at `_start` until one ends, so a peek at the first batch loses nothing.
         self._start = self._position = position
         self._consumed: int | None = None
-        self._ended = self._tracked_to_end = False
+        self._ended = self._tracked_to_end = self._loaded_at_end = False
         self._empty_passes = 0
 
     @property
@@ -117,6 +161,7 @@ class PackedBatchSampler(Sampler[list[int]]):
     @property
     def plan(self) -> Schedule:
         """This epoch's schedule for all ranks. Its `dropped` tells what `oversize` left out."""
+        self._settle_ranks()
         return self._epoch.plan
 
     @property
@@ -126,17 +171,19 @@ class PackedBatchSampler(Sampler[list[int]]):
     @property
     def sampler(self) -> "PackedBatchSampler":
         """Itself. Accelerate's and Lightning's wrappers pass `set_epoch` on through this name."""
+        self._vetted = vet_preparing(self.plan.ranks, len(self)) or self._vetted
         return self
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`. If that is the current one, the position stays."""
         epoch = whole_number(epoch, "epoch", 0)
-        self._epochs_are_set = True
+        self._epochs_are_set, self._loaded_at_end = True, False
         if epoch != self._number:
             self._begin(epoch)
 
     def __len__(self) -> int:
         """The batches in a whole epoch. A resumed one yields only the rest."""
+        self._settle_ranks()
         return self._length
 
     def _rewind(self) -> None:
@@ -145,7 +192,14 @@ class PackedBatchSampler(Sampler[list[int]]):
         self._position = self._start
 
     def __iter__(self) -> Iterator[list[int]]:
-        _refuse_second_sharding(sys._getframe(1).f_locals.get("self"), self.num_replicas)
+        self._settle_ranks()
+        if self._guessed is not None and find_rank(*self._guessed)[1] is None:
+            raise PackingError(
+                f"WORLD_SIZE is {self.num_replicas}, but RANK is not set and there is no process "
+                "group yet; iterate once the group exists, or give rank"
+            )
+        if not self._vetted:
+            refuse_unvetted()
         self._rewind()
         self._consumed = None
         return self._batches()
@@ -172,6 +226,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         return self._tracked(loader)
 
     def _rewind_tracked(self) -> None:
+        self._settle_ranks()
         # Prefetching can reach the end during a mere peek, so only a tracked end counts here.
         self._ended = self._tracked_to_end
         self._rewind()
@@ -192,6 +247,7 @@ class PackedBatchSampler(Sampler[list[int]]):
 
         Use it as `zip(loader, sampler.loss_scales())`.
         """
+        self._settle_ranks()
         self._scale(np.empty(0, np.int64), by)  # a fault shows now
         return self._scales(by)
 
@@ -213,6 +269,7 @@ class PackedBatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, the same on every rank at the same step, and cheap to take at each."""
+        self._settle_ranks()
         return self._state_at(self._position if self._consumed is None else self._consumed)
 
     def _state_at(self, position: int) -> dict[str, Any]:
@@ -221,15 +278,23 @@ class PackedBatchSampler(Sampler[list[int]]):
             "lengths": self._digest,
             "epoch": self._number,
             "position": position,
-            "finished": position == self.plan.num_microbatches,
-            "fingerprint": self.fingerprint,
+            "finished": position == self._epoch.plan.num_microbatches,
+            "fingerprint": self._epoch.plan.fingerprint,
             "served": self._epoch.served(position),
             "skipped": self._epoch.skipped,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume exactly if the plan is the same, and otherwise pack the samples that are left."""
+        self._settle_ranks()
+        if isinstance(state, Mapping) and "sampler" in state:  # a Trainer's packed_sampler.json
+            state = state["sampler"]
         check_format(state, _FORMAT, "this sampler state")
+        if "lengths" not in state:
+            raise PackingError(
+                f"this is no sampler's state: its keys are {show(list(state))}; give what "
+                "PackedBatchSampler.state_dict returned"
+            )
         if state.get("lengths") != self._digest:
             raise PackingError(
                 "this sampler state was saved for other lengths; resume with the same samples in "
@@ -250,23 +315,8 @@ class PackedBatchSampler(Sampler[list[int]]):
         ):
             epoch, position = self._plan(number, served if served.any() else None), 0
         self._begin(number, epoch, position)
+        self._loaded_at_end = position == epoch.plan.num_microbatches
 
 
-def _find_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        world, own = dist.get_world_size(), dist.get_rank()
-    else:
-        # A launcher sets these before the process group exists.
-        world, own = int(os.environ.get("WORLD_SIZE") or 1), int(os.environ.get("RANK") or 0)
-    replicas = world if num_replicas is None else whole_number(num_replicas, "num_replicas")
-    if rank is None and replicas not in (1, world):
-        raise PackingError(f"num_replicas is {replicas} in a world of {world}; give rank as well")
-    return replicas, own % replicas if rank is None else whole_number(rank, "rank", 0, replicas - 1)
-
-
-def _refuse_second_sharding(caller: Any, num_replicas: int) -> None:
-    if type(caller).__name__ == "BatchSamplerShard" and min(caller.num_processes, num_replicas) > 1:
-        raise PackingError(
-            "accelerator.prepare would shard this sampler's batches a second time and lose most of "
-            "them; use packing.torch.prepare_loader(accelerator, loader)"
-        )
+def _digest(lengths: Int64s) -> str:
+    return hashlib.sha256(lengths.astype("<i8").tobytes()).hexdigest()[:16]

@@ -1,129 +1,266 @@
 """`PackedTrainerMixin`. transformers is not imported until it is used."""
 
 import functools
-import json
-from collections.abc import Callable, Sequence
+import math
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from packing import PackingError
-from packing._core.inputs import check_format
+from packing._core.inputs import whole_number
 from packing.torch._accelerate import without_sharding
-from packing.torch._collator import IGNORED, ROW_FIELDS, PackedCollator
+from packing.torch._collator import IGNORED, PackedCollator
+from packing.torch._evaluation import by_sample, padded_rows
+from packing.torch._resuming import Timeline, load_position, save_position
 from packing.torch._sampler import PackedBatchSampler
-
-_STATE_FILE, _FORMAT = "packed_sampler.json", 1
+from packing.torch._serving import capped, fitted, measure, padding_settings, vet_model
 
 
 class PackedTrainerMixin:
-    """Makes a `Trainer` take `batch_sampler=`: `class Mine(PackedTrainerMixin, Trainer)`.
+    """Makes a `Trainer` pack its batches: `class Mine(PackedTrainerMixin, Trainer)`.
 
     `data_collator` defaults to a `PackedCollator`, and training keeps all of the dataset's columns.
-    Evaluation is not packed: it gets one padded row a sample. `Trainer` resumes by counting steps,
-    so a checkpoint is refused if another plan would make it repeat or skip samples.
+    The loss is the mean over a whole step's labels. Evaluation gets one padded row a sample.
+    Resuming serves the samples that are left, under any cap and number of ranks.
+
+    Args:
+        capacity: the most tokens in a batch. The lengths come from the prepared dataset.
+        batch_sampler: in place of `capacity`, for the sampler's other options.
+        check: try at the start whether the model keeps packed samples apart.
     """
 
     args: Any
     state: Any
+    model: Any
     accelerator: Any
     train_dataset: Any
+    eval_dataset: Any
     data_collator: Any
+    lr_scheduler: Any
     is_in_train: bool
 
-    def __init__(self, *args: Any, batch_sampler: PackedBatchSampler, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        batch_sampler: PackedBatchSampler | None = None,
+        capacity: int | None = None,
+        check: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if (batch_sampler is None) == (capacity is None):
+            raise PackingError("give the trainer either capacity or batch_sampler")
         if len(args) < 3 and kwargs.get("data_collator") is None:
             kwargs["data_collator"] = PackedCollator()
+        self._capacity = 0 if capacity is None else whole_number(capacity, "capacity")
+        self._given_sampler, self._unchecked = batch_sampler, check
+        self._fitted: tuple[Any, PackedBatchSampler] | None = None
+        self._timeline: Timeline | None = None
+        self._served = (0, 0)  # the epoch, and how many of its batches
+        self._weight_a_label: Any = None
         super().__init__(*args, **kwargs)
-        self.batch_sampler = batch_sampler
+        names = [type(module).__name__ for module in self.model.modules()]
+        if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
+            # These take the step's count of labels, and give a batch's mean all the same.
+            self.model_accepts_loss_kwargs = False
 
     @property
     def _trainer(self) -> Any:
         return super()
 
-    def get_train_dataloader(self) -> Any:
-        rows, lengths = len(self.train_dataset), len(self.batch_sampler.plan.rank_of)
-        if rows != lengths:
+    @property
+    def batch_sampler(self) -> PackedBatchSampler:
+        """The sampler in use. It is not the one given if the real lengths or padding differ."""
+        if self._fitted is None or self._fitted[0] is not self.train_dataset:
+            if self._given_sampler is None:
+                sampler = self._new_sampler()
+            else:
+                sampler = fitted(self._given_sampler, self.train_dataset, self.data_collator)
+            self._fitted = self.train_dataset, sampler
+        return self._fitted[1]
+
+    @batch_sampler.setter
+    def batch_sampler(self, sampler: PackedBatchSampler) -> None:
+        self._given_sampler, self._fitted = sampler, None
+
+    def _new_sampler(self) -> PackedBatchSampler:
+        lengths = measure(self.train_dataset, at_any_cost=True)
+        if lengths is None:
             raise PackingError(
-                f"train_dataset has {rows:,} rows, but batch_sampler has {lengths:,} lengths; "
-                "make the sampler from the same rows"
+                "train_dataset has no input_ids to measure; tokenize it, or give a batch_sampler"
+            )
+        settings: dict[str, Any] = {"capacity": self._capacity}
+        if isinstance(self.data_collator, PackedCollator):
+            settings = padding_settings(self.data_collator, self._capacity)
+        return PackedBatchSampler(
+            lengths,
+            num_replicas=self.accelerator.num_processes,
+            rank=self.accelerator.process_index,
+            seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
+            multiple_of=self.args.gradient_accumulation_steps,
+            shortfall="empty",
+            **settings,
+        )
+
+    def get_train_dataloader(self) -> Any:
+        if self.args.n_gpu > 1:
+            raise PackingError(
+                f"Trainer would divide a packed row among {self.args.n_gpu} GPUs; start one "
+                "process a GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
         loader = DataLoader(
             self.train_dataset,
             batch_sampler=self.batch_sampler,
-            collate_fn=self.data_collator,
+            collate_fn=capped(self.data_collator, self.batch_sampler),
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory,
             persistent_workers=self.args.dataloader_persistent_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
         )
-        return without_sharding(self.accelerator, loader)
+        prepared = without_sharding(self.accelerator, loader, self._trainer.get_tp_size())
+        if self._unchecked and isinstance(self.data_collator, PackedCollator):
+            vet_model(self.model, self.data_collator, self.batch_sampler.plan.capacity)
+            self._unchecked = False
+        return prepared
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        return self._unpacked(self._trainer.get_eval_dataloader, eval_dataset)
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(eval_dataset, str):
+            dataset = self.eval_dataset[eval_dataset]
+        return self._unpacked(self._trainer.get_eval_dataloader, dataset, eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._unpacked(self._trainer.get_test_dataloader, test_dataset)
+        return self._unpacked(self._trainer.get_test_dataloader, test_dataset, test_dataset)
 
-    def _unpacked(self, make_loader: Callable[[Any], Any], dataset: Any) -> Any:
-        """`Trainer` counts rows, to report by sample and to drop what evened out the ranks."""
-        collator = self.data_collator
-        if isinstance(collator, PackedCollator):
-            self.data_collator = functools.partial(_padded_rows, collator)
+    def _unpacked(self, make_loader: Callable[[Any], Any], dataset: Any, argument: Any) -> Any:
+        collator, own = self.data_collator, self.eval_dataset
+        if not isinstance(collator, PackedCollator):
+            return make_loader(argument)
+        samples = by_sample(dataset, collator)
+        self.data_collator = functools.partial(padded_rows, collator)
         try:
-            return make_loader(dataset)
+            if not isinstance(argument, str):
+                return make_loader(samples)
+            self.eval_dataset = {argument: samples}  # Trainer keeps loaders under their names
+            return make_loader(argument)
         finally:
-            self.data_collator = collator
+            self.data_collator, self.eval_dataset = collator, own
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, labels = self._trainer.get_batch_samples(*args, **kwargs)
+        epoch, served = self._served
+        now = self.batch_sampler.epoch
+        self._served = now, served * (epoch == now) + len(batches)
+        self._weight_a_label = None
+        if labels is not None:  # a step with no labels would divide by zero
+            return batches, labels.clamp(min=1) if torch.is_tensor(labels) else max(labels, 1)
+        counts = [self._count_labels(batch) for batch in batches]
+        if counts and counts[0] is not None and not getattr(self, "loss_is_scaled_for_ga", False):
+            # The model gives each batch's mean, and Trainer would take the mean of those.
+            own = torch.stack(counts).sum()
+            a_rank = self.accelerator.gather(own.to(self.args.device)).float().mean()
+            self._weight_a_label = len(batches) / a_rank.clamp(min=1e-9)
+        return batches, labels
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        labels = self._count_labels(inputs) if model.training else None
+        result = self._trainer.compute_loss(model, inputs, *args, **kwargs)
+        if labels is None:
+            return result
+        loss = result[0] if isinstance(result, tuple) else result
+        # With no labels it is NaN, or a router's loss on a dummy row.
+        loss = loss.where(labels.to(loss.device) > 0, 0)
+        if self._weight_a_label is not None:
+            loss = loss * labels * self._weight_a_label
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def _count_labels(self, batch: Any) -> Any:
+        """The labels that count in a batch of one a token, or None for any other batch."""
+        labels = batch.get("labels")
+        if not torch.is_tensor(labels) or labels.ndim != 2 or labels.is_floating_point():
+            return None
+        shift = int(getattr(self, "_loss_shifts_labels", True))
+        return (labels[:, shift:] != IGNORED).sum()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        self._correct_epoch()
+        self._trainer.log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._trainer.save_model(output_dir, *args, **kwargs)
+        self._correct_epoch()
         if output_dir and self.is_in_train and self.args.should_save:
-            sampler, window = self.batch_sampler, self.args.gradient_accumulation_steps
-            steps = (self.state.global_step - 1) % self._steps_an_epoch() + 1
-            state = sampler._state_at(min(steps * window, len(sampler)))
-            saved = {"format": _FORMAT, "steps_an_epoch": self._steps_an_epoch(), "sampler": state}
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            (Path(output_dir) / _STATE_FILE).write_text(json.dumps(saved))
+            accumulation = self.args.gradient_accumulation_steps
+            save_position(Path(output_dir), self.batch_sampler, self._served[1], accumulation)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         from transformers.trainer_utils import get_last_checkpoint
 
-        folder = resume_from_checkpoint
+        folder, sampler = resume_from_checkpoint, self.batch_sampler
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
-        if folder and not self.args.ignore_data_skip and (Path(folder) / _STATE_FILE).exists():
-            self._check_plan(Path(folder) / _STATE_FILE)
+        self._timeline, self._served = None, (0, 0)
+        if folder:
+            self._timeline, position = load_position(
+                Path(folder), sampler, self._given_sampler, self.args
+            )
+            self._served = sampler.epoch, position
+        elif sampler._start or sampler._epoch.skipped:  # left over from an earlier call
+            sampler._begin(0)
+        hooks = ("_init_training_state", "_run_epoch")
+        if self._timeline and not all(hasattr(self._trainer, hook) for hook in hooks):
+            raise PackingError(
+                f"{folder} was saved under another plan, which this version of transformers "
+                "cannot go on from; resume with the same ranks, cap, seed and accumulation, or "
+                "install transformers 5.27"
+            )
         return self._trainer.train(resume_from_checkpoint, *args, **kwargs)
 
-    def _steps_an_epoch(self) -> int:
-        return max(-(-len(self.batch_sampler) // int(self.args.gradient_accumulation_steps)), 1)
+    # Trainer finds its place, its end and its learning rate by dividing the step by an epoch's
+    # steps. Under another plan, the methods below put the timeline in place of that.
 
-    def _check_plan(self, path: Path) -> None:
-        saved = json.loads(path.read_text())
-        check_format(saved, _FORMAT, str(path))
-        state = saved["sampler"]
-        self.batch_sampler.set_epoch(state["epoch"])
-        same_plan = state["fingerprint"] == self.batch_sampler.fingerprint
-        if saved["steps_an_epoch"] != self._steps_an_epoch() or not (
-            same_plan or state["finished"]
-        ):
-            raise PackingError(
-                f"{path.parent} was saved under another plan, so Trainer would repeat some samples "
-                "and skip others; resume with the same lengths, ranks, cap, seed, accumulation and "
-                "release, or set ignore_data_skip=True to begin the epoch again"
+    def _correct_epoch(self) -> None:
+        if self._timeline and self._timeline.epoch == self.batch_sampler.epoch:
+            self.state.epoch = self._timeline.epochs_at(self.state.global_step)
+
+    def set_initial_training_values(self, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        epochs, *between, steps = self._trainer.set_initial_training_values(args, *rest, **kwargs)
+        if self._timeline and args.max_steps > 0:
+            epochs = math.ceil(self._timeline.epochs_at(steps))
+        elif self._timeline:
+            steps = self._timeline.step_at(args.num_train_epochs)
+        return epochs, *between, steps
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        timeline = self._timeline
+        if timeline is None or self.args.max_steps > 0:
+            return self._trainer.create_scheduler(num_training_steps, *args, **kwargs)
+        if self.lr_scheduler is not None:
+            warnings.warn(
+                f"under the new plan training ends at step {num_training_steps:,}; make sure that "
+                "your own learning-rate scheduler does too",
+                stacklevel=2,
             )
+            return self.lr_scheduler
+        pace = timeline.steps_an_epoch
+        whole = math.ceil(self.args.num_train_epochs * pace)
+        scheduler = self._trainer.create_scheduler(whole, *args, **kwargs)
+        if hasattr(scheduler, "lr_lambdas"):
+            scheduler.lr_lambdas = [
+                lambda step, rate=rate: rate(timeline.epochs_at(step) * pace)
+                for rate in scheduler.lr_lambdas
+            ]
+        return scheduler
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        place = self._trainer._init_training_state(*args, **kwargs)
+        return (self._timeline.epoch, 0) if self._timeline else place
 
-def _padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, Any]:
-    batch = collator(samples)
-    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    fills = {"labels": IGNORED, "input_ids": collator._pad_values["input_ids"]}
-    rows = {name: values for name, values in batch.items() if name not in ROW_FIELDS}
-    for name, values in rows.items():
-        if torch.is_tensor(values) and values.shape[:2] == batch["input_ids"].shape:
-            parts = collator.split(values, batch)
-            rows[name] = pad_sequence(parts, batch_first=True, padding_value=fills.get(name, 0))
-    return {**rows, "use_cache": False}
+    def _run_epoch(self, **arguments: Any) -> Any:
+        if self._timeline and self._timeline.epoch == arguments["epoch"]:
+            arguments["steps_in_epoch"] = self._timeline.batches_left
+            arguments["num_update_steps_per_epoch"] = self._timeline.steps_left
+        return self._trainer._run_epoch(**arguments)

@@ -55,6 +55,8 @@ def _cells(file: Any, field: Any, role: str, flags: Flags) -> Any:
     counted = is_list(field.type) and role != "label"
     if counted and pa.types.is_struct(field.type.value_type):
         raise flags.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
+    if counted and is_list(field.type.value_type):
+        raise flags.error(f"column {shown(field.name)} is nested; save one flat list a row")
     if counted and names_lengths(field.name):
         raise flags.error(f"column {shown(field.name)} is nested; pass --column with the tokens'")
     chunks = (batch[0] for batch in file.iter_batches(ROWS_AT_ONCE, columns=[field.name]))

@@ -32,7 +32,7 @@ def tally(problem: Problem) -> tuple[Problem, UInt32s]:
         np.subtract(np.uint32(len(problem) - 1), ranks, out=ranks)
         copies = counts[::-1].astype(np.int64)
         return replace(problem, sizes=sizes[::-1].copy(), costs=None, copies=copies), ranks
-    demands = np.stack([problem.sizes, *(cap.listed(len(ranks)) for cap in problem.caps)])
+    demands = problem.demands().T
     order = np.lexsort(demands[::-1])
     ranks[order] = np.arange(len(order))
     firsts = np.flatnonzero(np.diff(demands[:, order], prepend=-1).any(axis=0))

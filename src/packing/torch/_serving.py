@@ -1,0 +1,124 @@
+"""Holds a `Trainer`'s sampler to the real dataset, collator and model, whatever was promised."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from packing import PackingError
+from packing._core.options import aligned
+from packing._core.types import Int64s
+from packing.torch._collator import PackedCollator
+from packing.torch._fields import count_tokens
+from packing.torch._isolation import isolation_fault
+from packing.torch._sampler import PackedBatchSampler
+
+
+def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
+    """The samples' lengths. None if only making every sample would tell, or there are no tokens."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise PackingError(
+            "train_dataset is a stream, and the sampler needs every length beforehand; use a "
+            "Dataset, or a plain Trainer on packing.datasets.pack_dataset's rows"
+        )
+    in_arrow = hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
+    if not (in_arrow or at_any_cost or isinstance(dataset, list | tuple)) or not len(dataset):
+        return None
+    first = dataset[0]
+    if isinstance(first, Mapping) and "input_ids" not in first:
+        return None
+    count_tokens(first, 0)
+    if not in_arrow:
+        return np.array([count_tokens(dataset[at], at) for at in range(len(dataset))], np.int64)
+    tables = dataset.select_columns("input_ids").with_format("arrow").iter(10_000)
+    parts = [chunk.value_lengths() for table in tables for chunk in table[0].chunks]
+    return np.concatenate(parts).astype(np.int64)
+
+
+def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBatchSampler:
+    """`sampler`, or one like it that charges for the real lengths and the collator's padding."""
+    lengths, settings, changes = sampler._lengths, sampler._settings, {}
+    real = measure(dataset, at_any_cost=False)
+    if len(dataset) != len(lengths):
+        raise PackingError(
+            f"train_dataset has {len(dataset):,} rows, but batch_sampler has {len(lengths):,} "
+            "lengths; give the trainer just a capacity, or make the sampler from the same rows"
+        )
+    if isinstance(collator, PackedCollator):
+        changes = padding_settings(collator, settings["capacity"], settings["align"])
+    if real is not None and (real > lengths).any():
+        if by_item := sampler._options_by_item():
+            raise PackingError(
+                f"the trainer has reordered or changed the samples, so batch_sampler's lengths "
+                f"and {by_item[0]} no longer fit them; make it from trainer.train_dataset, and "
+                "assign it to trainer.batch_sampler"
+            )
+        lengths = real
+    if lengths is sampler._lengths and all(settings[name] == changes[name] for name in changes):
+        return sampler
+    return sampler._changed(lengths, **changes)
+
+
+def padding_settings(collator: PackedCollator, capacity: int, align: int = 1) -> dict[str, Any]:
+    if collator._pad_to_multiple > capacity:
+        raise PackingError(
+            f"the collator pads rows to {collator._pad_to_multiple} tokens, over the capacity of "
+            f"{capacity}; lower pad_to_multiple"
+        )
+    room = capacity - capacity % collator._pad_to_multiple
+    return {"capacity": room, "align": math.lcm(align, collator._align)}
+
+
+@dataclass(frozen=True)
+class Capped:
+    """Collates, and raises for a real batch over the cap."""
+
+    collate: Callable[[Sequence[Any]], Any]
+    capacity: int
+    alone: int  # the most tokens of an oversize sample or label, which may pass it
+    sharing: int  # the most samples in such a label
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        batch = self.collate(samples)
+        tokens = batch.get("input_ids") if isinstance(batch, Mapping) and samples else None
+        most = max(self.capacity, self.alone * (len(samples) <= self.sharing))
+        if isinstance(tokens, torch.Tensor) and tokens.numel() > most:
+            raise PackingError(
+                f"a collated batch of {len(samples)} samples holds {tokens.numel():,} tokens, over "
+                f"the capacity of {self.capacity:,}; give the sampler the lengths that the "
+                "collator sees, or padded=True if it pads each sample"
+            )
+        return batch
+
+
+def capped(collator: Any, sampler: PackedBatchSampler) -> Capped:
+    plan = sampler.plan
+    over = plan.loads.ravel() > plan.capacity
+    alone = aligned(int(plan.loads.max(initial=0)), getattr(collator, "_pad_to_multiple", 1))
+    return Capped(collator, plan.capacity, alone, np.diff(plan.offsets)[over].max(initial=0))
+
+
+def vet_model(model: Any, collator: PackedCollator, capacity: int) -> None:
+    """Refuse a model that does not keep packed samples apart."""
+    if not hasattr(model, "get_input_embeddings"):
+        return
+    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
+    row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
+    try:
+        fault = isolation_fault(model, collator, row_length)
+    except PackingError:
+        raise
+    except Exception as error:  # the weights are sharded, say
+        warnings.warn(
+            f"could not try whether the model keeps packed samples apart ({error!r}); run "
+            "check_isolation on it before it is sharded, and pass check=False",
+            stacklevel=2,
+        )
+        return
+    if fault:
+        raise PackingError(fault)
