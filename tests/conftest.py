@@ -25,4 +25,5 @@ def short_searches():
         patch.setattr("packing._packers.fewest.recipes._SLICE", 1000)
         patch.setattr("packing._packers.fewest.diving._WORK", 2_000_000)
         patch.setattr("packing._balance.search._BASE_WORK", 2000)
+        patch.setattr("packing._balance.sums._MOST_RESTARTS", 1)
         yield

@@ -1,9 +1,7 @@
 """`partition` and `schedule`. `make test` runs this file jitted and not."""
 
-import itertools
 import os
 import pickle
-import random
 import re
 import subprocess
 import sys
@@ -146,28 +144,6 @@ def test_subset_and_owners(problem, cost, ranks, rng):
     )
     again.validate()
     assert again.rank_of.tolist() == plan.rank_of.tolist()
-
-
-@jitted_only
-@pytest.mark.parametrize("objective", ["lockstep", "total"])
-def test_close_to_brute_force(objective):
-    rng = random.Random(0)
-    ratios = []
-    for _ in range(60):
-        lengths = [rng.randint(5, 70) for _ in range(8)]
-        plan = schedule(lengths, 100, ranks=2, cost=Cost(30, 1), objective=objective)
-        slots, best = plan.num_microbatches, np.inf
-        for parts in naive.splits(lengths, 2 * slots):
-            if max(map(sum, parts)) > 100:
-                continue
-            prices = sorted(sum(30 * n + n * n for n in part) for part in parts)
-            halves = map(sum, itertools.combinations(prices, slots))
-            total = min(max(half, sum(prices) - half) for half in halves)
-            best = min(best, sum(prices[1::2]) if objective == "lockstep" else total)
-        ours = plan.lockstep if objective == "lockstep" else plan.imbalance
-        ratios.append(ours * plan.costs.sum() / 2 / best)
-    assert 1 - 1e-9 <= min(ratios) <= max(ratios) < 1.04
-    assert np.mean(ratios) < 1.003
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
-from packing import PackingError
-from packing.torch import PackedCollator, check_isolation, sum_loss
+from packing import PackingError, schedule
+from packing.torch import PackedCollator, check_isolation, loss_scale, sum_loss
 from tests.models import rollouts, tiny_model
 
 every_model = pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3"])
@@ -146,12 +146,14 @@ def test_a_mask_or_a_cache_would_turn_isolation_off():
     assert second_sample_moves(attention_mask=torch.ones(1, 5))
 
 
+@pytest.mark.filterwarnings("ignore:Bloom")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_check_isolation_finds_a_model_that_leaks(dtype):
     assert check_isolation(tiny_model("bloom", "eager").to(dtype)) is False
     assert check_isolation(tiny_model().to(dtype)) is True
 
 
+@pytest.mark.filterwarnings("ignore:Bloom")
 @pytest.mark.parametrize(("name", "isolated"), [("bloom", False), ("mixtral", True)])
 def test_check_isolation_tells_a_faint_leak_from_rounding(name, isolated):
     model = tiny_model(name, "eager", initializer_range=0.02)
@@ -187,3 +189,42 @@ def test_a_dummy_row_has_the_named_fields():
     assert [batch[name].tolist() for name in "abc"] == [[[0] * 4], [[0] * 4], []]
     for by in ("token", "sample"):
         assert sum_loss(torch.full((1, 4), torch.nan), batch["a"], batch, by) == 0
+
+
+def test_tail_padding_stays_within_the_models_positions():
+    assert tiny_model("gpt2")(**PackedCollator(pad_to_multiple=2048)([[5, 6, 7]])).loss > 0
+
+
+def test_one_label_a_sample():
+    samples = [{"input_ids": [1, 2], "labels": 1}, {"input_ids": [3], "labels": 0}]
+    assert PackedCollator(sample_fields=["labels"])(samples)["labels"].tolist() == [1, 0]
+
+
+def test_all_tensors_end_up_on_one_device():
+    device = "cuda" if torch.cuda.is_available() else "meta"
+    samples = [{"input_ids": [1, 2, 3], "old": torch.ones(3, device=device), "reward": 1.0}]
+    batch = PackedCollator(align=2)(samples)
+    assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {device}
+
+
+def test_check_isolation_says_why():
+    with pytest.warns(UserWarning, match="attention lets packed samples see each other"):
+        assert not check_isolation(tiny_model("bloom", "eager"))
+    with pytest.warns(UserWarning, match="carries state.*padded=True"):
+        assert not check_isolation(tiny_model("mamba", "eager"))
+    chunked = tiny_model("llama4_text", attention_chunk_size=64, floor_scale=64)
+    assert check_isolation(chunked)
+    with pytest.warns(UserWarning, match="far along a row of 100.*positions"):
+        assert not check_isolation(chunked, row_length=100)
+    assert check_isolation(chunked, row_length=60)
+    assert check_isolation(tiny_model(), row_length=1000)
+
+
+def test_a_sample_with_no_loss_can_be_left_out_of_the_mean():
+    lengths, counted = [2] * 16, [0] + [1] * 15
+    batch = PackedCollator()([{"input_ids": [1, 2], "mask": [0, n]} for n in counted])
+    total = sum_loss(torch.ones(1, 32), batch["mask"], batch, "sample")
+    assert total * loss_scale(schedule(lengths, 32), "sample") == 15 / 16
+    assert total * loss_scale(
+        schedule(lengths, 32, subset=np.flatnonzero(counted)), "sample"
+    ) == pytest.approx(1)

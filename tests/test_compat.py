@@ -298,3 +298,28 @@ def test_nemo_metrics_and_errors():
             nemo_rl.get_packer(algorithm, 10).pack([1, 2, 11])
     with pytest.raises(ValueError, match="Unknown packing algorithm"):
         nemo_rl.get_packer("best", 10)
+
+
+def test_areal_keeps_counts_equal_under_a_loose_cap():
+    assert list(map(len, areal.ffd_allocate([8000] + [500] * 15, 10**12, 2))) == [8, 8]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_areal_can_divide_each_group_again(seed):
+    """Over ranks, then into four updates, then into two micro-batches for each of two stages."""
+    groups = [np.random.default_rng(seed).lognormal(7, 1.2, 64).astype(int).clip(1, 30_000)]
+    for capacity, parts in ((10**12, 4), (10**12, 4), (32_768, 4)):
+        groups = [own[each] for own in groups for each in areal.ffd_allocate(own, capacity, parts)]
+    assert list(map(len, groups)) == [1] * 64
+
+
+def test_openrlhf_rounds_the_count_down_to_its_actors():
+    def split(lengths, actors):
+        count = openrlhf.get_minimum_num_micro_batch_size(lengths, 10, 1, 1) // actors * actors
+        parts = openrlhf.get_capped_partitions(lengths, max(count, actors), 10, multiple_of=actors)
+        assert sorted(i for part in parts for i in part) == list(range(len(lengths)))
+        return sorted(sum(lengths[i] for i in part) for part in parts)
+
+    assert split([6] * 5 + [1], 2) == [1] + [6] * 5
+    with pytest.warns(UserWarning, match="pass the cap"):
+        assert split([6] * 5, 2) == [6, 6, 6, 12]

@@ -81,3 +81,36 @@ def test_costs_never_overflow():
 def test_bad_costs(call, message):
     with pytest.raises(PackingError, match=message):
         call()
+
+
+def weights_a_token(model, config):
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
+    return sum(
+        weight.numel() * (chosen / len(weight) if weight.ndim == 3 and "expert" in name else 1)
+        for name, module in model.named_modules()
+        if not isinstance(module, torch.nn.Embedding)
+        for weight in module.parameters(recurse=False)
+        if weight.ndim > 1
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4_text", "llama4_text", "qwen3_next", "qwen3_5_moe_text", "gpt_oss"]
+)
+def test_from_config_matches_the_weights_of_full_size_models(name):
+    config = transformers.AutoConfig.for_model(name)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    cost = Cost.from_config(config)
+    assert cost.linear / 2 == pytest.approx(weights_a_token(model, config), rel=0.1)
+    stored = config.to_dict()
+    if name == "qwen3_next":
+        del stored["layer_types"]  # as published
+    assert Cost.from_config(stored) == cost
+
+
+def test_from_config_finds_the_thinker_and_warns_of_the_unknown():
+    omni = transformers.AutoConfig.for_model("qwen2_5_omni")
+    assert Cost.from_config(omni) == Cost.from_config(omni.thinker_config.text_config)
+    with pytest.warns(UserWarning, match="'deepseek_v4' is unknown"):
+        Cost.from_config(transformers.AutoConfig.for_model("deepseek_v4"))

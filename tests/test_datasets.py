@@ -68,7 +68,9 @@ def test_splitting_loses_nothing(lengths, algorithm, chunk):
 def test_fixed_size_and_nested_lists():
     pairs = pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.int8(), 2))
     top = [[[1], [2, 2]], [[3], []], [[5], None]]
-    packed = pack_dataset(Dataset(pa.table({"input_ids": pairs, "top": top}).slice(1)), 4)
+    packed = pack_dataset(
+        Dataset(pa.table({"input_ids": pairs, "top": top}).slice(1)), 4, position_ids=False
+    )
     assert packed.to_list() == [
         {"input_ids": [3, 4, 5, 6], "top": top[1] + top[2], "seq_lengths": [2, 2]}
     ]
@@ -96,7 +98,7 @@ def test_empty_input_keeps_its_schema():
         packed = pack_dataset(Dataset(pa.Table.from_pylist(make_rows([0, 0]), TABLE.schema)), 64)
     assert (len(packed), packed.features) == (0, features)
     untyped = pack_dataset(Dataset.from_dict({"input_ids": []}), 64)
-    assert untyped.to_dict() == {"input_ids": [], "seq_lengths": []}
+    assert untyped.to_dict() == {"input_ids": [], "seq_lengths": [], "position_ids": []}
     no_tools = Dataset.from_dict({"input_ids": [[1], [2]], "tools": [[], []]})
     assert pack_dataset(no_tools, 64)["tools"] == [[[], []]]
 
@@ -237,3 +239,20 @@ def test_sft_trainer_keeps_the_samples_apart(attention, tmp_path):
     )
     expected = total / sum(len(sample) - 1 for sample in samples)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("column", ["input_ids", "tokens"])
+def test_a_batch_of_one_is_not_one_token(column):
+    rows = datasets.Dataset.from_dict({column: [[[1, 2, 3]], [[4, 5, 6]]]})
+    for each in (rows, rows.to_iterable_dataset()):
+        with pytest.raises(PackingError, match="lists of lists"):
+            list(pack_dataset(each, 4, column=column))
+
+
+def test_the_cache_can_be_bypassed(tmp_path):
+    def packed(label, **options):
+        rows = datasets.Dataset.from_dict({"input_ids": [[1]]})
+        rows = rows.map(lambda _: {"labels": [label]}, new_fingerprint="same")
+        return pack_dataset(rows, 4, cache_dir=tmp_path, **options)[0]["labels"]
+
+    assert (packed(1), packed(2), packed(3, load_from_cache_file=False)) == ([1], [1], [3])

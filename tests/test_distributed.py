@@ -5,7 +5,7 @@ import torch
 
 from packing import schedule
 from packing.torch import PackedCollator, check_agreement, gather, loss_scale, scatter, sum_loss
-from tests.loopback import on_two_ranks
+from tests.loopback import on_two_ranks, run_closed
 from tests.two_ranks import CHECKS
 
 
@@ -43,3 +43,10 @@ def test_the_grpo_example():
 def test_the_trainer_example_learns():
     losses = re.findall(r"loss ([\d.]+) after", on_two_ranks("examples/trainer.py"))
     assert max(map(float, losses)) < 3.9  # chance is log(64) = 4.16
+
+
+def test_lightning_on_two_ranks(tmp_path):
+    closed = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    assert (
+        run_closed("-m", "tests.on_lightning", tmp_path, timeout=300, **closed).count("passed") == 2
+    )

@@ -261,3 +261,16 @@ def test_oversize_lengths_and_unknown_efforts():
     assert pack_histogram({11: 0}, 10).num_bins == 0
     with pytest.raises(PackingError, match="effort is 'max'"):
         fewest_bins([], 10, effort="max")
+
+
+@jitted_only
+def test_the_callers_own_solver_may_have_other_threads():
+    code = f"""
+import highspy, packing
+packing.fewest_bins({planted(20, 1000, 0)}, 999, effort="thorough")
+solver = highspy.Highs()
+solver.setOptionValue("threads", 4)
+solver.addVar(0, 1)
+assert solver.run() == highspy.HighsStatus.kOk
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

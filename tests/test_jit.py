@@ -167,3 +167,20 @@ def test_memory_does_not_follow_the_capacity(name):
     tracemalloc.stop()
     assert result.is_optimal
     assert peak < 2**20
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("pause", [0.01, 0.2, 1])
+def test_a_fork_during_another_threads_first_call(cold, pause):
+    code = f"""
+import os, signal, threading, time, packing
+def call():
+    return packing.pack([6, 7, 3], 10, algorithm="worst_fit").fingerprint
+threading.Thread(target=call).start()
+time.sleep({pause})
+if not os.fork():
+    signal.alarm(100)
+    os._exit(len(call()))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 16
+"""
+    assert cold.run(code)[0] == ANSWER

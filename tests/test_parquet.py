@@ -56,7 +56,7 @@ def test_output_finds_columns_and_unzips_as_reading_does(column, flags, tmp_path
 def test_no_rows():
     pq.write_table(pa.Table.from_pylist(ROWS).slice(0, 0), "in.parquet")
     assert main(COMMAND) == 0
-    assert pq.read_schema("out.parquet").names == [*ROWS[0], "seq_lengths"]
+    assert pq.read_schema("out.parquet").names == [*ROWS[0], "seq_lengths", "position_ids"]
 
 
 @pytest.mark.parametrize(

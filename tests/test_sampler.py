@@ -266,3 +266,16 @@ def test_ranks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     monkeypatch.setenv("RANK", "2")
     assert list(make()) == list(make(num_replicas=3, rank=2))
+
+
+def test_a_rank_that_is_not_known_yet_is_not_guessed(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(PackingError, match="RANK is not set"):
+        list(make())
+
+
+@pytest.mark.parametrize(("state", "message"), [({}, "it is {}"), ({"format": 1}, "its keys are")])
+def test_a_state_of_something_else_is_named(state, message):
+    with pytest.raises(PackingError, match=message):
+        make().load_state_dict(state)

@@ -138,10 +138,11 @@ def test_packed_file_of_format_1(tmp_path):
     batch = PackedCollator()(stored.to_pylist())
     assert batch["input_ids"].tolist() == [[3, 4, 5, 6, 1, 2]]
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
-    # What is written today under the same version must read the same.
+    # Format 2 adds a column, and changes no other.
     source, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
     pq.write_table(pa.table({"input_ids": [[1, 2], [3, 4, 5], [6]]}), source)
     assert main(["pack", str(source), "--capacity", "4", "--output", str(output)]) == 0
     written = pq.read_table(output)
-    assert written.to_pylist() == stored.to_pylist()
-    assert written.schema.field("seq_lengths").equals(stored.schema.field("seq_lengths"), True)
+    assert written.select(stored.schema.names).equals(stored)
+    assert written.schema.field("seq_lengths").metadata[b"packing_format"] == b"2"
+    assert written["position_ids"].to_pylist() == [[0, 1, 2, 0], [0, 1]]

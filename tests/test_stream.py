@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import checkpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packing import OversizeError, PackingError, StreamPacker, best_fit_decreasing, pack_stream
@@ -138,3 +139,22 @@ def test_an_iterable_dataset_resumes_at_every_bin(workers):
             assert sorted(itertools.chain(served, *resumed)) == samples
             assert sorted(itertools.chain(*resumed)) == samples
         assert sorted(served) == samples
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_state_through_a_distributed_checkpoint(tmp_path):
+    items = [{"input_ids": [n] * n, "old": torch.ones(n)} for n in (1, 2, 3)]
+    saved, fresh = (StreamPacker(9, length=lambda item: len(item["old"])) for _ in range(2))
+    for item in items:
+        saved.add(item)
+    checkpoint.save({"stream": saved}, checkpoint_id=tmp_path)
+    checkpoint.load({"stream": fresh}, checkpoint_id=tmp_path)
+    torch.testing.assert_close(fresh.flush(), [items])
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor])
+def test_a_batch_of_one_is_not_one_token(form):
+    tokens = form([[1, 2, 3]])
+    for item, length in ((tokens, len), ({"input_ids": tokens}, lambda s: len(s["input_ids"]))):
+        with pytest.raises(PackingError, match=r"shape \[1, L\]"):
+            StreamPacker(4, length=length).add(item)

@@ -9,26 +9,28 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from tensordict import TensorDict
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
-from packing import OversizeError, PackingError, schedule
+from packing import OversizeError, PackingError, pack_stream, schedule
 from packing.compat.verl import rearrange_micro_batches
 from packing.torch import (
     PackedBatchSampler,
     PackedCollator,
     PackedTrainerMixin,
     check_agreement,
+    equal_counts,
     gather,
     loss_scale,
     prepare_loader,
     scatter,
     sum_loss,
 )
-from tests.models import lengths_of, rollouts, tiny_model
+from tests.models import lengths_of, rollouts, tiny_model, tiny_vision_model
 
 SAMPLES = rollouts(11)
 LENGTHS = lengths_of(SAMPLES)
@@ -91,6 +93,20 @@ def scatter_and_gather(_):
     expected = [None, *(row.tolist() for row in rows[1:])]
     assert gather([row.tolist() for row in own], share) == (None if rank else expected)
     assert gather([row.tolist() for row in own], plan, dst=None) == expected
+    for dtype in (torch.uint16, torch.float8_e4m3fn, torch.bfloat16, torch.bool):
+        odd = [torch.ones(n % 3, 2).to(dtype) for n in LENGTHS]
+        share = scatter(odd, schedule(LENGTHS, 40, ranks=2))
+        torch.testing.assert_close(
+            gather(itertools.chain(*share), share, dst=None), odd, atol=0, rtol=0
+        )
+
+
+def streams_get_equal_counts(_):
+    rank = dist.get_rank()
+    bins = list(pack_stream([5] * (4 + 6 * rank), 10, length=int))
+    assert list(equal_counts(bins, list)) == bins + [[]] * (5 - len(bins))
+    with pytest.raises(OversizeError if rank else PackingError):
+        list(equal_counts(pack_stream([5, 11 * rank], 10, length=int), list))
 
 
 def only_on_rank_1():
@@ -160,6 +176,15 @@ def accelerate_neither_shards_again_nor_loses_state(folder):
     assert list(loader) == second[1:]
     with pytest.raises(PackingError, match="a second time"):
         list(accelerator.prepare(plain))
+    for replicas, dispatch in ((2, True), (1, True), (1, False)):
+        sampler = PackedBatchSampler([5] * 14, 10, num_replicas=replicas)
+        with pytest.raises(PackingError, match="prepare_loader"):
+            other = DataLoader(range(14), batch_sampler=sampler)
+            prepare_data_loader(other, "cpu", put_on_device=True, dispatch_batches=dispatch)
+    # Past the first guard, as if Accelerate had renamed its parts.
+    renamed = type("Other", (BatchSamplerShard,), {})
+    with pytest.raises(PackingError, match="a second time"):
+        list(renamed(PackedBatchSampler([5] * 16, 10), 2, dist.get_rank(), even_batches=False))
     with pytest.raises(AttributeError, match="no skip_first_batches"):
         accelerator.skip_first_batches(loader, 1)
 
@@ -177,7 +202,7 @@ def accelerate_neither_shards_again_nor_loses_state(folder):
 
 class PackedTrainer(PackedTrainerMixin, Trainer):
     def training_step(self, model, inputs, *rest):
-        self.seen.append(inputs["index"].tolist())
+        self.seen.append(inputs["index"].tolist() if "index" in inputs else [])
         return super().training_step(model, inputs, *rest)
 
 
@@ -223,6 +248,40 @@ def trainer_serves_every_sample_and_resumes(folder):
         torch.testing.assert_close(torch.tensor(logits[:length]), alone, atol=1e-4, rtol=1e-4)
 
 
+def trainer_resumes_on_more_ranks_and_weighs_by_label(folder):
+    def make(model, samples, **settings):
+        quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+        arguments = TrainingArguments(folder, optim="sgd", **quiet, **settings)
+        trainer = PackedTrainer(model, arguments, train_dataset=samples, capacity=50)
+        trainer.seen = []
+        return trainer
+
+    resumed = make(tiny_model(), rollouts(21), num_train_epochs=1)
+    resumed.train("tests/promises/checkpoint-2")  # saved by one rank
+    served = [None, None]
+    dist.all_gather_object(served, list(itertools.chain(*resumed.seen)))
+    assert sorted([0, 14, 19, 1, 5, 7, 10, 12, *served[0], *served[1]]) == list(range(21))
+
+    model, unpacked = (tiny_vision_model("qwen3_vl") for _ in range(2))
+    samples = [{**s, "input_ids": [n % 40 for n in s["input_ids"]]} for s in SAMPLES]
+    make(
+        model,
+        samples,
+        max_steps=1,
+        gradient_accumulation_steps=4,
+        learning_rate=1.0,
+        max_grad_norm=0,
+    ).train()
+    losses = [
+        unpacked(torch.tensor([s["input_ids"]]), labels=torch.tensor([s["labels"]])).loss
+        * s["loss_tokens"]
+        for s in samples
+    ]
+    (sum(losses) / sum(LOSS_TOKENS)).backward()
+    torch.optim.SGD(unpacked.parameters(), lr=1).step()
+    torch.testing.assert_close(model.state_dict(), unpacked.state_dict(), atol=1e-5, rtol=1e-4)
+
+
 def verl_ranks_agree_on_the_count(_):
     rows = 12 if dist.get_rank() else 7
     mask = torch.ones(rows, 6, dtype=torch.int64)
@@ -239,6 +298,8 @@ CHECKS = [
     verl_ranks_agree_on_the_count,
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
+    streams_get_equal_counts,
+    trainer_resumes_on_more_ranks_and_weighs_by_label,
     errors_reach_every_rank,
     accelerate_neither_shards_again_nor_loses_state,
     trainer_serves_every_sample_and_resumes,

@@ -7,7 +7,7 @@ import numpy as np
 
 from packing._balance.cost import Cost, item_costs, with_costs, within_cost_bits
 from packing._balance.search import Total, even_out
-from packing._balance.starts import by_differencing, by_spreading, from_packing
+from packing._balance.starts import by_differencing, by_splitting, by_spreading, from_packing
 from packing._core.bounds import problem_bound
 from packing._core.errors import InfeasibleError
 from packing._core.inputs import MAX_TOTAL, read_lengths, whole_number
@@ -18,6 +18,8 @@ from packing._core.types import Labels, Numbers, UInt32s
 from packing._packers.assemble import add_alone, list_entries, number_by_first_use
 from packing._packers.fewest.fast import search_fast
 from packing._plans.balanced import Partition
+
+_TRIES = 3
 
 
 def partition(
@@ -93,7 +95,8 @@ def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:
 
 def _starts(problem: Problem, bins: int, counts: tuple[int, int] | None) -> list[UInt32s]:
     starts = [by_differencing(problem.work, bins, counts is not None)]
-    greedy = by_spreading(problem, bins, None if counts is None else counts[1])
+    limited = problem if counts is None else replace(problem, caps=(*problem.caps, Cap(counts[1])))
+    greedy = by_spreading(limited, bins)
     if greedy is not None and (counts is None or np.bincount(greedy).min() >= counts[0]):
         starts.append(greedy)
     if starts := [start for start in starts if problem.holds(start, bins)]:
@@ -102,15 +105,27 @@ def _starts(problem: Problem, bins: int, counts: tuple[int, int] | None) -> list
         packed, _ = search_fast(problem, lambda _: bins)
         return from_packing(problem, packed, bins, max(bins // 4, 1)) if packed.bins <= bins else []
     # Equal counts under a cap: even out what is limited, with no limits, and see if that is enough.
-    for limited in (problem.sizes, *(cap.listed(len(problem)) for cap in problem.caps)):
-        costs, room = within_cost_bits(limited), int(problem.sizes.sum())
+    for demands in (problem.sizes, *(cap.listed(len(problem)) for cap in problem.caps)):
+        costs, room = within_cost_bits(demands), int(problem.sizes.sum())
         free = replace(problem, capacity=room, caps=(Cap(len(problem)),), costs=costs)
         start = even_out(
             free, [by_differencing(costs, bins, True)], bins, Total(bins, bins), counts
         )
         if problem.holds(start, bins):
             return [start]
+    for each in (limited.simplified(), problem):
+        packed, _ = search_fast(each, lambda _: bins, _TRIES)
+        if packed.bins <= bins:
+            start = _levelled(problem, by_splitting(problem, packed, bins), bins)
+            if np.ptp(np.bincount(start, minlength=bins)) <= 1:
+                return [start]
     return []
+
+
+def _levelled(problem: Problem, start: UInt32s, bins: int) -> UInt32s:
+    """Exchanges that even out the numbers of pieces."""
+    counted = replace(problem, costs=np.full(len(problem), 2**10))
+    return even_out(counted, [start], bins, Total(bins, bins))
 
 
 def _no_partition(k: int, bound: int, equal_size: bool) -> InfeasibleError:

@@ -1,18 +1,19 @@
 """Rounds of exchanges under an objective. The budget counts work, so all ranks get one answer."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from packing._balance.mixing import stir
 from packing._core.problem import Problem
 from packing._core.types import Int64s, UInt32s
+from packing._kernels.chance import PERIOD
 from packing._kernels.exchange import Grid, exchange
 from packing._kernels.windows import new_items, new_rings, new_sets
 
 _SEED = 48_271
 _BASE_WORK = 100_000  # a unit is about 10 ns
 _WORK_AN_ITEM = 110
+_MOST_WORK_A_CALL = 10_000_000  # between calls, Ctrl-C gets through
 _ROUNDS = 24
 _FEW_BINS, _FEW_ITEMS = 16, 48
 _CYCLE = 3
@@ -33,25 +34,16 @@ class View(NamedTuple):
     levels: Int64s  # by group; the search evens these out
 
 
-class Objective(Protocol):
-    @property
-    def ranks(self) -> int: ...
-    @property
-    def team(self) -> int:
-        """Items move only within runs of this many bins."""
-
-    def view(self, costs: Int64s) -> View: ...
-
-
 class Lockstep(NamedTuple):
     """The sum of each slot's costliest bin. Bins are best sorted into slots by cost."""
 
     ranks: int
-    team: int
+    team: int  # pieces move only within runs of this many bins
+    owned: bool = False  # a team is one rank's bins, and not some slots of all ranks
 
     def view(self, costs: Int64s) -> View:
         order = by_teams(costs, self.team)
-        slots = order.reshape(-1, self.ranks) if len(order) == 1 else order.T
+        slots = order.T if self.owned else order.reshape(-1, self.ranks)
         table = costs[slots]
         heights = table.max(axis=1, keepdims=True)
         levels = np.empty_like(costs)
@@ -67,9 +59,24 @@ class Total(NamedTuple):
 
     def view(self, costs: Int64s) -> View:
         totals = costs.reshape(self.ranks, -1).sum(axis=1)
-        return View(
-            int(totals.max()), np.arange(self.ranks).repeat(len(costs) // self.ranks), totals
-        )
+        groups = np.arange(self.ranks).repeat(len(costs) // self.ranks)
+        return View(int(totals.max()), groups, totals)
+
+
+Objective = Lockstep | Total
+
+
+def perfect_time(costs: Int64s, ranks: int) -> int:
+    """A time that no plan can beat."""
+    unit = int(np.gcd.reduce(costs)) or 1
+    time = max(-(-int(costs.sum()) // (ranks * unit)) * unit, int(costs.max()))
+    if ranks < len(costs) <= 4 * ranks:  # two of the costliest ranks + 1 share a rank
+        time = max(time, int(np.sort(costs)[-ranks - 1 :][:2].sum()))
+    return time
+
+
+def time_of(problem: Problem, bin_of: UInt32s, bins: int, objective: Objective) -> int:
+    return objective.view(problem.bin_costs(bin_of, bins)).time
 
 
 def even_out(
@@ -78,24 +85,22 @@ def even_out(
     bins: int,
     objective: Objective,
     counts: tuple[int, int] | None = None,
-    close_enough: float = 0.0,
-    seed: int | None = None,
+    *,
+    goal: int = 0,
+    seed: int = _SEED,
+    wander_under: int = 0,
 ) -> UInt32s:
-    """The best assignment found from the best of `starts`.
+    """The best assignment found from the best of `starts`. It stops at the time `goal`.
 
-    Each bin keeps between `counts` pieces, or else at least one. The search ends once it is
-    within the fraction `close_enough` of a perfect balance. A `seed` stirs the start first.
+    Each bin keeps between `counts` pieces, or else at least one. With `wander_under`, it gives the
+    last assignment that it met under that time, for the sake of the mix.
     """
     values = problem.work
-    best = min(starts, key=lambda start: objective.view(problem.bin_costs(start, bins)).time)
-    if seed is not None and len(values) >= bins:
-        best = stir(problem, best, bins, objective.team, seed)
+    best = min(starts, key=lambda start: time_of(problem, start, bins, objective))
     bin_of, costs = best.copy(), problem.bin_costs(best, bins)
     view = objective.view(costs)
     best_time, best_lowest = view.time, view.levels.min()
-    unit = int(np.gcd.reduce(values)) or 1
-    floor = max(-(-int(values.sum()) // (objective.ranks * unit)) * unit, int(values.max()))
-    floor += int(floor * close_enough)
+    floor = -1 if wander_under else max(goal, perfect_time(values, objective.ranks))
     if best_time <= floor or len(values) <= bins:
         return best
     items = new_items(problem, values)
@@ -104,18 +109,22 @@ def even_out(
     fewest, most = counts or (1, len(values))
     few = bins <= _FEW_BINS and len(values) <= _FEW_ITEMS
     rounds = _ROUNDS * (_CYCLE if few else 1)
-    work = (min(_BASE_WORK, 2000 * len(values) ** 2) + _WORK_AN_ITEM * len(values)) // rounds
+    budget = min(_BASE_WORK, 2000 * len(values) ** 2) + _WORK_AN_ITEM * len(values)
+    rounds = max(rounds, budget // _MOST_WORK_A_CALL)
     for turn in range(rounds):
         order = by_teams(view.levels[view.group_of], objective.team).ravel()
-        shake, effort = int(_HEAT * max(1 - turn / (0.8 * rounds), 0) * (best_time - floor)), work
+        heat = (wander_under - best_time) if wander_under else _HEAT * (best_time - floor)
+        shake, work = int(heat * max(1 - turn / (0.8 * rounds), 0)), budget // rounds
         if few and turn % _CYCLE == _CYCLE - 1:
             # Few bins soon get stuck, and are quick to even out again after a hard shake.
-            shake, effort = 4 * int(values.max()), 30 * bins
+            shake, work = 4 * int(values.max()), 30 * bins
         grid = Grid(bin_of, costs, view.group_of, view.levels, fewest, most)
-        state = _SEED * (turn + 1) ** 3 % (2**31 - 1)
-        exchange(items, rings, grid, *sets, order, objective.team, shake, effort, state)
+        state = seed * (turn + 1) ** 3 % PERIOD
+        exchange(items, rings, grid, *sets, order, objective.team, shake, work, state)
         view = objective.view(costs)
-        if (view.time, -view.levels.min()) < (best_time, -best_lowest):
+        if view.time <= wander_under:
+            best = bin_of.copy()
+        elif (view.time, -view.levels.min()) < (best_time, -best_lowest):
             best, best_time, best_lowest = bin_of.copy(), view.time, view.levels.min()
         if best_time <= floor:
             break

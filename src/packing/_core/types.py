@@ -10,6 +10,7 @@ Rows: TypeAlias = Annotated[Int64s, "two dimensions"]
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 UInt32s: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
+FloatRows: TypeAlias = Annotated[Floats, "two dimensions"]
 Bools: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
 

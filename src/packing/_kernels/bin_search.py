@@ -23,6 +23,7 @@ from packing._kernels.windows import (
     dequeue,
     enqueue,
     list_sets,
+    net_demand,
     new_sets,
 )
 
@@ -193,6 +194,14 @@ def _make_swap(pool: _Pool, items: Items, rings: Rings, b: int, own: int, swap: 
 
 
 @kernel
+def _holds(rings: Rings, b: int) -> bool:
+    least = min(rings.rooms[b], rings.places[b])
+    for cap in range(rings.spare.shape[1]):
+        least = min(least, rings.spare[b, cap])
+    return bool(least >= 0)
+
+
+@kernel
 def _search(
     items: Items,
     rings: Rings,
@@ -206,7 +215,7 @@ def _search(
     bins, state = len(order), pool.state
     gone = visits = cursor = 0  # `order[:gone]` have been tipped in
     while work > 0:
-        if rings.rooms[pool.home] >= 0 and rings.places[pool.home] >= 0:
+        if _holds(rings, pool.home):
             _keep_moves(pool, bin_of)
             if gone > wanted:
                 return gone - 1
@@ -230,6 +239,10 @@ def _search(
         own = dequeue(rings, b, pool.held[:WINDOW])
         listed = list_sets(pool.held[:own], items, sets)
         swap = _best_swap(sets, listed, pool, rings.rooms[b], rings.places[b])
+        for cap in range(items.rest.shape[1]):
+            net = net_demand(items.rest, cap, pool.items[:WINDOW], swap & (1 << WINDOW) - 1)
+            net -= net_demand(items.rest, cap, pool.held[:own], swap >> WINDOW)
+            swap *= net <= rings.spare[b, cap]
         _make_swap(pool, items, rings, b, own, swap)
         work -= 4 + listed
     return max(gone - 2, 0)

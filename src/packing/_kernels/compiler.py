@@ -6,7 +6,7 @@ from typing import Any
 import numba
 from numba.extending import lower_builtin, type_callable, typeof_impl
 
-from packing._core.types import Bools, Floats, Int32s, Int64s, Rows, UInt32s
+from packing._core.types import Bools, FloatRows, Floats, Int32s, Int64s, Rows, UInt32s
 from packing._kernels.jit import Kernel, count_bits
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
@@ -19,6 +19,7 @@ _TYPES: dict[object, Any] = {
     Int32s: numba.int32[::1],
     UInt32s: numba.uint32[::1],
     Floats: numba.float64[::1],
+    FloatRows: numba.float64[:, ::1],
     Bools: numba.boolean[::1],
 }
 

@@ -16,6 +16,7 @@ from packing._kernels.windows import (
     dequeue,
     enqueue,
     list_sets,
+    net_demand,
 )
 
 _WINDOW = 6  # every set of one bin meets every set of the other, so a narrow window pays
@@ -119,6 +120,10 @@ def exchange(
             moving = (
                 ours.masks[best // MOST_SETS % MOST_SETS] | theirs.masks[best % MOST_SETS] << own
             )
+        for cap in range(items.rest.shape[1]):
+            net = net_demand(items.rest, cap, held[:own], moving)
+            net -= net_demand(items.rest, cap, held[own:count], moving >> own)
+            moving *= -rings.spare[a, cap] <= net <= rings.spare[b, cap]
         for at in range(count):
             item = held[at]
             source, target = (a, b) if at < own else (b, a)

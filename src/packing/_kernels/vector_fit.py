@@ -74,8 +74,11 @@ def _summarise(nodes: Rows, path: Int64s, dimensions: int) -> None:
 def _insert(nodes: Rows, path: Int64s, node: int, dimensions: int) -> None:
     """The root hangs on the left of node 0."""
     above, side, depth = 0, _LEFT, 0
-    while (at := nodes[above, side]) and nodes[at, _PRIORITY] > nodes[node, _PRIORITY]:
-        above, side, path[depth] = at, _LEFT if _ahead(nodes, _KEY, node, at) else _RIGHT, at
+    at = nodes[0, _LEFT]
+    while at and nodes[at, _PRIORITY] > nodes[node, _PRIORITY]:
+        above = path[depth] = at
+        side = _LEFT if _ahead(nodes, _KEY, node, at) else _RIGHT
+        at = nodes[above, side]
         depth += 1
     nodes[above, side] = path[depth] = node
     depth += 1
@@ -96,8 +99,9 @@ def _insert(nodes: Rows, path: Int64s, node: int, dimensions: int) -> None:
 @kernel
 def _remove(nodes: Rows, path: Int64s, node: int, dimensions: int) -> None:
     above, side, depth = 0, _LEFT, 0
-    while (at := nodes[above, side]) != node:
-        above, side, path[depth] = at, _LEFT if _ahead(nodes, _KEY, node, at) else _RIGHT, at
+    while nodes[above, side] != node:
+        above = path[depth] = nodes[above, side]
+        side = _LEFT if _ahead(nodes, _KEY, node, above) else _RIGHT
         depth += 1
     low, high = nodes[node, _LEFT], nodes[node, _RIGHT]
     while low and high:
@@ -147,7 +151,7 @@ def _z_key(room: Int64s, limits: Int64s) -> int:
         cell = (room[d] << bits) // (limits[d] + 1)
         for bit in range(bits):
             key |= (cell >> bit & 1) << (bit * len(limits) + d)
-    return key
+    return int(key)
 
 
 @kernel
@@ -155,9 +159,11 @@ def _place(treap: _Treap, demands: Rows, priorities: Int64s, bins: int, bin_of: 
     nodes, path, dimensions = treap.nodes, treap.path, len(treap.limits)
     for i in range(len(demands)):
         if treap.rule == NEXT:
-            node = bins if _covers(nodes, bins, _ROOM, demands[i]) else 0
-        elif node := _find(nodes, path, demands[i]):
-            _remove(nodes, path, node, dimensions)
+            node = bins * _covers(nodes, bins, _ROOM, demands[i])
+        else:
+            node = _find(nodes, path, demands[i])
+            if node:
+                _remove(nodes, path, node, dimensions)
         if not node:
             node = bins = bins + 1
             nodes[node, _PRIORITY] = priorities[node % len(priorities)] << 32 | node

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packing._core.problem import Problem
-from packing._core.types import Int64s, UInt32s
+from packing._core.types import Int64s, Rows, UInt32s
 from packing._kernels.jit import kernel, signed
 
 WINDOW = 8
@@ -21,6 +21,7 @@ class Items(NamedTuple):
     sizes: Int64s
     weights: Int64s  # their demands of the first cap
     values: Int64s  # what the search weighs them by
+    rest: Rows  # their demands of any further caps, which only veto a move
 
 
 class Rings(NamedTuple):
@@ -31,6 +32,7 @@ class Rings(NamedTuple):
     rooms: Int64s
     places: Int64s  # what is left of the limit on weights
     counts: Int64s
+    spare: Rows  # what is left of the further caps
 
 
 class Sets(NamedTuple):
@@ -48,13 +50,17 @@ def new_sets() -> Sets:
 
 
 def new_items(problem: Problem, values: Int64s) -> Items:
-    return Items(problem.sizes, problem.caps[0].listed(len(problem)), values)
+    rest = np.empty((len(problem), len(problem.caps) - 1), np.int64)
+    for column, cap in enumerate(problem.caps[1:]):
+        rest[:, column] = cap.listed(len(problem))
+    return Items(problem.sizes, problem.caps[0].listed(len(problem)), values, rest)
 
 
 def new_rings(problem: Problem, items: Items, bin_of: UInt32s, bins: int) -> Rings:
     empty = np.array([[-1], [problem.capacity], [problem.caps[0].limit], [0]], np.int64)
     lasts, rooms, places, counts = empty.repeat(bins, axis=1)
-    rings = Rings(np.empty_like(bin_of), lasts, rooms, places, counts)
+    spare = problem.limits()[None, 2:].repeat(bins, axis=0)
+    rings = Rings(np.empty(len(problem), np.uint32), lasts, rooms, places, counts, spare)
     _fill(rings, items, bin_of)
     return rings
 
@@ -72,6 +78,18 @@ def charge(rings: Rings, items: Items, b: int, item: int, sign: int) -> None:
     rings.rooms[b] -= sign * items.sizes[item]
     rings.places[b] -= sign * items.weights[item]
     rings.counts[b] += sign
+    for cap in range(items.rest.shape[1]):
+        rings.spare[b, cap] -= sign * items.rest[item, cap]
+
+
+@kernel
+def net_demand(rest: Rows, cap: int, window: Int64s, mask: int) -> int:
+    """What the items of `window` that `mask` picks demand of a further cap."""
+    total = 0
+    for at in range(len(window)):
+        if mask >> at & 1:
+            total += rest[window[at], cap]
+    return total
 
 
 @kernel

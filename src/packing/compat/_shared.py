@@ -1,12 +1,14 @@
 """What several frameworks have in common."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from packing import MAX_LENGTH, Cost, partition
+from packing import MAX_LENGTH, Cost, fewest_bins, partition
+from packing._core.inputs import read_lengths, whole_number
 from packing._core.types import Numbers
 
 IndexLists = list[list[int]]
@@ -47,13 +49,37 @@ def get_seqlen_balanced_partitions(
 
 
 def get_capped_partitions(
-    seqlen_list: Numbers, k_partitions: int, max_tokens: int, *, cost: Cost | None = None
+    seqlen_list: Numbers,
+    k_partitions: int,
+    max_tokens: int,
+    *,
+    cost: Cost | None = None,
+    multiple_of: int | None = None,
 ) -> IndexLists:
     """Balanced partitions that keep the cap, for any count from `get_minimum_num_micro_batch_size`.
 
     A larger count works too, up to the number of samples. An oversize sample sits alone.
+
+    With `multiple_of`, a count that is too low for the cap is raised to the next multiple that
+    fits. If there are too few samples for that, the count stays and the cap is passed, with a
+    warning.
     """
     capacity = as_capacity(max_tokens)
+    if multiple_of is not None:
+        lengths = read_lengths(seqlen_list)
+        fewest = len(fewest_bins(lengths, capacity, oversize="alone"))
+        raised = max(
+            k_partitions, roundup_divisible(fewest, whole_number(multiple_of, "multiple_of"))
+        )
+        if raised > len(lengths) >= k_partitions:
+            most = len(lengths) // multiple_of * multiple_of
+            warnings.warn(
+                f"{len(lengths)} samples cannot fill the {raised} micro-batches that the cap and "
+                f"a multiple of {multiple_of} call for, so some of {most} pass the cap",
+                stacklevel=2,
+            )
+            return partition(lengths, max(most, k_partitions)).tolist()
+        seqlen_list, k_partitions = lengths, raised
     return partition(
         seqlen_list, k_partitions, capacity=capacity, cost=cost, oversize="alone"
     ).tolist()

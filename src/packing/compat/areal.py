@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packing import InfeasibleError, fewest_bins, partition
+from packing import InfeasibleError, Partition, fewest_bins, partition
 from packing._core.inputs import read_lengths
 from packing._core.types import Int64s
 from packing.compat._shared import IndexLists, as_capacity, balance, ceildiv, roundup_divisible
@@ -38,7 +38,7 @@ def ffd_allocate(
 ) -> IndexLists:
     """The fewest balanced groups under `capacity`: at least `min_groups`, and a whole multiple.
 
-    Like the original, and despite the name, it is not first-fit-decreasing.
+    As in the original, the groups have equal counts wherever the capacity allows.
     """
     capacity, least = as_capacity(capacity), max(min_groups or 0, n_groups_divisor)
     values = _checked(values, capacity, least)
@@ -48,11 +48,18 @@ def ffd_allocate(
             f"Cannot allocate {len(values)} values: the capacity and n_groups_divisor call for "
             f"{groups} groups"
         )
-    parts = partition(values, groups, capacity=capacity)
+    parts = _with_even_counts(values, groups, capacity)
     # The original also lists the groups of long sequences first, so that like meets like.
     attention = np.add.reduceat(np.square(parts.sizes, dtype=float), parts.offsets[:-1])
     bins = parts.tolist()
     return [bins[b] for b in np.argsort(-attention, kind="stable")]
+
+
+def _with_even_counts(values: Int64s, groups: int, capacity: int) -> Partition:
+    """AReaL divides each group again, and fails on one with too few values."""
+    with contextlib.suppress(InfeasibleError):
+        return partition(values, groups, capacity=capacity, equal_size=True)
+    return partition(values, groups, capacity=capacity)
 
 
 def kk_allocate(

@@ -24,6 +24,8 @@ with needs_extra("torch", "packing.compat.verl"):
     import torch
     import torch.distributed as dist
 
+    from packing.torch._distributed import largest
+
 __all__ = [
     "calculate_workload",
     "ceildiv",
@@ -77,7 +79,7 @@ def rearrange_micro_batches(
         options["together"] = np.arange(len(lengths)) // force_group_size
     count = max(len(fewest_bins(lengths, capacity, **options)), min_num_micro_batch or 0)
     if same_micro_num_in_dp and dp_group is not None and dist.is_initialized():
-        count = _largest(count, dp_group)
+        count = largest(count, dp_group)
     count = roundup_divisible(count, num_batches_divided_by or 1)
     insist(
         count <= groups,
@@ -94,15 +96,6 @@ def rearrange_micro_batches(
         heaviest_first = [rows[b] for b in np.argsort(parts.costs, kind="stable")[::-1]]
         rows = [*reversed(heaviest_first[::2]), *heaviest_first[1::2]]
     return _select(batch, rows), rows
-
-
-def _largest(count: int, group: Any) -> int:
-    on_cpu = "gloo" in dist.get_backend(group)
-    shared = torch.tensor(
-        [count], device="cpu" if on_cpu else torch.accelerator.current_accelerator()
-    )
-    dist.all_reduce(shared, op=dist.ReduceOp.MAX, group=group)
-    return int(shared)
 
 
 def _select(batch: Any, rows: IndexLists) -> list[Any]:

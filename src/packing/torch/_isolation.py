@@ -10,7 +10,7 @@ from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._collator import PackedCollator
-from packing.torch._layers import evaluating, stateful_layer, trial_tokens
+from packing.torch._layers import evaluating, main_output, stateful_layer, trial_tokens
 
 _LENGTHS = (7, 5, 3)
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
@@ -48,7 +48,7 @@ def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None
 
     def run(module: Any, inputs: dict[str, Any]) -> torch.Tensor:
         moved = {k: v.to(table.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
-        output: torch.Tensor = module(**moved)[0]
+        output = main_output(module(**moved))
         if output.shape[:2] != inputs["input_ids"].shape:
             raise PackingError(
                 f"the model gives shape {tuple(output.shape)}, not one output a token, so it "

@@ -40,3 +40,9 @@ def trial_tokens(model: Any, lengths: tuple[int, ...]) -> list[torch.Tensor]:
     low, high = size // 4, max(3 * size // 4, 2)
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(low, high, (length,), generator=generator) for length in lengths]
+
+
+def main_output(output: Any) -> torch.Tensor:
+    """The logits or hidden states, which a router's loss may stand before."""
+    values = output.values() if isinstance(output, dict) else output
+    return next(value for value in values if isinstance(value, torch.Tensor) and value.ndim > 1)

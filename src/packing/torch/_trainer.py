@@ -53,7 +53,9 @@ class PackedTrainerMixin:
     ) -> None:
         if (batch_sampler is None) == (capacity is None):
             raise PackingError("give the trainer either capacity or batch_sampler")
-        if len(args) < 3 and kwargs.get("data_collator") is None:
+        if len(args) > 2 and args[2] is None:
+            args = (*args[:2], PackedCollator(), *args[3:])
+        elif len(args) < 3 and kwargs.get("data_collator") is None:
             kwargs["data_collator"] = PackedCollator()
         self._capacity = 0 if capacity is None else whole_number(capacity, "capacity")
         self._given_sampler, self._unchecked = batch_sampler, check

@@ -54,7 +54,7 @@ def dive(stock: Problem, best: Best, finish: Callable[[Problem, int], Recipe]) -
     while queue and best.bins > best.bound:
         detours, start, _, fixed, barred = heapq.heappop(queue)
         for depth in itertools.count(start):
-            demand = _left_after(stock.counts, fixed)
+            demand = left_after(stock.counts, fixed)
             bins = fixed.total()
             if not demand.any():
                 best.offer(fixed)
@@ -79,7 +79,7 @@ def dive(stock: Problem, best: Best, finish: Callable[[Problem, int], Recipe]) -
             return
 
 
-def _left_after(counts: Int64s, recipe: Recipe) -> Int64s:
+def left_after(counts: Int64s, recipe: Recipe) -> Int64s:
     left = counts.tolist()
     for pattern, repeats in recipe.items():
         for kind, copies in pattern:
@@ -94,15 +94,15 @@ def _choices(
     used = np.flatnonzero(usage > _TOLERANCE)
     used = used[np.argsort(-usage[used], kind="stable")]
     ranked = [(patterns[p], usage[p]) for p in used.tolist() if patterns[p] not in barred]
-    whole = _within(demand, [(pattern, int(amount + _TOLERANCE)) for pattern, amount in ranked])
+    whole = within(demand, [(pattern, int(amount + _TOLERANCE)) for pattern, amount in ranked])
     if whole.total() > 1:
         yield whole
     for pattern, _ in ranked:
-        if single := _within(demand, [(pattern, 1)]):
+        if single := within(demand, [(pattern, 1)]):
             yield single
 
 
-def _within(demand: Int64s, wanted: list[tuple[Pattern, int]]) -> Recipe:
+def within(demand: Int64s, wanted: list[tuple[Pattern, int]]) -> Recipe:
     """As much of `wanted` as `demand` can supply. The LP may cover a kind more than once."""
     left = demand.tolist()
     recipe = Recipe()

@@ -23,8 +23,13 @@ def fast_work(items: int) -> int:
     return min(_BASE_WORK + _WORK_AN_ITEM * items, _MOST_WORK, 500 * items**2)
 
 
-def search_fast(problem: Problem, enough: Callable[[int], int] = int) -> tuple[Assignment, int]:
-    """The best assignment found and a lower bound. Stops early at `enough(bound)` bins."""
+def search_fast(
+    problem: Problem, enough: Callable[[int], int] = int, tries: int = 1
+) -> tuple[Assignment, int]:
+    """The best assignment found and a lower bound. Stops early at `enough(bound)` bins.
+
+    Further `tries` each search afresh, for longer.
+    """
     best = _FIRST_TRY.assign(problem)
     bound = volume_bound(problem)
     if best.bins > max(bound, enough(bound)):
@@ -39,6 +44,13 @@ def search_fast(problem: Problem, enough: Callable[[int], int] = int) -> tuple[A
     for greedy in GREEDY.values():
         if best.bins > goal and greedy is not _FIRST_TRY:
             best = fewer(best, greedy.assign(problem))
+    for turn in range(1, tries):
+        if best.bins > goal:
+            start = (
+                filled(problem, SEED + turn) if problem.is_plain and problem.sizes.all() else best
+            )
+            work = min(turn * fast_work(len(problem)), _MOST_WORK)
+            best = fewer(best, shrink(problem, start, goal, work, SEED + turn))
     return best, bound
 
 

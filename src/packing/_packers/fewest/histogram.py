@@ -14,7 +14,7 @@ from packing._core.pieces import make_pieces, oversize_error
 from packing._core.problem import Cap, sum_by
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.items import EFFORTS, Effort
-from packing._packers.fewest.recipes import pack_stock, search_thoroughly
+from packing._packers.fewest.recipes import by_rounding, pack_stock, search_thoroughly
 from packing._packers.fewest.stock import Recipe
 from packing._plans.patterns import Contents, Patterns
 from packing._progress import Report, reporter
@@ -59,8 +59,8 @@ def pack_histogram(
     with reporter(progress) as report:
         best = Best(pack_stock(stock, bound), bound, report)
         report(max(best.bins, bound), bound)
-        if effort == "thorough" and best.bins > bound:
-            search_thoroughly(stock, best)
+        if best.bins > bound:
+            (search_thoroughly if effort == "thorough" else by_rounding)(stock, best)
     groups = _real_lengths(best.recipe, histogram, kinds.tolist())
     return Patterns(_add_zeros(groups, zeros, max_items), capacity, best.bound)
 

@@ -7,11 +7,12 @@ import numpy as np
 from packing._core.inputs import one_of, read_lengths, whole_number
 from packing._core.options import read_options
 from packing._core.pieces import make_pieces
+from packing._core.problem import Assignment, Problem
 from packing._core.types import Labels, Numbers, Oversize
 from packing._packers.assemble import add_alone, assemble, number_by_first_use
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.fast import search_fast
-from packing._packers.fewest.recipes import search_thoroughly
+from packing._packers.fewest.recipes import by_rounding, search_thoroughly
 from packing._packers.fewest.stock import as_table, assign_patterns, recipe_of, tally
 from packing._plans.packed import Packing
 from packing._progress import Report, reporter
@@ -55,11 +56,17 @@ def fewest_bins(
     with reporter(progress, pieces.num_alone) as report:
         found, bound = search_fast(problem)
         report(found.bins, bound)
-        if effort == "thorough" and found.bins > bound:
+        if found.bins > bound and (
+            effort == "thorough" or _is_short_on_few_sizes(problem, found, bound)
+        ):
             stock, ranks = tally(problem)
-            kinds = np.arange(len(stock.sizes)).repeat(stock.counts)[ranks]
+            kinds = np.arange(len(stock)).repeat(stock.counts)[ranks]
             best = Best(recipe_of(kinds, found), bound, report)
-            search_thoroughly(stock, best)
+            (search_thoroughly if effort == "thorough" else by_rounding)(stock, best)
             found, bound = assign_patterns(as_table(best.recipe), stock, ranks), best.bound
     found = add_alone(pieces, number_by_first_use(found))
     return assemble(checked, capacity, options, pieces, found, bound + pieces.num_alone)
+
+
+def _is_short_on_few_sizes(problem: Problem, found: Assignment, bound: int) -> bool:
+    return found.bins > 1.01 * bound and len(problem) > 100 * len(np.unique(problem.sizes))

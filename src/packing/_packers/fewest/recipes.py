@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from packing._core.problem import Problem
-from packing._packers.fewest.diving import Best, dive
+from packing._packers.fewest.diving import Best, dive, left_after, within
 from packing._packers.fewest.fast import SEED, fast_work, search_fast, shrink
-from packing._packers.fewest.relaxation import is_tractable
+from packing._packers.fewest.relaxation import is_tractable, solve_roughly
 from packing._packers.fewest.stock import (
     Recipe,
     as_recipe,
@@ -20,6 +20,8 @@ from packing._packers.fewest.stock import (
 )
 
 _MOST_LISTED = 50_000  # items that local search takes out of a stock at one time
+_FEWEST_A_KIND = 20
+_NEAR = 1.006
 _SLICE = 15_000_000  # of work; between these, Ctrl-C gets through
 _EARLY_SLICES = 1
 _LATE_SLICES = 20
@@ -34,6 +36,18 @@ def pack_stock(stock: Problem, enough: int) -> Recipe:
     if recipe.total() > enough and stock.sizes[0] > 0:
         recipe = min(recipe, as_recipe(fill_exactly(stock, SEED)), key=Recipe.total)
     return polish(stock, recipe, enough, fast_work(_MOST_LISTED), SEED)
+
+
+def by_rounding(stock: Problem, best: Best) -> None:
+    """Where many bins are alike, local search is too slow to mend them. The LP's answer is not."""
+    alike = stock.counts.sum() >= _FEWEST_A_KIND * len(stock)
+    if best.bins <= best.bound * _NEAR or not alike or not is_tractable(stock):
+        return
+    wanted, bound = solve_roughly(stock, best.bound, _NEAR)
+    best.prove(bound)
+    whole = within(stock.counts, wanted)
+    left = left_after(stock.counts, whole)
+    best.offer(whole + pack_stock(replace(stock, copies=left), 0) if left.any() else whole)
 
 
 def polish(stock: Problem, recipe: Recipe, enough: int, work: int, seed: int) -> Recipe:

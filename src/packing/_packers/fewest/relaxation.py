@@ -1,17 +1,20 @@
-"""The linear programme over patterns (Gilmore and Gomory), by column generation on HiGHS.
+"""The linear programme over patterns (Gilmore and Gomory), by column generation.
 
-The solver only suggests prices. Bounds come from those prices rounded to integers, and from the
+A solver only suggests prices. Bounds come from those prices rounded to integers, and from the
 exact best pattern at them, so no tolerance can make one false.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from packing._core.lazy import imported
 from packing._core.problem import Problem
 from packing._core.types import Floats, Int64s
 from packing._kernels.knapsack import best_patterns, trace_patterns
+from packing._kernels.simplex import new_basis, pivot_in
 from packing._packers.fewest.stock import Pattern
 
 _MOST_KINDS = 1200
@@ -19,6 +22,7 @@ _MOST_CELLS = 150_000_000  # of the pricing tables, a byte each
 _MOST_ROOM = 2_000_000  # cells in one table, of which there are two in int64
 _ONE = 2**40  # the price of a bin
 _NEW_COLUMNS = 100
+_ROUGH_WORK = 100_000_000
 _PIVOTS_A_CALL = 1000  # between these, Ctrl-C gets through
 
 
@@ -52,7 +56,9 @@ class Pricing:
         copies = np.clip(left[:, None] - (powers - 1), 0, powers)
         return Lots(np.nonzero(copies)[0], copies[copies > 0])
 
-    def best(self, prices: Int64s, demand: Int64s) -> tuple[int, Int64s, int]:
+    def best(
+        self, prices: Int64s, demand: Int64s, most: int = _NEW_COLUMNS
+    ) -> tuple[int, Int64s, int]:
         """The highest worth of any pattern, some that beat a bin (a row each), and the work."""
         kinds, copies = self._lots(demand * (prices > 0))
         sizes, weights = self.sizes[kinds] * copies, self.weights[kinds] * copies
@@ -65,7 +71,7 @@ class Pricing:
         values = prices[kinds] * copies
         best_patterns(sizes, weights, values, reaches, *limits, tables, taken, worths)
 
-        last_lots = np.argsort(-worths, kind="stable")[:_NEW_COLUMNS]
+        last_lots = np.argsort(-worths, kind="stable")[:most]
         last_lots = last_lots[worths[last_lots] > _ONE + (_ONE >> 27)]
         chosen = np.zeros((len(last_lots), len(kinds)), np.bool_)
         trace_patterns(sizes, weights, *limits, taken, last_lots, chosen.reshape(-1))
@@ -85,18 +91,47 @@ def _most_that_fit(stock: Problem) -> int:
 
 
 def is_tractable(stock: Problem) -> bool:
-    if len(stock.sizes) > _MOST_KINDS:
+    if len(stock) > _MOST_KINDS or len(stock.caps) > 1:
         return False
     pricing = Pricing(stock)
     return pricing.cells <= _MOST_ROOM and pricing.cells * pricing.most_lots <= _MOST_CELLS
 
 
+def _proven(prices: Int64s, demand: Int64s, worth: int) -> int:
+    """No bin is worth more than `worth`, so the items' total worth takes this many."""
+    return -(-sum(map(int.__mul__, prices.tolist(), demand.tolist())) // max(worth, 1))
+
+
+def _as_pattern(copies: Int64s) -> Pattern:
+    return tuple((kind, int(copies[kind])) for kind in np.flatnonzero(copies > 0).tolist())
+
+
+def solve_roughly(stock: Problem, bound: int, near: float) -> tuple[list[tuple[Pattern, int]], int]:
+    """The whole bins that the LP fills with each pattern, and a bound, with no outside solver."""
+    pricing, demand, work = Pricing(stock), stock.counts, _ROUGH_WORK
+    basis = new_basis(np.minimum(pricing.most_copies, demand), demand)
+    # Early prices swing wildly. Drawn towards the sizes, they find full patterns far sooner.
+    shares, pull = stock.sizes / max(stock.capacity, 1), 0.98
+    while work > 0:
+        drawn = pull * shares + (1 - pull) * np.nan_to_num(basis.prices).clip(0, 1)
+        prices = (drawn * _ONE).astype(np.int64)
+        worth, found, spent = pricing.best(prices, demand, 3 * _NEW_COLUMNS)
+        bound = max(bound, _proven(prices, demand, worth))
+        pivots = pivot_in(basis, np.concatenate([found, found]), np.zeros_like(demand))
+        work -= 20_000 + spent + pivots * len(demand) ** 2 // 64
+        used = basis.patterns.max(axis=1) > 0
+        if not (pivots or pull) or math.fsum(basis.usage[used]) <= bound * near:
+            break
+        pull = pull if pivots else max(pull - 0.25, 0)
+    repeats = np.nan_to_num(basis.usage[used]).clip(0, demand.max()).astype(np.int64)
+    return list(zip(map(_as_pattern, basis.patterns[used]), repeats.tolist(), strict=True)), bound
+
+
 class Relaxation:
-    """The LP for any part of one stock. Patterns found for one demand serve the next."""
+    """The LP on HiGHS, for any part of one stock. Patterns found for one demand serve the next."""
 
     def __init__(self, stock: Problem, start: Iterable[Pattern], work: int) -> None:
-        import highspy  # slow to import, and only this effort needs it
-
+        highspy = imported("highspy")  # slow to import, and only this effort needs it
         self.work = work
         self.patterns: list[Pattern] = []
         self._known: set[Pattern] = set()
@@ -104,7 +139,7 @@ class Relaxation:
         self._pricing = Pricing(stock)
         self._rows = np.arange(len(stock.sizes), dtype=np.int32)
         self._unfinished = highspy.HighsModelStatus.kIterationLimit
-        self._solver: Any = highspy.Highs()  # type: ignore[no-untyped-call]
+        self._solver: Any = highspy.Highs()
         settings: dict[str, Any] = {
             "output_flag": False,
             "presolve": "off",
@@ -145,6 +180,8 @@ class Relaxation:
         self._solver.setOptionValue("simplex_strategy", 4 if primal else 1)
         while True:
             self._solver.run()
+            # HiGHS keeps this thread's count of workers, and would refuse the caller another.
+            self._solver.resetGlobalScheduler(True)
             pivots = max(self._solver.getInfo().simplex_iteration_count, 0)
             self.work -= 20_000 + (pivots + 10) * (len(self.patterns) + 10 * len(self._rows))
             if self._solver.getModelStatus() != self._unfinished or self.work <= 0:
@@ -174,11 +211,9 @@ class Relaxation:
             prices = (np.nan_to_num(solution.row_dual).clip(0, 1) * _ONE).astype(np.int64)
             worth, found, work = self._pricing.best(prices, demand)
             self.work -= work
-            # No bin is worth more than `worth`, so the items' total worth takes this many.
-            total = sum(map(int.__mul__, prices.tolist(), demand.tolist()))
-            bound = max(bound, -(-total // max(worth, 1)))
+            bound = max(bound, _proven(prices, demand, worth))
             report(bound)
-            patterns = (tuple((k, int(row[k])) for k in row.nonzero()[0].tolist()) for row in found)
+            patterns = map(_as_pattern, found)
             if bound >= cutoff or self.work <= 0 or not self._add(patterns):
                 return bound, np.nan_to_num(solution.col_value)
             primal = True

@@ -1,0 +1,50 @@
+"""How many micro-batches a rank runs."""
+
+from typing import NamedTuple
+
+from packing._core.errors import InfeasibleError, PackingError
+from packing._core.pieces import Pieces
+from packing._core.problem import Assignment
+from packing._packers.assemble import add_alone
+from packing._packers.fewest.fast import search_fast
+
+MAX_RANKS = 1_000_000
+MAX_SPARE_SLOTS = 10_000_000
+
+
+class Counting(NamedTuple):
+    """The rules on the number of micro-batches a rank."""
+
+    multiple_of: int = 1
+    least: int = 0
+    may_be_empty: bool = False
+
+    def slots(self, bins: int, ranks: int) -> int:
+        return -(-max(-(-bins // ranks), self.least) // self.multiple_of) * self.multiple_of
+
+    def pack(self, pieces: Pieces, ranks: int, tries: int = 1) -> tuple[Assignment, int]:
+        """A packing into as few slots a rank as can be found, and the bound on those."""
+        alone = pieces.num_alone
+        packed, bound = search_fast(
+            pieces.fitting(), lambda bound: self.slots(bound + alone, ranks) * ranks - alone, tries
+        )
+        return add_alone(pieces, packed), self.slots(bound + alone, ranks)
+
+    def check_supply(self, pieces: int, ranks: int, slots: int, bound: int, holder: str) -> None:
+        if pieces >= ranks * slots or self.may_be_empty:
+            return
+        verdict = "proven impossible" if pieces < ranks * bound else "none found"
+        need = f"{ranks:,} ranks x " * (ranks > 1) + f"{slots:,} micro-batches"
+        raise InfeasibleError(
+            f"{verdict}: {holder} {pieces:,} items (or labels), too few to fill {need}; pass "
+            "shortfall='empty', add items, or change capacity, ranks, multiple_of or "
+            "min_microbatches"
+        )
+
+
+def check_spare(pieces: int, bins: int) -> None:
+    if bins - pieces > MAX_SPARE_SLOTS:
+        raise PackingError(
+            f"the plan would have {bins - pieces:,} empty slots, past the limit of "
+            f"{MAX_SPARE_SLOTS:,}; lower ranks, multiple_of or min_microbatches"
+        )
