@@ -170,7 +170,7 @@ def test_memory_does_not_follow_the_capacity(name):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("pause", [0.01, 0.2, 1])
+@pytest.mark.parametrize("pause", [0.01, 0.1, 0.3, 1])
 def test_a_fork_during_another_threads_first_call(cold, pause):
     code = f"""
 import os, signal, threading, time, packing

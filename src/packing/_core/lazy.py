@@ -1,6 +1,7 @@
 """Work put off until first use, with no lock that a forked child could inherit held."""
 
 import importlib
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, Generic, TypeVar
 Value = TypeVar("Value")
 
 # Held while importing or compiling. Both take locks of their own, so a fork waits for this one.
+# numba logs, so the fork must wait before it takes logging's lock: hence the import above.
 LOADING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
