@@ -21,3 +21,12 @@ def settled():
     """No case should pay for loading kernels, or for the collector's walk over torch's objects."""
     warmup()
     gc.freeze()
+
+
+@pytest.fixture
+def one_thread():
+    torch = pytest.importorskip("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

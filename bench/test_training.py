@@ -23,14 +23,6 @@ SAMPLES_A_RANK = 32
 LOOP_SPACE = {"cap": (512, 4096, 512), "threads": (1, 2, 1), "workers": (0, 2, 1)}
 
 
-@pytest.fixture
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(
     "count", [64, *(pytest.param(n, marks=pytest.mark.slow) for n in (256, 1024))]
 )

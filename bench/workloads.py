@@ -41,3 +41,25 @@ def load(workload: str, items: int = 0, seed: int = 0) -> tuple[Int64s, int]:
     else:
         lengths = rng.lognormal(np.log(3000), 1, items).clip(1, 16_384).astype(np.int64)
     return lengths, GENERATED[workload]
+
+
+def load_tree(name: str, step: int = 0) -> dict[str, Int64s]:
+    """The columns of one step in `trees/`: group, parent, shared and length."""
+    table = np.genfromtxt(data_path(f"trees/{name}.csv"), np.int64, delimiter=",", names=True)
+    return {column: table[column][table["step"] == step] for column in table.dtype.names[1:]}
+
+
+def make_sequences(
+    tree: dict[str, Int64s], vocabulary: int = 2**30, shrink: int = 1
+) -> list[Int64s]:
+    """Random tokens that share just what the tree says."""
+    rng, sequences = np.random.default_rng(0), []
+    for row, (parent, shared, length) in enumerate(
+        zip(tree["parent"], tree["shared"], tree["length"], strict=True)
+    ):
+        tokens = rng.integers(vocabulary, size=max(length // shrink, 1))
+        if parent >= 0:
+            tokens[: shared // shrink] = sequences[parent][: shared // shrink]
+        tokens[shared // shrink :][:1] = row % vocabulary
+        sequences.append(tokens)
+    return sequences

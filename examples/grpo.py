@@ -1,9 +1,13 @@
-"""A GRPO-style loop on packed micro-batches, with a tiny model and made-up rollouts.
+"""GRPO on padded tensors, with a tiny model that learns to say even numbers.
 
-torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/grpo.py
+    python examples/grpo.py
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/grpo.py
+
+`enable_packing` and `microbatches` are all that packing adds. The loss is the usual one.
 """
 
 import gc
+import os
 
 import torch
 import torch.distributed as dist
@@ -11,104 +15,101 @@ import torch.distributed.nn  # imported later, it would keep the process group a
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packing import Cost, schedule
-from packing.torch import PackedCollator, check_isolation, gather, loss_scale, scatter, sum_loss
+from packing.torch import enable_packing, microbatches, packing_stats
 
-VOCABULARY, PROMPTS, GROUP = 64, 8, 4
-FORWARD_CAP, TRAINING_CAP = 512, 192
-collate = PackedCollator(
-    response_fields=["loss_mask"], token_fields=["old_log_probs"], sample_fields=["advantage"]
-)
+VOCABULARY, PAD, END = 16, 0, 1
+PROMPTS, GROUP, PROMPT_WIDTH, RESPONSE_WIDTH = 4, 8, 40, 16
+STEPS, FORWARD_CAP, TRAINING_CAP = 12, 512, 192
 
 
-def roll_out() -> list[dict]:
-    """Stands in for an inference engine. The reward is the share of even tokens."""
-    samples = []
-    for _ in range(PROMPTS):
-        prompt = torch.randint(VOCABULARY, (8,))
-        responses = [torch.randint(VOCABULARY, (int(n),)) for n in torch.randint(4, 96, (GROUP,))]
-        rewards = torch.stack([(response % 2 == 0).float().mean() for response in responses])
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-        for response, advantage in zip(responses, advantages, strict=True):
-            tokens = torch.cat([prompt, response])
-            samples.append(
-                {
-                    "input_ids": tokens,
-                    "loss_mask": torch.ones(len(response)),
-                    "advantage": advantage,
-                }
-            )
-    return samples
+def roll_out(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Prompts are padded on the left, and responses on the right."""
+    starts = torch.randint(PROMPT_WIDTH - 4, (PROMPTS, 1))
+    prompt_mask = (torch.arange(PROMPT_WIDTH) >= starts).repeat_interleave(GROUP, 0)
+    prompts = torch.randint(2, VOCABULARY, (PROMPTS, PROMPT_WIDTH)).repeat_interleave(GROUP, 0)
+    tokens = model.generate(
+        prompts * prompt_mask,
+        attention_mask=prompt_mask,
+        do_sample=True,
+        max_new_tokens=RESPONSE_WIDTH,
+    )
+    responses = tokens[:, PROMPT_WIDTH:]
+    response_mask = (responses == END).cumsum(1) - (responses == END).long() == 0
+    rewards = ((responses % 2 == 0) & response_mask).sum(1) / response_mask.sum(1)
+    by_prompt = rewards.view(PROMPTS, GROUP)
+    advantages = (by_prompt - by_prompt.mean(1, True)) / (by_prompt.std(1, keepdim=True) + 1e-6)
+    return {
+        "input_ids": tokens,
+        "attention_mask": torch.cat([prompt_mask, response_mask], 1).long(),
+        "response_mask": response_mask,
+        "rewards": rewards,
+        "advantages": advantages.view(-1, 1),
+    }
 
 
-def log_probs(model: torch.nn.Module, batch: dict) -> torch.Tensor:
-    """Position t holds the log-probability of token t, like every per-token field."""
-    logits = model(**{**batch, "labels": None}).logits[:, :-1]
-    chosen = logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
-    return torch.nn.functional.pad(chosen, (1, 0))
+def log_probs(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, PROMPT_WIDTH - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, batch["input_ids"][:, PROMPT_WIDTH:, None])[..., 0]
 
 
-def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, cost: Cost) -> None:
-    root, ranks = dist.get_rank() == 0, dist.get_world_size()
-    samples = roll_out() if root else []
-    lengths = [len(sample["input_ids"]) for sample in samples]
+def grpo_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    ratio, advantages = (
+        (log_probs(model, batch) - batch["old_log_probs"]).exp(),
+        batch["advantages"],
+    )
+    losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    return losses[batch["response_mask"]].mean()
 
-    # With no gradients to keep, the log-probability pass affords a larger cap.
-    share = scatter(samples, lambda: schedule(lengths, FORWARD_CAP, ranks=ranks, cost=cost))
-    with torch.no_grad():
-        parts = [p for b in map(collate, share) for p in collate.split(log_probs(model, b), b)]
-    for sample, old in zip(samples, gather(parts, share) or [], strict=True):
-        sample["old_log_probs"] = old
 
-    for half in torch.randperm(PROMPTS * GROUP).chunk(2):
-        share = scatter(
-            samples,
-            lambda half=half: schedule(
-                lengths,
-                TRAINING_CAP,
-                ranks=ranks,
-                cost=cost,
-                subset=half,
-                shortfall="empty",
-                loss_tokens=[len(sample["loss_mask"]) for sample in samples],
-            ),
-        )
-        total = torch.zeros(())
-        for batch in map(collate, share):
-            ratio = (log_probs(model, batch) - batch["old_log_probs"]).exp()
-            # The extra zero is for tail padding and dummy rows.
-            advantage = torch.nn.functional.pad(batch["advantage"], (0, 1))[batch["seq_idx"]]
-            losses = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            loss = sum_loss(losses, batch["loss_mask"], batch) * loss_scale(share)
-            loss.backward()
-            total += loss.detach() / ranks
-        optimizer.step()
-        optimizer.zero_grad()
-        dist.all_reduce(total)
-        if root:
-            print(f"loss {total:+.4f} over {len(share)} micro-batches a rank")
+def accumulate(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> None:
+    """Leaves the gradient of `grpo_loss` over the rows of all ranks."""
+    options = {"share_prefixes": True, "group": dist.group.WORLD}
+    with torch.no_grad():  # with no gradients to keep, this pass affords a larger cap
+        parts = microbatches(batch, FORWARD_CAP, **options)
+        batch["old_log_probs"] = parts.restore(log_probs(model, part) for part in parts)
+    parts = microbatches(batch, TRAINING_CAP, loss_tokens="response_mask", **options)
+    for part, weight in zip(parts, parts.loss_weights(), strict=True):
+        (grpo_loss(model, part) * weight).backward()
+
+
+def make_model() -> torch.nn.Module:
+    torch.manual_seed(0)
+    shape = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    tokens = {
+        "vocab_size": VOCABULARY,
+        "pad_token_id": PAD,
+        "bos_token_id": END,
+        "eos_token_id": END,
+    }
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape, **tokens))
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        "llama",
-        vocab_size=VOCABULARY,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    model = AutoModelForCausalLM.from_config(config)
-    assert check_isolation(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    parallel = DistributedDataParallel(model)
-    for _ in range(2):
-        train_step(parallel, optimizer, Cost.from_config(config))
+    model = enable_packing(make_model(), share_prefixes=True)
+    parallel = DistributedDataParallel(model) if dist.is_initialized() else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    torch.manual_seed(rank)
+    for step in range(STEPS):
+        batch = roll_out(model)
+        accumulate(parallel, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        stats = packing_stats(model, reset=True)
+        if rank == 0:
+            saved = stats["saved_tokens"] / stats["padded_tokens"]
+            print(f"step {step}: reward {batch['rewards'].mean():.2f}, {saved:.0%} of tokens saved")
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
     main()
-    gc.collect()  # DDP must go before the group, or gloo's threads can abort or hang the exit
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        gc.collect()  # DDP must go before the group, or gloo's threads can abort or hang the exit
+        dist.destroy_process_group()

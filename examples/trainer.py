@@ -11,9 +11,7 @@ import tempfile
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
-from packing.torch import PackedBatchSampler, PackedTrainerMixin, check_isolation
-
-ACCUMULATION = 2
+from packing.torch import PackedTrainerMixin, enable_packing
 
 
 class PackedTrainer(PackedTrainerMixin, Trainer):
@@ -31,24 +29,18 @@ def main() -> None:
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    model = AutoModelForCausalLM.from_config(config)
-    assert check_isolation(model)
-
-    lengths = [len(sample["input_ids"]) for sample in dataset]
-    sampler = PackedBatchSampler(lengths, capacity=256, multiple_of=ACCUMULATION)
+    model = enable_packing(AutoModelForCausalLM.from_config(config))
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
             use_cpu=True,
             num_train_epochs=2,
             learning_rate=1e-2,
-            gradient_accumulation_steps=ACCUMULATION,
+            gradient_accumulation_steps=2,
             save_strategy="no",
             report_to="none",
         )
-        result = PackedTrainer(
-            model, arguments, train_dataset=dataset, batch_sampler=sampler
-        ).train()
+        result = PackedTrainer(model, arguments, train_dataset=dataset, capacity=256).train()
     print(f"loss {result.training_loss:.3f} after {result.global_step} steps")
 
 

@@ -5,6 +5,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import packing
@@ -62,7 +63,9 @@ def promised():
 
 def test_names_signatures_and_flags():
     current = set(surface())
-    assert not promised() - current, "these were promised"
+    # A required parameter may gain a default.
+    required = {re.sub(r" = .*\)$", ")", line) for line in current}
+    assert not promised() - current - required, "these were promised"
     assert not current - promised(), "run python -m tests.test_promises, or make these private"
 
 

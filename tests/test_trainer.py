@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import warnings
 
 import datasets
 import pytest
@@ -14,7 +15,13 @@ from trl import SFTConfig, SFTTrainer
 
 from packing import PackingError
 from packing.datasets import pack_dataset
-from packing.torch import PackedBatchSampler, PackedCollator, PackedTrainerMixin, prepare_loader
+from packing.torch import (
+    PackedBatchSampler,
+    PackedCollator,
+    PackedTrainerMixin,
+    enable_packing,
+    prepare_loader,
+)
 from tests.models import lengths_of, rollouts, tiny_model, tiny_tokenizer, tiny_vision_model
 from tests.two_ranks import PackedTrainer
 
@@ -305,3 +312,11 @@ def test_a_loop_that_stops_at_the_last_batch_ends_the_pass(by_accelerate):
         assert len(pairs) == len(sampler) - (epoch == 0)
         assert all(scale == 1 / len(batch) for scale, batch in pairs)
         assert sampler.epoch == epoch * by_accelerate
+
+
+def test_the_mixin_says_when_long_rows_would_be_slow(tmp_path):
+    with pytest.warns(UserWarning, match="enable_packing"):
+        make_trainer(tmp_path, 4096).get_train_dataloader()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*enable_packing")
+        make_trainer(tmp_path, 4096, model=enable_packing(tiny_model()), max_steps=1).train()

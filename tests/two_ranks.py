@@ -11,6 +11,8 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from tensordict import TensorDict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -23,13 +25,16 @@ from packing.torch import (
     PackedCollator,
     PackedTrainerMixin,
     check_agreement,
+    enable_packing,
     equal_counts,
     gather,
     loss_scale,
+    microbatches,
     prepare_loader,
     scatter,
     sum_loss,
 )
+from tests.architectures import padded_batch, small
 from tests.models import lengths_of, rollouts, tiny_model, tiny_vision_model
 
 SAMPLES = rollouts(11)
@@ -282,6 +287,38 @@ def trainer_resumes_on_more_ranks_and_weighs_by_label(folder):
     torch.testing.assert_close(model.state_dict(), unpacked.state_dict(), atol=1e-5, rtol=1e-4)
 
 
+def a_packed_model_under_ddp_and_fsdp(_):
+    rank, batch = dist.get_rank(), padded_batch()
+    follows_a_token = batch["attention_mask"] * batch["attention_mask"].roll(1, 1) > 0
+    batch["labels"] = batch["input_ids"].where(follows_a_token, -100)
+    plain = small("qwen3")
+    plain(**batch).loss.backward()
+    own = {name: rows[5:] if rank else rows[:5] for name, rows in batch.items()}
+
+    def sharded(model):
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    for wrap in (DistributedDataParallel, sharded):
+        model = wrap(enable_packing(small("qwen3"), share_prefixes=True))
+        parts = microbatches(own, 45, group=dist.group.WORLD, share_prefixes=True)
+        assert len(parts) == 3
+        for part, weight in zip(parts, parts.loss_weights(), strict=True):
+            (model(**part).loss * weight).backward()
+        ours = [p.grad.full_tensor() if wrap is sharded else p.grad for p in model.parameters()]
+        torch.testing.assert_close(ours, [p.grad for p in plain.parameters()], atol=1e-5, rtol=1e-4)
+
+    for message, bad, capacity in [
+        ("over the capacity", own, 23),
+        ("3 rows is too few", own, 24),
+        ("has 1 rows", {**own, "text": ["a"] * (1 if rank else 5)}, 45),
+    ]:
+        with pytest.raises(PackingError, match=message):
+            microbatches(bad, capacity, group=dist.group.WORLD)
+
+
 def verl_ranks_agree_on_the_count(_):
     rows = 12 if dist.get_rank() else 7
     mask = torch.ones(rows, 6, dtype=torch.int64)
@@ -298,6 +335,7 @@ CHECKS = [
     verl_ranks_agree_on_the_count,
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
+    a_packed_model_under_ddp_and_fsdp,
     streams_get_equal_counts,
     trainer_resumes_on_more_ranks_and_weighs_by_label,
     errors_reach_every_rank,

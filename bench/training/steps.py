@@ -4,39 +4,21 @@ Arguments: the samples a step, and the repeats. A third, "generated", needs no r
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import random
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would keep the process group alive for good
 
+from bench.training.memory import watch_memory
 from bench.training.model import backward, collate, make_model, make_samples, pad, scaled_lengths
 from bench.training.plans import PADDED, PLANS
 from bench.workloads import load
 from packing import Cost, warmup
-
-
-def watch_memory(device):
-    """A function that gives the peak rise since now: of GPU allocations, or of resident memory."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats(device)
-        start = torch.cuda.memory_allocated(device)
-        return lambda: torch.cuda.max_memory_allocated(device) - start
-
-    def peak():
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    start = peak()
-    return lambda: peak() - start
 
 
 class Step:
@@ -44,7 +26,7 @@ class Step:
 
     def __init__(self, method, samples, capacity, device):
         self.method, self.samples, self.device = method, samples, device
-        self.model = make_model(device)
+        self.model = make_model(device, packed=method != PADDED)
         self.seconds = self.waiting = self.loss = self.peak = 0
         cost, lengths = Cost.from_config(self.model.config), [len(sample) for sample in samples]
         with self.timed():

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from packing._plans.patterns import Patterns
     from packing._rows import Layout, layout
     from packing._stream import StreamPacker, pack_stream
+    from packing._trees.row import TreeLayout
+    from packing._trees.tree import PrefixTree
     from packing._tuning import Tuning, tune
 else:
     # Loaded on first use, to keep `import packing` close to the cost of NumPy alone.
@@ -48,6 +50,8 @@ else:
         "_plans.patterns": ("Patterns",),
         "_rows": ("Layout", "layout"),
         "_stream": ("StreamPacker", "pack_stream"),
+        "_trees.row": ("TreeLayout",),
+        "_trees.tree": ("PrefixTree",),
         "_tuning": ("Tuning", "tune"),
     }
 
@@ -74,8 +78,10 @@ __all__ = [
     "PackingError",
     "Partition",
     "Patterns",
+    "PrefixTree",
     "Schedule",
     "StreamPacker",
+    "TreeLayout",
     "Tuning",
     "best_fit",
     "best_fit_decreasing",

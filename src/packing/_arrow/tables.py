@@ -13,7 +13,7 @@ import pyarrow as pa
 from packing import OversizeError, PackingError, pack
 from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list, ranges
 from packing._core.errors import bad_argument, bad_item, stated
-from packing._core.inputs import as_sequence, check_one_each
+from packing._core.inputs import as_sequence, check_one_each, whole_number
 from packing._core.types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
@@ -96,7 +96,10 @@ class Request:
         version = {"packing_format": str(FORMAT if self.adds_positions(schema) else 1)}
         fields.append(pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version))
         if self.adds_positions(schema):
-            short = self.capacity <= 2**15 and self.options.get("oversize") != "alone"
+            short = (
+                whole_number(self.capacity, "capacity") <= 2**15
+                and self.options.get("oversize") != "alone"
+            )
             fields.append((POSITIONS, pa.list_(pa.int16() if short else pa.int32())))
         return pa.schema(fields)
 

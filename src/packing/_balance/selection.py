@@ -3,26 +3,15 @@
 import numpy as np
 
 from packing._core.errors import PackingError
-from packing._core.inputs import as_int64, as_sequence, check_one_each
+from packing._core.inputs import as_int64, check_one_each, read_indices, refuse_repeats
 from packing._core.pieces import Pieces
 from packing._core.types import Int64s, Numbers
 
 
 def read_subset(subset: Numbers, count: int) -> Int64s:
     """Indices or a mask, as ascending indices."""
-    values = as_sequence(list(subset) if isinstance(subset, set | frozenset) else subset, "subset")
-    if len(values) and all(isinstance(value, bool | np.bool_) for value in values):
-        check_one_each(values, count, "subset, as a mask,")
-        return np.flatnonzero(values)
-    chosen = np.sort(as_int64(values, "subset"))
-    outside = chosen[(chosen < 0) | (chosen >= count)]
-    if len(outside):
-        raise PackingError(f"subset has the index {outside[0]}; give indices from 0 to {count - 1}")
-    repeated = chosen[1:][chosen[1:] == chosen[:-1]]
-    if len(repeated):
-        raise PackingError(
-            f"subset has the index {repeated[0]} more than once; list each item once"
-        )
+    chosen = np.sort(read_indices(subset, count, "subset"))
+    refuse_repeats(chosen, "subset")
     return chosen
 
 

@@ -268,6 +268,23 @@ def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
     return np.array(numbered, np.int64)
 
 
+def read_indices(indices: Any, count: int, name: str) -> Int64s:
+    """Indices or a mask, as owned indices."""
+    values = as_sequence(sorted(indices) if isinstance(indices, set | frozenset) else indices, name)
+    if len(values) and all(isinstance(value, bool | np.bool_) for value in values):
+        check_one_each(values, count, f"{name}, as a mask,")
+        return np.flatnonzero(values)
+    chosen = as_int64(values, name).copy()
+    for outside in chosen[(chosen < 0) | (chosen >= count)][:1]:
+        raise bad_argument(name, f"has the index {outside}", f"give indices from 0 to {count - 1}")
+    return chosen
+
+
+def refuse_repeats(ascending: Int64s, name: str) -> None:
+    for repeated in ascending[1:][ascending[1:] == ascending[:-1]][:1]:
+        raise bad_argument(name, f"has the index {repeated} more than once", "list each item once")
+
+
 def check_format(state: Any, known: int, what: str) -> None:
     found = state.get("format") if isinstance(state, Mapping) else None
     if type(found) is not int or found < 1:

@@ -7,7 +7,7 @@ import numba
 from numba.extending import lower_builtin, type_callable, typeof_impl
 
 from packing._core.types import Bools, FloatRows, Floats, Int32s, Int64s, Rows, UInt32s
-from packing._kernels.jit import Kernel, count_bits
+from packing._kernels.jit import Kernel, count_bits, word_at
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _TYPES: dict[object, Any] = {
@@ -30,13 +30,20 @@ def _type_kernel(kernel: Kernel, _: Any) -> Any:
 
 
 @type_callable(count_bits)  # type: ignore[untyped-decorator]
-def _type_count_bits(_: Any) -> Any:
+@type_callable(word_at)  # type: ignore[untyped-decorator]
+def _type_on_a_word(_: Any) -> Any:
     return lambda word: numba.int64(numba.int64)
 
 
 @lower_builtin(count_bits, numba.int64)  # type: ignore[untyped-decorator]
 def _emit_count_bits(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.ctpop(arguments[0])
+
+
+@lower_builtin(word_at, numba.int64)  # type: ignore[untyped-decorator]
+def _emit_word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    pointer = builder.inttoptr(arguments[0], context.get_value_type(numba.int32).as_pointer())
+    return builder.sext(builder.load(pointer, align=1), arguments[0].type)
 
 
 def compile_kernel(kernel: Kernel) -> Any:

@@ -1,6 +1,7 @@
 """The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,11 @@ signed = cast(Callable[[Any], int], np.int64)
 def count_bits(word: int) -> int:
     """The set bits of a word from 0 up. In a kernel it is one instruction."""
     return int(word).bit_count()
+
+
+def word_at(address: int) -> int:
+    """The four bytes at `address`, whose owner must outlive the call. In a kernel, one load."""
+    return ctypes.c_int32.from_address(int(address)).value
 
 
 class Kernel(functools.partial[Any]):

@@ -6,21 +6,28 @@ with needs_extra("torch", "packing.torch"):
     from packing.torch._accelerate import prepare_loader
     from packing.torch._collator import PackedCollator
     from packing.torch._distributed import Share, check_agreement, equal_counts, gather, scatter
+    from packing.torch._enabling import disable_packing, enable_packing, packing_stats
     from packing.torch._isolation import check_isolation
     from packing.torch._loss import loss_scale, sum_loss
+    from packing.torch._microbatches import Microbatches, microbatches
     from packing.torch._sampler import PackedBatchSampler
     from packing.torch._trainer import PackedTrainerMixin
 
 __all__ = [
+    "Microbatches",
     "PackedBatchSampler",
     "PackedCollator",
     "PackedTrainerMixin",
     "Share",
     "check_agreement",
     "check_isolation",
+    "disable_packing",
+    "enable_packing",
     "equal_counts",
     "gather",
     "loss_scale",
+    "microbatches",
+    "packing_stats",
     "prepare_loader",
     "scatter",
     "sum_loss",

@@ -68,14 +68,14 @@ def _world(group: Any) -> tuple[int, int]:
     return dist.get_world_size(group), dist.get_rank(group)
 
 
-def _all_gather(value: Any, group: Any) -> list[Any]:
+def all_gather(value: Any, group: Any) -> list[Any]:
     values = [value] * _world(group)[0]
     if len(values) > 1:
         dist.all_gather_object(values, value, group)
     return values
 
 
-def _together(step: Callable[[], Any], group: Any) -> Any:
+def on_all_ranks(step: Callable[[], Any], group: Any) -> Any:
     """Run `step` on every rank. If it raises on any, raise on all, so that none is left waiting."""
     try:
         result, failure = step(), None
@@ -85,7 +85,7 @@ def _together(step: Callable[[], Any], group: Any) -> Any:
     report = failure
     if failure is not None and not isinstance(failure, PackingError):
         report = PackingError(f"rank {_world(group)[1]} failed: {failure!r}")
-    for each in _all_gather(report, group):
+    for each in all_gather(report, group):
         if each is not None:
             raise each from (None if failure is report else failure)
     return result
@@ -129,11 +129,11 @@ def scatter(
             )
         return [_dumps(Share(samples, made, each)) for each in range(size)]
 
-    shares = _together(divide, group)
+    shares = on_all_ranks(divide, group)
     received: list[Any] = [shares[0] if size == 1 else None]
     if size > 1:
         dist.scatter_object_list(received, shares, group=group, group_src=src)
-    share: Share = _together(lambda: pickle.loads(received[0]), group)
+    share: Share = on_all_ranks(lambda: pickle.loads(received[0]), group)
     return share
 
 
@@ -166,14 +166,14 @@ def gather(
             )
         return _dumps(list(zip(indices, values, strict=True)))
 
-    own = _together(label, group)
+    own = on_all_ranks(label, group)
     check_agreement(plan, group=group)
     if dst is None or size == 1:
-        parts = _all_gather(own, group)
+        parts = all_gather(own, group)
     else:
         parts = [None] * size
         dist.gather_object(own, parts if rank == dst else None, group=group, group_dst=dst)
-    labelled = _together(lambda: [pickle.loads(part) for part in parts if part], group)
+    labelled = on_all_ranks(lambda: [pickle.loads(part) for part in parts if part], group)
     if dst not in (None, rank):
         return None
     ordered = [fill] * (plan.num_items if isinstance(plan, Share) else len(plan.rank_of))
@@ -226,8 +226,8 @@ def largest(number: int, group: Any) -> int:
 
 def check_agreement(plan: Any, *, group: Any = None) -> None:
     """Raise on every rank unless all hold the same plan, sampler or fingerprint."""
-    own = _together(lambda: plan if isinstance(plan, str) else plan.fingerprint, group)
-    fingerprints = _all_gather(own, group)
+    own = on_all_ranks(lambda: plan if isinstance(plan, str) else plan.fingerprint, group)
+    fingerprints = all_gather(own, group)
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
             raise PackingError(

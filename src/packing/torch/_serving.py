@@ -14,9 +14,13 @@ from packing import PackingError
 from packing._core.options import aligned
 from packing._core.types import Int64s
 from packing.torch._collator import PackedCollator
+from packing.torch._enabling import find_packed
 from packing.torch._fields import count_tokens
+from packing.torch._inside.decoder import uses_flash
 from packing.torch._isolation import isolation_fault
 from packing.torch._sampler import PackedBatchSampler
+
+_LONG_ROW = 1024
 
 
 def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
@@ -107,6 +111,12 @@ def vet_model(model: Any, collator: PackedCollator, capacity: int) -> None:
     """Refuse a model that does not keep packed samples apart."""
     if not hasattr(model, "get_input_embeddings"):
         return
+    if capacity > _LONG_ROW and not uses_flash(model.config) and find_packed(model) is None:
+        warnings.warn(
+            f"attention will span each whole row of {capacity:,} tokens, which is slower than "
+            "padding; call packing.torch.enable_packing(model) first",
+            stacklevel=2,
+        )
     chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
     try:

@@ -1,0 +1,53 @@
+"""Which items begin alike, in two numbers an item."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packing._core.types import Int64s
+
+
+class Prefixes(NamedTuple):
+    """Items stand in the order of a walk through their tree.
+
+    Two of them then share as many tokens as the least that neighbours between them do.
+    """
+
+    places: Int64s  # by item
+    common: Int64s  # by place: the tokens shared with the place before
+
+    def between(self, firsts: Int64s, seconds: Int64s) -> Int64s:
+        """The tokens that each pair of places shares. Each first is before its second."""
+        shared = np.empty(len(firsts), np.int64)
+        left, least, reach = np.arange(len(firsts)), self.common, 1
+        while len(left):  # `least[p]` covers the places from p, for `reach` places
+            now = seconds[left] - firsts[left] < 2 * reach
+            pairs, left = left[now], left[~now]
+            shared[pairs] = np.minimum(least[firsts[pairs] + 1], least[seconds[pairs] + 1 - reach])
+            least, reach = np.minimum(least[:-reach], least[reach:]), 2 * reach
+        return shared
+
+    def overlaps(self, items: Int64s, groups: Any) -> Int64s:
+        """Beside `items`: the tokens that an earlier item of the same group already has."""
+        places = self.places[items]
+        order = np.lexsort((places, groups))
+        places, groups = places[order], groups[order]
+        following = np.flatnonzero(groups[1:] == groups[:-1])
+        shared = np.zeros(len(items), np.int64)
+        shared[order[following + 1]] = self.between(places[following], places[following + 1])
+        return shared
+
+    def take(self, chosen: Any) -> "Prefixes":
+        places = self.places[chosen]
+        order = places.argsort()
+        renumbered, common = np.empty_like(order), np.zeros_like(order)
+        renumbered[order] = np.arange(len(order))
+        common[1:] = self.between(places[order[:-1]], places[order[1:]])
+        return Prefixes(renumbered, common)
+
+
+class Sequences:
+    """What the planners know of a `PrefixTree`."""
+
+    lengths: Int64s
+    _prefixes: Prefixes

@@ -1,0 +1,1 @@
+"""`PrefixTree`, and the row in which its samples share their tokens."""

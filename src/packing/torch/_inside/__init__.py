@@ -1,0 +1,1 @@
+"""Packing inside a transformers model: gather the real tokens, run one row, scatter back."""

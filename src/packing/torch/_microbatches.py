@@ -1,0 +1,166 @@
+"""`microbatches`, for padded batches."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from packing import InfeasibleError, PackingError, Schedule, schedule
+from packing._core.inputs import check_one_each, read_lengths
+from packing._core.types import Int64s, Numbers
+from packing._plans.plan import NO_FILL
+from packing.torch._collator import IGNORED
+from packing.torch._distributed import all_gather, on_all_ranks
+from packing.torch._loss import By, loss_scale
+from packing.torch._padded import check_rows, read_mask, take_rows
+
+
+class Microbatches(Sequence[Any]):
+    """The rows of a padded batch, as batches with the same keys and widths.
+
+    Attributes:
+        plan: the `Schedule` of this rank's rows.
+        ranks, total_samples, total_tokens, total_loss_tokens: over the whole group.
+    """
+
+    def __init__(
+        self, batch: Any, plan: Schedule, loss_tokens: Int64s | None, plans: list[Any]
+    ) -> None:
+        self._batch, self._loss_tokens = batch, loss_tokens
+        self.plan = plan
+        self.ranks = len(plans)
+        self.total_samples: int = sum(each["samples"] for each in plans)
+        self.total_tokens: int = sum(each["tokens"] for each in plans)
+        counts = [each["loss_tokens"] for each in plans]
+        self.total_loss_tokens: int | None = None if None in counts else sum(counts)
+        self._rows = plan[0]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, at: int) -> Any: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Any]: ...
+    def __getitem__(self, at: int | slice) -> Any:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        return take_rows(self._batch, self._rows[at], len(self.plan.rank_of))
+
+    def loss_weights(self, by: By = "token") -> list[float]:
+        """What to multiply each micro-batch's mean loss by, for the mean over the whole step.
+
+        For a loss that is a sum, `loss_scale(self, by)` is the one factor. Both assume that the
+        ranks' gradients are averaged, as DDP and FSDP do.
+        """
+        scale = loss_scale(self, by)
+        if by == "sample" or self._loss_tokens is None:
+            return [scale * len(rows) for rows in self._rows]
+        return [scale * int(self._loss_tokens[rows].sum()) for rows in self._rows]
+
+    def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
+        """Join one result a micro-batch, each with one value a row, in the batch's order."""
+        parts = list(parts)
+        if parts and all(hasattr(part, "keys") for part in parts):
+            return {
+                key: self.restore((part[key] for part in parts), fill=fill)
+                for key in list(parts[0].keys())
+            }
+        sizes = [
+            len(part) if getattr(part, "ndim", hasattr(part, "__len__")) else None for part in parts
+        ]
+        if sizes != list(map(len, self._rows)):
+            raise PackingError(
+                f"restore got parts of {sizes} rows for micro-batches of "
+                f"{list(map(len, self._rows))}; give each one's results, with one value a row"
+            )
+        if parts and all(torch.is_tensor(part) for part in parts):
+            return self.plan.restore(torch.cat(parts), fill=fill)
+        if parts and all(isinstance(part, np.ndarray) for part in parts):
+            return self.plan.restore(np.concatenate(parts), fill=fill)
+        return self.plan.restore(itertools.chain.from_iterable(parts), fill=fill)
+
+
+def microbatches(
+    batch: Any,
+    capacity: int,
+    *,
+    share_prefixes: bool = False,
+    group: Any = None,
+    loss_tokens: str | Numbers | None = None,
+    **options: Any,
+) -> Microbatches:
+    """Split the rows of a padded batch under a cap on real tokens, for a model that packs.
+
+    Args:
+        batch: a dict, `BatchEncoding` or TensorDict with `attention_mask`. Tensors, arrays and
+            lists have one entry a row. Any other value goes to every micro-batch as it is.
+        share_prefixes: count a shared prefix once, as `enable_packing` then computes it.
+        group: a process group. All its ranks must call, and get the same count or the same error.
+        loss_tokens: for `loss_weights`: the key of the loss mask, or one count a row. By default
+            the `labels` that a causal model predicts, if there are any.
+        options: those of `packing.schedule`, but for `ranks` and `owners`.
+
+    >>> mask = torch.tensor([[1, 1, 1], [0, 0, 1], [0, 1, 1]])
+    >>> parts = microbatches({"attention_mask": mask, "name": ["a", "b", "c"]}, 3)
+    >>> sorted(part["name"] for part in parts)
+    [['a'], ['b', 'c']]
+    """
+
+    def together(step: Callable[[], Any]) -> Any:
+        return step() if group is None else on_all_ranks(step, group)
+
+    def shared(value: Any) -> list[Any]:
+        return [value] if group is None else all_gather(value, group)
+
+    def read() -> tuple[Any, Int64s | None]:
+        for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
+            "ranks",
+            "owners",
+        }:
+            raise PackingError(f"microbatches has no option {name}; for several ranks, pass group")
+        mask = read_mask(batch)
+        check_rows(batch, len(mask))
+        return mask.sum(axis=1), _count_loss_tokens(batch, loss_tokens, len(mask))
+
+    lengths, counts = together(read)
+
+    def plan(**changes: Any) -> Schedule:
+        try:
+            return schedule(lengths, capacity, loss_tokens=counts, **{**options, **changes})
+        except InfeasibleError as error:
+            if error.field is not None:
+                raise
+            raise InfeasibleError(
+                f"a batch of {len(lengths)} rows is too few for the micro-batches that every rank "
+                "must run; raise the capacity, lower multiple_of or min_microbatches, or give the "
+                "ranks more even shares"
+            ) from error
+
+    made = together(plan)
+    most = max(shared(made.num_microbatches))
+    made = together(lambda: made if made.num_microbatches == most else plan(min_microbatches=most))
+    totals = {
+        "samples": made.total_samples,
+        "tokens": made.total_tokens,
+        "loss_tokens": made.total_loss_tokens,
+    }
+    return Microbatches(batch, made, counts, shared(totals))
+
+
+def _count_loss_tokens(batch: Any, given: str | Numbers | None, rows: int) -> Int64s | None:
+    keys = list(batch.keys())
+    if given is None and "labels" in keys and getattr(batch["labels"], "ndim", 0) == 2:
+        given = "labels"
+    if isinstance(given, str):
+        if given not in keys:
+            raise PackingError(f"loss_tokens is {given!r}, but the batch's keys are {keys}")
+        values = torch.as_tensor(batch[given]).reshape(rows, -1)
+        given = (values[:, 1:] != IGNORED if given == "labels" else values != 0).sum(dim=1)
+    if given is None:
+        return None
+    counts = read_lengths(given, "loss_tokens")
+    check_one_each(counts, rows, "loss_tokens")
+    return counts

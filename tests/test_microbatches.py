@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from transformers import BatchEncoding
+
+from packing import InfeasibleError, OversizeError, PackingError
+from packing.torch import enable_packing, loss_scale, microbatches
+from tests.architectures import padded_batch, small
+
+ROWS = 8
+
+
+@pytest.mark.parametrize("form", [dict, BatchEncoding, lambda fields: TensorDict(fields, ROWS)])
+def test_every_row_once_in_the_same_form(form):
+    batch = form({**padded_batch(), "row": torch.arange(ROWS), "responses": torch.ones(ROWS, 5)})
+    parts = microbatches(batch, 45, multiple_of=2)
+    assert len(parts) == parts.plan.num_microbatches == 4
+    for part in parts:
+        assert type(part) is type(batch)
+        assert part["attention_mask"].sum() <= 45
+        assert {key: part[key].shape[1:] for key in list(part.keys())} == {
+            key: each.shape[1:] for key, each in batch.items()
+        }
+    assert parts.restore(part["row"] for part in parts).tolist() == list(range(ROWS))
+    torch.testing.assert_close(parts.restore(parts), dict(batch.items()))
+
+
+def test_fields_that_are_not_tensors():
+    positions = torch.arange(3 * ROWS * 24).view(3, ROWS, 24)
+    batch = {**padded_batch(), "uid": np.array(list("abcdefgh"), object), "text": list("ABCDEFGH")}
+    batch.update(
+        temperature=0.7, name="step", extra={"n": list(range(ROWS))}, position_ids=positions
+    )
+    parts = microbatches(batch, 45)
+    for part, rows in zip(parts, parts.plan[0], strict=True):
+        assert (part["temperature"], part["name"], part["extra"]) == (0.7, "step", {"n": rows})
+        assert part["position_ids"].equal(positions[:, rows])
+    assert parts.restore(part["text"] for part in parts) == batch["text"]
+    assert parts.restore(part["uid"] for part in parts).tolist() == list("abcdefgh")
+
+
+@pytest.mark.parametrize("capacity", [24, 60, 1000])
+def test_the_callers_mean_loss_gives_the_whole_batchs_gradient(capacity):
+    batch, plain, packed = padded_batch(), small("llama"), enable_packing(small("llama"))
+    follows_a_token = batch["attention_mask"] * batch["attention_mask"].roll(1, 1) > 0
+    batch["labels"] = batch["input_ids"].where(follows_a_token, -100)
+    plain(**batch).loss.backward()
+    parts = microbatches(batch, capacity)
+    for part, weight in zip(parts, parts.loss_weights(), strict=True):
+        (packed(**part).loss * weight).backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (packed, plain)))
+
+
+def test_totals():
+    batch = padded_batch()
+    parts = microbatches(batch, 45, loss_tokens="attention_mask")
+    assert parts.total_loss_tokens == parts.total_tokens == batch["attention_mask"].sum()
+    assert loss_scale(parts, "sample") == 1 / ROWS
+    assert sum(parts.loss_weights("sample")) == pytest.approx(1)
+    with pytest.raises(PackingError, match="needs loss_tokens"):
+        microbatches(batch, 45).loss_weights()
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "error", "message"),
+    [
+        ({}, {"capacity": 23}, OversizeError, "item 0 has length 24"),
+        ({"pixel_values": torch.ones(11, 3)}, {}, PackingError, "'pixel_values' has 11 rows"),
+        ({"text": ["a"]}, {}, PackingError, "'text' has 1 rows"),
+        ({"attention_mask": torch.ones(ROWS)}, {}, PackingError, "is not .rows, tokens"),
+        ({}, {"min_microbatches": 9}, InfeasibleError, "8 rows is too few"),
+        ({}, {"ranks": 2}, PackingError, "pass group"),
+        ({}, {"loss_tokens": "mask"}, PackingError, "the batch's keys are"),
+    ],
+)
+def test_bad_batches(change, options, error, message):
+    with pytest.raises(error, match=message):
+        microbatches({**padded_batch(), **change}, **{"capacity": 45, **options})
+
+
+def test_restore_needs_every_row():
+    with pytest.raises(PackingError, match="one value a row"):
+        microbatches(padded_batch(), 1000).restore([torch.tensor(0.5)])
