@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from packing import MAX_LENGTH, Cost, fewest_bins, partition
+from packing import MAX_LENGTH, Cost, Partition, fewest_bins, partition
 from packing._core.inputs import read_lengths, whole_number
-from packing._core.types import Numbers
+from packing._core.types import Labels, Numbers
 
 IndexLists = list[list[int]]
 
@@ -29,6 +29,16 @@ def balance(amounts: Any, k: int, equal_size: bool) -> IndexLists:
     """As costs, the amounts may be fractions, or FLOPs past the limit on a length."""
     lengths = np.zeros(len(amounts), np.int64)
     return partition(lengths, k, cost=amounts, equal_size=equal_size).tolist()
+
+
+def past_the_cap(lengths: Numbers, count: int, together: Labels | None = None) -> Partition:
+    """For a count too low for the cap, where the original trains on. Even tokens pass it least."""
+    warnings.warn(
+        "the samples are too few for a count of micro-batches that keeps both the cap and the "
+        "required multiple, so some micro-batches pass the cap; raise the cap or the batch size",
+        stacklevel=3,
+    )
+    return partition(lengths, count, together=together)
 
 
 def get_seqlen_balanced_partitions(
@@ -61,28 +71,20 @@ def get_capped_partitions(
     A larger count works too, up to the number of samples. An oversize sample sits alone.
 
     With `multiple_of`, a count that is too low for the cap is raised to the next multiple that
-    fits. If there are too few samples for that, the count stays and the cap is passed, with a
-    warning.
+    fits. If there are too few samples for that, it is raised as far as they allow and the cap is
+    passed, with a warning.
     """
     capacity = as_capacity(max_tokens)
+    lengths = read_lengths(seqlen_list)
     if multiple_of is not None:
-        lengths = read_lengths(seqlen_list)
+        multiple = whole_number(multiple_of, "multiple_of")
         fewest = len(fewest_bins(lengths, capacity, oversize="alone"))
-        raised = max(
-            k_partitions, roundup_divisible(fewest, whole_number(multiple_of, "multiple_of"))
-        )
-        if raised > len(lengths) >= k_partitions:
-            most = len(lengths) // multiple_of * multiple_of
-            warnings.warn(
-                f"{len(lengths)} samples cannot fill the {raised} micro-batches that the cap and "
-                f"a multiple of {multiple_of} call for, so some of {most} pass the cap",
-                stacklevel=2,
-            )
-            return partition(lengths, max(most, k_partitions)).tolist()
-        seqlen_list, k_partitions = lengths, raised
-    return partition(
-        seqlen_list, k_partitions, capacity=capacity, cost=cost, oversize="alone"
-    ).tolist()
+        if fewest > k_partitions:
+            most = len(lengths) // multiple * multiple
+            if fewest > most:
+                return past_the_cap(lengths, max(most, k_partitions)).tolist()
+            k_partitions = roundup_divisible(fewest, multiple)
+    return partition(lengths, k_partitions, capacity=capacity, cost=cost, oversize="alone").tolist()
 
 
 def get_reverse_idx(idx_map: Any) -> Any:

@@ -13,6 +13,9 @@ from packing.compat._shared import IndexLists, as_capacity, balance, ceildiv, ro
 
 __all__ = ["balanced_greedy_partition", "ffd_allocate", "get_allocate_fn", "kk_allocate"]
 
+_NO_CAP = 10**12  # the capacity that AReaL passes to mean none
+_PRICE_OF_EVEN_COUNTS = 1.05
+
 
 def get_allocate_fn(algorithm: str = "ffd") -> Callable[..., IndexLists]:
     """`ffd_allocate` or `kk_allocate`. AReaL's own code reaches them only through this."""
@@ -51,7 +54,7 @@ def ffd_allocate(
     parts = _with_even_counts(values, groups, capacity)
     # The original also lists the groups of long sequences first, so that like meets like.
     attention = np.add.reduceat(np.square(parts.sizes, dtype=float), parts.offsets[:-1])
-    bins = parts.tolist()
+    bins = _longest_first(parts.tolist(), values)
     return [bins[b] for b in np.argsort(-attention, kind="stable")]
 
 
@@ -60,6 +63,12 @@ def _with_even_counts(values: Int64s, groups: int, capacity: int) -> Partition:
     with contextlib.suppress(InfeasibleError):
         return partition(values, groups, capacity=capacity, equal_size=True)
     return partition(values, groups, capacity=capacity)
+
+
+def _longest_first(groups: IndexLists, values: Any) -> IndexLists:
+    """AReaL runs micro-batches in the order of their first rows, so like then meets like."""
+    sizes = np.asarray(values).tolist()
+    return [sorted(group, key=sizes.__getitem__, reverse=True) for group in groups]
 
 
 def kk_allocate(
@@ -71,7 +80,9 @@ def kk_allocate(
 ) -> IndexLists:
     """Karmarkar-Karp, then exchanges, into as many groups as the total calls for.
 
-    Like the original, it falls back on `ffd_allocate` if those cannot keep the capacity.
+    Like the original, it falls back on `ffd_allocate` if those cannot keep the capacity. With no
+    cap, as when AReaL shares a batch among ranks, counts are within one of each other unless that
+    adds over 5% to the largest sum.
     """
     capacity, least = as_capacity(capacity), max(min_groups or 0, n_groups_divisor)
     values = _checked(values, capacity, least)
@@ -80,7 +91,13 @@ def kk_allocate(
     if equal_size and len(values) % groups:
         raise RuntimeError(f"equal_size needs {len(values)} values to be divisible by {groups}")
     with contextlib.suppress(InfeasibleError):
-        return partition(values, groups, capacity=capacity, equal_size=equal_size).tolist()
+        parts = partition(values, groups, capacity=capacity, equal_size=equal_size)
+        if capacity >= _NO_CAP and not equal_size:
+            # Free exchanges can leave a rank too few values to divide again, to gain a few tokens.
+            even = _with_even_counts(values, groups, capacity)
+            if even.loads.max() <= _PRICE_OF_EVEN_COUNTS * parts.loads.max():
+                parts = even
+        return _longest_first(parts.tolist(), values)
     return ffd_allocate(values, capacity, min_groups, n_groups_divisor)
 
 
@@ -90,4 +107,4 @@ def balanced_greedy_partition(nums: Any, K: int) -> IndexLists:
         raise ValueError(f"the number of items, {len(nums)}, must be >= K, {K}")
     if len(nums) % K:
         raise ValueError(f"the number of items, {len(nums)}, must be divisible by K, {K}")
-    return balance(nums, K, equal_size=True)
+    return _longest_first(balance(nums, K, equal_size=True), nums)
