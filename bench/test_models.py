@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from bench.training.memory import watch_memory  # noqa: E402
-from bench.training.rollouts import (
+from bench.training.rollouts import (  # noqa: E402
     DEVICE,
     MODES,
     VOCABULARY,

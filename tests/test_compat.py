@@ -227,7 +227,7 @@ def test_areal_equal_groups_beat_the_greedy_rule(lengths, k):
 
 
 def test_areal_errors():
-    assert areal.ffd_allocate([3, 4], float("inf"), None) == [[1, 0]]
+    assert areal.ffd_allocate([3, 4], float("inf"), None) == [[0, 1]]
     for values in ([11], []):
         with pytest.raises(RuntimeError):
             areal.ffd_allocate(values, 10, 1)

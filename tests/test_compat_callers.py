@@ -189,22 +189,7 @@ def test_verl_from_the_trainer_to_the_engine(verl_ranks, seed, cap, by_prompt):
     assert len(ranks[0]) % 4 == 0
 
 
-@pytest.mark.parametrize(
-    ("shares", "options", "loads"),
-    [
-        ([[6] * 5, [2] * 5], {"num_batches_divided_by": 2}, [[6, 6, 6, 12], [2, 2, 2, 4]]),
-        ([[6] * 5, [2] * 3], {}, [[6, 12, 12], [2, 2, 2]]),
-        ([[3] * 6], {"num_batches_divided_by": 2, "force_group_size": 2}, [[6, 12]]),
-    ],
-)
-def test_verl_trains_on_where_the_token_total_allows(verl_ranks, shares, options, loads):
-    with pytest.warns(UserWarning, match="pass the cap"):
-        done = verl_ranks(shares, 10, **options)
-    for own, future, expected in zip(shares, done, loads, strict=True):
-        assert sorted(sum(own[at] for at in part) for part in future.result()) == expected
-
-
-@pytest.mark.parametrize("shares", [[[9] * 5, [2] * 5], [[6] * 4, [2]]])
+@pytest.mark.parametrize("shares", [[[6] * 5, [2] * 5], [[6] * 4, [2]]])
 def test_verl_ranks_refuse_together(verl_ranks, shares):
     for future in verl_ranks(shares, 10, num_batches_divided_by=2):
         with pytest.raises(AssertionError, match="cannot fill"):
@@ -253,11 +238,8 @@ def test_slime_from_the_rollout_to_the_iterators(seed, cap, by_flops):
         assert len(ranks[0]) % 2 == 0
 
 
-def test_slime_trains_on_by_flops_where_the_token_total_allows():
-    with pytest.warns(UserWarning, match="pass the cap"):
-        (ranks,) = slime_steps([6] * 5, range(5), 5, 10, 2, 1, by_flops=True)
-    check_step(ranks, range(5), [6] * 5, 12)
-    for lengths, by_flops in (([6] * 5, False), ([9] * 5, True), ([1], True)):
+def test_slime_refuses_a_step_that_cannot_keep_the_cap():
+    for lengths, by_flops in (([6] * 5, False), ([6] * 5, True), ([1], True)):
         with pytest.raises(AssertionError, match="cannot give"):
             slime_steps(lengths, range(len(lengths)), len(lengths), 10, 2, 1, by_flops)
 

@@ -7,7 +7,6 @@
 from typing import TYPE_CHECKING
 
 from packing import _moved  # noqa: F401
-from packing._core.bounds import lower_bound
 from packing._core.errors import InfeasibleError, OversizeError, PackingError
 from packing._core.inputs import MAX_ITEMS, MAX_LENGTH
 from packing._core.lazy import imported as _imported
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from packing._balance.cost import Cost
     from packing._balance.partitions import partition
     from packing._balance.schedules import schedule
+    from packing._packers.bound import lower_bound
     from packing._packers.fewest.histogram import pack_histogram
     from packing._packers.fewest.items import fewest_bins
     from packing._packers.table import ALGORITHMS, pack
@@ -43,6 +43,7 @@ else:
         "_balance.cost": ("Cost",),
         "_balance.partitions": ("partition",),
         "_balance.schedules": ("schedule",),
+        "_packers.bound": ("lower_bound",),
         "_packers.fewest.histogram": ("pack_histogram",),
         "_packers.fewest.items": ("fewest_bins",),
         "_packers.table": ("ALGORITHMS", "pack"),

@@ -7,7 +7,7 @@ from packing._core.lazy import imported
 
 _MOVES = {
     "_balance.results": "_plans.balanced",
-    "_bounds": "_core.bounds",
+    "_bounds": "_packers.bound",
     "_patterns": "_plans.patterns",
     "_pieces": "_core.options",
     "_result": "_plans.packed",

@@ -19,6 +19,11 @@ def reporter(progress: bool | Report, extra_bins: int = 0) -> Iterator[Report]:
         yield report
 
 
+def shifted(report: Report, other_bins: int, other_bound: int) -> Report:
+    """For the search in one class, beside which the others stand still."""
+    return lambda bins, bound: report(bins + other_bins, bound + other_bound)
+
+
 @contextlib.contextmanager
 def status_line(shown: bool) -> Iterator[Callable[[str], None]]:
     """A function that puts plain text beside a spinner on stderr."""

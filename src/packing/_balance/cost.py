@@ -17,9 +17,10 @@ from packing._core.inputs import (
     read_lengths,
     show,
 )
+from packing._core.loads import Rectangle, Sum, Tree, max_by, sum_by
 from packing._core.options import aligned
 from packing._core.pieces import Pieces
-from packing._core.problem import sum_by
+from packing._core.problem import Assignment
 from packing._core.types import Floats, Int64s, Numbers
 
 COST_BITS = 46  # leaves the kernels room to pack a cost and two set numbers into an int64
@@ -100,12 +101,46 @@ def item_costs(cost: Cost | Numbers | None, lengths: Int64s, align: int) -> Floa
     return read_amounts(values, "cost")
 
 
-def with_costs(pieces: Pieces, costs: Floats) -> Pieces:
-    """The same pieces, each with the sum of its items' `costs`."""
-    values = _fixed_point(costs if pieces.item_of is None else costs[pieces.item_of])
-    if pieces.piece_of is not None:
-        values = sum_by(pieces.piece_of, values, len(pieces.problem))
-    return replace(pieces, problem=replace(pieces.problem, costs=values))
+def with_costs(pieces: Pieces, cost: Cost | Numbers | None, costs: Floats) -> Pieces:
+    """The same pieces, each with what it costs by itself. `costs` are the items'."""
+    problem, load = pieces.problem, pieces.problem.load
+    own = costs if pieces.item_of is None else costs[pieces.item_of]
+    # However the pieces are grouped, no sum passes the costliest for every item.
+    shift = COST_BITS - math.frexp(own.max(initial=0))[1] - len(own).bit_length()
+    if isinstance(load, Tree):
+        if not (cost is None or isinstance(cost, Cost)):
+            raise PackingError(
+                "a PrefixTree cannot be combined with one cost an item, as a shared token has no "
+                "one item; give a Cost"
+            )
+        terms = (cost or Cost()) if own.any() else Cost(0, 0)
+        load = Tree(
+            load.prefixes, math.ldexp(terms.linear, shift), math.ldexp(terms.quadratic, shift)
+        )
+        values = load.price(problem.sizes)
+    else:
+        padded = isinstance(load, Rectangle)
+        values = np.ldexp(own, shift).astype(np.int64) if padded else _fixed_point(own)
+        if pieces.piece_of is not None:
+            values = (max_by if padded else sum_by)(pieces.piece_of, values, len(problem))
+    return replace(pieces, problem=replace(problem, load=load, costs=values))
+
+
+def costs_in_bins(
+    pieces: Pieces, found: Assignment, cost: Cost | Numbers | None, costs: Floats
+) -> Floats:
+    """By item: what it adds to its bin, with its padding or without its shared prefix."""
+    load = pieces.problem.load
+    if isinstance(load, Sum):
+        return costs
+    bin_of = found.bin_of if pieces.piece_of is None else found.bin_of[pieces.piece_of]
+    items, costs = pieces.items(np.arange(len(bin_of))), costs.copy()
+    if isinstance(load, Rectangle):
+        load = Rectangle(np.ones_like(items))
+    costs[items] = load.shares(
+        costs[items], bin_of, (cost if isinstance(cost, Cost) else Cost())._of
+    )
+    return costs
 
 
 def _fixed_point(costs: Floats) -> Int64s:

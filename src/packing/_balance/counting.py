@@ -6,7 +6,7 @@ from packing._core.errors import InfeasibleError, PackingError
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment
 from packing._packers.assemble import add_alone
-from packing._packers.fewest.fast import search_fast
+from packing._packers.solvers import search
 
 MAX_RANKS = 1_000_000
 MAX_SPARE_SLOTS = 10_000_000
@@ -25,7 +25,7 @@ class Counting(NamedTuple):
     def pack(self, pieces: Pieces, ranks: int, tries: int = 1) -> tuple[Assignment, int]:
         """A packing into as few slots a rank as can be found, and the bound on those."""
         alone = pieces.num_alone
-        packed, bound = search_fast(
+        packed, bound = search(
             pieces.fitting(), lambda bound: self.slots(bound + alone, ranks) * ranks - alone, tries
         )
         return add_alone(pieces, packed), self.slots(bound + alone, ranks)

@@ -5,18 +5,20 @@ from typing import Literal
 
 import numpy as np
 
+from packing._balance.classes import allot
 from packing._balance.cost import Cost, item_costs, with_costs, within_cost_bits
 from packing._balance.search import Total, even_out
 from packing._balance.starts import by_differencing, by_splitting, by_spreading, from_packing
 from packing._core.bounds import problem_bound
-from packing._core.errors import InfeasibleError
+from packing._core.errors import InfeasibleError, bad_argument
 from packing._core.inputs import MAX_TOTAL, read_lengths, whole_number
-from packing._core.options import WHOLE_POLICIES, read_options
+from packing._core.options import WHOLE_POLICIES, Limits, read_options
 from packing._core.pieces import Pieces, make_pieces
 from packing._core.problem import Assignment, Cap, Problem
 from packing._core.types import Labels, Numbers, UInt32s
 from packing._packers.assemble import add_alone, list_entries, number_by_first_use
 from packing._packers.fewest.fast import search_fast
+from packing._packers.placement import by_class, join_classes
 from packing._plans.balanced import Partition
 
 _TRIES = 3
@@ -33,6 +35,8 @@ def partition(
     align: int = 1,
     max_items: int | None = None,
     together: Labels | None = None,
+    limits: Limits | None = None,
+    classes: Labels | None = None,
 ) -> Partition:
     """Split items into exactly `k` non-empty bins of near-equal cost, none over `capacity`.
 
@@ -54,10 +58,14 @@ def partition(
         align=align,
         max_items=max_items,
         together=together,
+        limits=limits,
+        classes=classes,
     )
+    if equal_size and classes is not None:
+        raise bad_argument("equal_size", "cannot be combined with classes", "leave one of them out")
     pieces = make_pieces(checked, capacity or MAX_TOTAL, options)
     costs = item_costs(cost, checked, options.align)
-    pieces = with_costs(pieces, costs)
+    pieces = with_costs(pieces, cost, costs)
     if capacity is None:
         # With no cap on tokens, pack the costs under their own total, which cannot overflow.
         work = pieces.problem.work
@@ -86,7 +94,20 @@ def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:
     if not len(problem) and not bins:
         return Assignment(np.empty(0, np.uint32), 0)
     counts = (len(problem) // bins, -(-len(problem) // bins)) if equal_size and bins > 0 else None
-    if bins > 0 and (starts := _starts(problem, bins, counts)):
+    if problem.classes is not None and len(problem):
+        parts = by_class(problem)
+        fewest = [search_fast(part)[0].bins for _, part in parts]
+        if sum(fewest) <= bins:
+            most, works = (
+                [len(part) for _, part in parts],
+                [int(part.work.sum()) for _, part in parts],
+            )
+            shares = zip(parts, allot(fewest, most, works, bins), strict=True)
+            return join_classes(
+                parts,
+                [_split_fitting(Pieces(problem=part), own, False) for (_, part), own in shares],
+            )
+    elif bins > 0 and (starts := _starts(problem, bins, counts)):
         return Assignment(even_out(problem, starts, bins, Total(bins, bins), counts), bins)
     if counts is not None:
         problem = replace(problem, caps=(*problem.caps, Cap(counts[1])))

@@ -66,3 +66,19 @@ def mixed_slots(grid: Rows, costs: Int64s, seed: int, span: int | None = None) -
     order = random_order(slots, seed)
     order = order[np.argsort(order // (span or slots), kind="stable")]
     return best.reshape(ranks, slots)[:, order]
+
+
+def ordered(problem: Problem, bin_of: UInt32s, ranks: int, slots: int, seed: int | None) -> UInt32s:
+    """Each rank's bins from the costliest down with empty ones last, or mixed by `seed`."""
+    grid = np.arange(ranks * slots).reshape(ranks, slots)
+    costs = problem.bin_costs(bin_of, grid.size)
+    if seed is not None:
+        return renumbered(bin_of, mixed_slots(grid, costs, seed))
+    keys = 2 * costs + (np.bincount(bin_of, minlength=grid.size) > 0)
+    return renumbered(bin_of, sorted_slots(grid, keys))
+
+
+def for_a_pipeline(costs: Rows) -> Int64s:
+    """An order of the slots with the cheapest at both ends, where stages would else stand idle."""
+    rising = np.argsort(costs.max(axis=0, initial=0), kind="stable")
+    return np.concatenate([rising[::2], rising[1::2][::-1]])

@@ -1,35 +1,42 @@
 """`schedule`."""
 
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from packing._balance.cost import Cost, item_costs, with_costs
+from packing._balance.classes import allot, interleaved, side_by_side
+from packing._balance.cost import Cost, costs_in_bins, item_costs, with_costs
 from packing._balance.counting import MAX_RANKS, Counting, check_spare
-from packing._balance.mixing import short_seed, stir
-from packing._balance.search import Lockstep, even_out
-from packing._balance.selection import read_owners, read_subset
-from packing._balance.starts import from_packing
-from packing._balance.sums import balance_sums, ordered
-from packing._core.bounds import pieces_bound
-from packing._core.inputs import check_one_each, one_of, read_lengths, whole_number
-from packing._core.options import WHOLE_POLICIES, read_options
+from packing._balance.placing import for_a_pipeline, renumbered
+from packing._balance.selection import ClassRules, read_class_rules, read_owners, read_subset
+from packing._balance.shares import Free, Owned
+from packing._core.inputs import (
+    as_sequence,
+    check_one_each,
+    one_of,
+    read_lengths,
+    show,
+    whole_number,
+)
+from packing._core.loads import members
+from packing._core.options import WHOLE_POLICIES, Limits, read_lengths_or_tree, read_options
 from packing._core.pieces import Pieces, make_pieces
-from packing._core.problem import Assignment
-from packing._core.types import Int64s, Labels, Numbers, UInt32s
+from packing._core.prefixes import Sequences
+from packing._core.problem import Assignment, pick
+from packing._core.types import Int64s, Labels, Numbers
 from packing._packers.assemble import list_entries
 from packing._plans.balanced import Partition, Schedule
 
-_TRIES_FOR_AN_OWNER = 6
-
 
 def schedule(
-    lengths: Numbers,
+    lengths: Numbers | Sequences,
     capacity: int,
     *,
     ranks: int = 1,
     multiple_of: int = 1,
-    min_microbatches: int = 1,
+    min_microbatches: int | Mapping[Hashable, int] = 1,
     cost: Cost | Numbers | None = None,
     objective: Literal["lockstep", "total"] = "lockstep",
     shortfall: Literal["error", "empty"] = "error",
@@ -41,13 +48,18 @@ def schedule(
     align: int = 1,
     max_items: int | None = None,
     together: Labels | None = None,
+    limits: Limits | None = None,
+    classes: Labels | None = None,
+    padded: bool = False,
+    order: Literal["costliest", "pipeline"] = "costliest",
 ) -> Schedule:
     """Give every rank the same, fewest micro-batches, none over the cap, with equal work.
 
     Every rank can call this alone and gets the same plan. O(N log N).
 
     Args:
-        multiple_of, min_microbatches: rules for the number of micro-batches a rank.
+        multiple_of, min_microbatches: rules for the number of micro-batches a rank. With
+            `classes`, the least may be a mapping by class, whose slots then stand in its order.
         cost: a `Cost` or one number an item; tokens by default. It never touches the cap.
         objective: minimise `Schedule.lockstep`, or with "total" `Schedule.imbalance`.
         shortfall: with too few items, raise `InfeasibleError` or leave slots "empty".
@@ -55,19 +67,27 @@ def schedule(
         subset: plan only these items (indices or a mask), and keep the caller's indices.
         owners: one rank an item, where it must stay, such as an earlier plan's `rank_of`.
         seed: picks another mix of items and a random order of slots, with the same count.
+        classes: one label an item. In each slot, all ranks have the same class.
+        padded: a micro-batch holds and costs its rows times its longest item.
+        order: "pipeline" puts the cheapest micro-batches at both ends.
+        Other options are as in `best_fit_decreasing`, and `lengths` may be a `PrefixTree`.
 
     >>> plan = schedule([7, 3, 6, 4, 5, 5, 2, 8], 10, ranks=2)
     >>> plan.num_microbatches, plan.loads.tolist(), plan.lockstep
     (2, [[10, 10], [10, 10]], 1.0)
     """
-    checked = read_lengths(lengths)
+    checked, prefixes = read_lengths_or_tree(lengths)
     capacity = whole_number(capacity, "capacity")
     ranks = whole_number(ranks, "ranks", high=MAX_RANKS)
     one_of(objective, "objective", ("lockstep", "total"))
     one_of(shortfall, "shortfall", ("error", "empty"))
+    one_of(order, "order", ("costliest", "pipeline"))
+    classes = None if classes is None else as_sequence(classes, "classes")
     counting = Counting(
         whole_number(multiple_of, "multiple_of"),
-        whole_number(min_microbatches, "min_microbatches", 0),
+        0
+        if isinstance(min_microbatches, Mapping)
+        else whole_number(min_microbatches, "min_microbatches", 0),
         shortfall == "empty",
     )
     options = read_options(
@@ -77,6 +97,10 @@ def schedule(
         align=align,
         max_items=max_items,
         together=together,
+        limits=limits,
+        classes=classes,
+        padded=padded,
+        prefixes=prefixes,
     )
     seed = None if seed is None else whole_number(seed, "seed", 0, 2**64 - 1)
     chosen = None if subset is None else read_subset(subset, len(checked))
@@ -85,21 +109,31 @@ def schedule(
         check_one_each(loss_tokens, len(checked), "loss_tokens")
     pieces = make_pieces(checked, capacity, options, chosen)
     costs = item_costs(cost, checked, options.align)
-    pieces = with_costs(pieces, costs)
+    pieces = with_costs(pieces, cost, costs)
+    owner_of = None if owners is None else read_owners(owners, len(checked), pieces, ranks)
+    rules = read_class_rules(classes, options.classes, min_microbatches)
 
-    if owners is None:
-        bin_of, slots, bound = _plan_freely(pieces, ranks, counting, objective, seed)
+    check_spare(len(pieces.problem), ranks * counting.slots(0, 1))
+    if rules is None or not (len(pieces.problem) or any(rules.least)):
+        share = _share(pieces, owner_of, ranks, counting)
+        share.check_supply(share.slots, share.bound, counting, "")
+        check_spare(len(pieces.problem), ranks * share.slots)
+        found = Assignment(share.balanced(share.slots, objective, seed), ranks * share.slots)
+        bound = share.bound
     else:
-        owner_of = read_owners(owners, len(checked), pieces, ranks)
-        bin_of, slots, bound = _plan_in_place(pieces, owner_of, ranks, counting, seed)
-    entries, offsets = list_entries(pieces, Assignment(bin_of, ranks * slots))
+        found, bound = _by_class(pieces, owner_of, ranks, counting, rules, objective, seed)
+    if order == "pipeline":
+        grid = np.arange(found.bins).reshape(ranks, -1)
+        heights = pieces.problem.bin_costs(found.bin_of, found.bins)[grid]
+        found = found._replace(bin_of=renumbered(found.bin_of, grid[:, for_a_pipeline(heights)]))
+    entries, offsets = list_entries(pieces, found)
     bins = Partition(
         lengths=checked,
         capacity=capacity,
         options=options,
         indices=pieces.items(entries),
         offsets=offsets,
-        item_costs=costs,
+        item_costs=costs_in_bins(pieces, found, cost, costs),
         subset=chosen,
     )
     return Schedule(
@@ -111,51 +145,53 @@ def schedule(
     )
 
 
-def _plan_freely(
-    pieces: Pieces, ranks: int, counting: Counting, objective: str, seed: int | None
-) -> tuple[UInt32s, int, int]:
-    packed, bound = counting.pack(pieces, ranks)
-    slots = counting.slots(packed.bins, ranks)
-    counting.check_supply(len(packed.bin_of), ranks, slots, bound, "there are")
-    check_spare(len(packed.bin_of), ranks * slots)
-    if not packed.bins:
-        return packed.bin_of, slots, bound
-    return balance_sums(pieces, packed, ranks, slots, objective, seed), slots, bound
+def _share(pieces: Pieces, owner_of: Int64s | None, ranks: int, counting: Counting) -> Free | Owned:
+    pieces = replace(pieces, problem=replace(pieces.problem, classes=None))
+    return (
+        Free(pieces, ranks, counting)
+        if owner_of is None
+        else Owned(pieces, owner_of, ranks, counting)
+    )
 
 
-def _plan_in_place(
-    pieces: Pieces, owner_of: Int64s, ranks: int, counting: Counting, seed: int | None
-) -> tuple[UInt32s, int, int]:
-    """With the ranks' totals fixed, only `lockstep` is left to improve."""
-    problem = pieces.filling()
-    counts = np.bincount(owner_of, minlength=ranks)
-    by_owner, ends = np.argsort(owner_of, kind="stable"), counts.cumsum()
-    shares = {
-        rank: by_owner[ends[rank] - counts[rank] : ends[rank]]
-        for rank in np.flatnonzero(counts).tolist()
-    }
-    packings = {}
-    slots = bound = counting.slots(min(len(owner_of), 1), 1)
-    check_spare(len(owner_of), ranks * slots)
-    # The fullest rank first: the others need only match it.
-    loads = np.bincount(owner_of, problem.sizes, ranks)
-    for rank in sorted(shares, key=lambda rank: -loads[rank]):
-        own = pieces.take(shares[rank])
-        # One rank's miss costs all ranks a slot, so it is worth a longer search.
-        packings[rank], _ = counting._replace(least=slots).pack(own, 1, _TRIES_FOR_AN_OWNER)
-        if packings[rank].bins > bound:
-            bound = max(bound, counting.slots(pieces_bound(own), 1))
-        slots = max(slots, counting.slots(packings[rank].bins, 1))
-    check_spare(len(owner_of), ranks * slots)
-    counting.check_supply(int(counts.min()), 1, slots, bound, f"rank {counts.argmin()} owns")
+def _by_class(
+    pieces: Pieces,
+    owner_of: Int64s | None,
+    ranks: int,
+    counting: Counting,
+    rules: ClassRules,
+    objective: str,
+    seed: int | None,
+) -> tuple[Assignment, int]:
+    problem = pieces.problem
+    assert problem.classes is not None
+    present = {int(problem.classes[own[0]]): own for own in members(problem.classes)}
+    numbers = [number for number in rules.order if number in present or rules.least[number]]
+    owns = [present.get(number, np.empty(0, np.int64)) for number in numbers]
+    check_spare(len(problem), ranks * sum(rules.least))
+    shares = [
+        _share(pieces.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number]))
+        for number, own in zip(numbers, owns, strict=True)
+    ]
+    slots = counting.slots(sum(share.slots for share in shares), 1)
+    bound = counting.slots(sum(share.bound for share in shares), 1)
+    check_spare(len(problem), ranks * slots)
+    works = [int(problem.work[own].sum()) for own in owns]
+    counts = allot(
+        [share.slots for share in shares], [share.most_slots for share in shares], works, slots
+    )
+    for number, share, count in zip(numbers, shares, counts, strict=True):
+        share.check_supply(count, share.bound, counting, f"the class {show(rules.labels[number])}")
 
-    start, bins = np.empty(len(owner_of), np.uint32), ranks * slots
-    for rank, share in shares.items():
-        start[share] = rank * slots + from_packing(problem.take(share), packings[rank], slots, 1)[0]
-    if not len(start):
-        return start, slots, bound
-    if seed is not None and counts.min() >= slots:
-        start = stir(problem, start, bins, slots, seed)
-    objective = Lockstep(ranks, slots, owned=True)
-    bin_of = even_out(problem, [start], bins, objective, seed=short_seed(seed or 0))
-    return ordered(problem, bin_of, ranks, slots, seed), slots, bound
+    bin_of, grids, first = np.empty(len(problem), np.uint32), [], 0
+    for own, share, count in zip(owns, shares, counts, strict=True):
+        bin_of[own] = first + share.balanced(count, objective, seed)
+        grids.append(first + np.arange(ranks * count).reshape(ranks, count))
+        first += ranks * count
+    costs = problem.bin_costs(bin_of, first)
+    grid = side_by_side(grids, costs, shares)
+    if seed is not None:
+        grid = grid[:, interleaved(counts, seed)]
+    elif not rules.keeps_order:
+        grid = grid[:, np.argsort(-costs[grid].max(axis=0), kind="stable")]
+    return Assignment(renumbered(bin_of, grid), first), bound

@@ -1,9 +1,19 @@
-"""Reads `subset` and `owners`, which say what is planned and where it must stay."""
+"""Reads what is planned (`subset`), where it must stay (`owners`), and the rules by class."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packing._core.errors import PackingError
-from packing._core.inputs import as_int64, check_one_each, read_indices, refuse_repeats
+from packing._core.inputs import (
+    as_int64,
+    check_one_each,
+    read_indices,
+    refuse_repeats,
+    show,
+    whole_number,
+)
 from packing._core.pieces import Pieces
 from packing._core.types import Int64s, Numbers
 
@@ -38,3 +48,32 @@ def read_owners(owners: Numbers, count: int, pieces: Pieces, ranks: int) -> Int6
             "give all items of a label one owner"
         )
     return by_piece
+
+
+class ClassRules(NamedTuple):
+    labels: list[Any]  # by number, as is the next
+    least: list[int]  # slots
+    order: list[int]
+    keeps_order: bool
+
+
+def read_class_rules(given: Any, numbered: Int64s | None, least: Any) -> ClassRules | None:
+    if numbered is None:
+        if isinstance(least, Mapping):
+            raise PackingError("min_microbatches is a mapping, which needs classes; give a number")
+        return None
+    firsts = np.unique(numbered, return_index=True)[1].tolist()
+    labels = [
+        label.item() if getattr(label, "ndim", None) == 0 else label
+        for label in map(given.__getitem__, firsts)
+    ]
+    if not isinstance(least, Mapping):
+        return ClassRules(labels, [0] * len(labels), list(range(len(labels))), False)
+    numbers = {label: number for number, label in enumerate(dict.fromkeys([*labels, *least]))}
+    counts = [
+        whole_number(least.get(label, 0), f"min_microbatches[{show(label)}]", 0)
+        for label in numbers
+    ]
+    return ClassRules(
+        list(numbers), counts, [numbers[label] for label in dict.fromkeys([*least, *labels])], True
+    )

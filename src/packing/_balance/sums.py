@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packing._balance.mixing import repack, short_seed, stir, trade_alike
-from packing._balance.placing import dealt, mixed_slots, renumbered, snaked, sorted_slots
+from packing._balance.placing import dealt, mixed_slots, ordered, renumbered, snaked
 from packing._balance.search import Lockstep, Objective, Total, even_out, perfect_time, time_of
 from packing._balance.starts import (
     by_differencing,
@@ -180,16 +180,6 @@ def balance_sums(
         # Which rank takes which bin of a slot is still free, and can even out the totals.
         bin_of = renumbered(bin_of, dealt(problem.bin_costs(bin_of, bins), ranks))
     return ordered(problem, bin_of, ranks, slots, seed)
-
-
-def ordered(problem: Problem, bin_of: UInt32s, ranks: int, slots: int, seed: int | None) -> UInt32s:
-    """Each rank's bins from the costliest down with empty ones last, or mixed by `seed`."""
-    grid = np.arange(ranks * slots).reshape(ranks, slots)
-    costs = problem.bin_costs(bin_of, grid.size)
-    if seed is not None:
-        return renumbered(bin_of, mixed_slots(grid, costs, seed))
-    keys = 2 * costs + (np.bincount(bin_of, minlength=grid.size) > 0)
-    return renumbered(bin_of, sorted_slots(grid, keys))
 
 
 def _dealing_order(bins: int, ranks: int, seed: int) -> Int64s:

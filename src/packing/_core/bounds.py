@@ -1,44 +1,15 @@
 """Lower bounds on the number of bins. Each is a proof, in integer arithmetic."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from packing._core.inputs import read_lengths, whole_number
-from packing._core.options import read_options
-from packing._core.pieces import Pieces, make_pieces
+from packing._core.loads import members
 from packing._core.problem import Problem
-from packing._core.types import Int64s, Labels, Numbers, Oversize
+from packing._core.types import Int64s
 
 _ROUNDINGS = 20
 _CELLS_AT_ONCE = 2**14
-
-
-def lower_bound(
-    lengths: Numbers,
-    capacity: int,
-    *,
-    oversize: Oversize = "error",
-    align: int = 1,
-    max_items: int | None = None,
-    together: Labels | None = None,
-) -> int:
-    """A number of bins that no packing under these options can go below. O(N log N).
-
-    It is the best of the token total, Martello and Toth's L2, Fekete and Schepers' dual feasible
-    functions and the item limit.
-
-    >>> lower_bound([6, 6, 6, 6, 6], 10)    # the token total alone would say 3
-    5
-    """
-    checked = read_lengths(lengths)
-    capacity = whole_number(capacity, "capacity")
-    options = read_options(
-        len(checked), oversize=oversize, align=align, max_items=max_items, together=together
-    )
-    return pieces_bound(make_pieces(checked, capacity, options))
-
-
-def pieces_bound(pieces: Pieces) -> int:
-    return pieces.num_alone + problem_bound(pieces.fitting())
 
 
 def volume_bound(problem: Problem) -> int:
@@ -51,7 +22,10 @@ def volume_bound(problem: Problem) -> int:
 
 
 def problem_bound(problem: Problem) -> int:
-    """Each dimension is a packing problem of its own, in which the others limit the count."""
+    """For summed loads. Each dimension is a problem of its own, with a limit on the count."""
+    if problem.classes is not None:
+        parts = (replace(problem.take(own), classes=None) for own in members(problem.classes))
+        return sum(problem_bound(part.simplified()) for part in parts)
     most = max(len(problem), 1)
     for cap in problem.caps:
         if least := 1 if cap.demands is None else int(cap.demands.min()):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from packing._core.errors import PackingError, bad_argument, bad_item
+from packing._core.prefixes import Sequences
 from packing._core.types import Floats, Int64s, Labels, Numbers
 
 MAX_ITEMS = 1_000_000_000
@@ -108,6 +109,9 @@ def check_total(values: Int64s, name: str) -> None:
 def as_sequence(values: Any, name: str) -> Any:
     """`values` as a list, tuple, range or one-dimensional array, of no more than MAX_ITEMS."""
     if type(values) is not list and type(values) is not tuple:
+        if isinstance(values, Sequences):
+            advice = "use best_fit_decreasing, fewest_bins or schedule, or pass tree.lengths"
+            raise bad_argument(name, "is a PrefixTree, which this function does not take", advice)
         if isinstance(values, str | bytes | bytearray | Mapping | Set) or not (
             isinstance(values, Iterable) or hasattr(values, "__array__")
         ):

@@ -1,14 +1,32 @@
 """The options that all planners share, checked."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from packing._core.errors import PackingError
-from packing._core.inputs import MAX_TOTAL, one_of, read_labels, whole_number
-from packing._core.types import Int64s, Labels
+from packing._core.errors import PackingError, bad_argument
+from packing._core.inputs import (
+    MAX_TOTAL,
+    check_one_each,
+    one_of,
+    read_labels,
+    read_lengths,
+    show,
+    whole_number,
+)
+from packing._core.prefixes import Prefixes, Sequences
+from packing._core.types import Int64s, Labels, Numbers
 
+Limits: TypeAlias = Mapping[str, tuple[Numbers, int]]
+MAX_LIMITS = 64
 WHOLE_POLICIES = ("error", "alone", "drop")  # for results that give only indices
 POLICIES = (*WHOLE_POLICIES, "truncate", "split")
 Length = TypeVar("Length", int, Int64s)
+
+
+class Limit(NamedTuple):
+    name: str
+    amounts: Int64s  # by item
+    cap: int
 
 
 class Options(NamedTuple):
@@ -18,6 +36,10 @@ class Options(NamedTuple):
     align: int = 1
     max_items: int | None = None
     labels: Int64s | None = None  # of `together`, numbered
+    limits: tuple[Limit, ...] = ()
+    classes: Int64s | None = None  # numbered
+    padded: bool = False
+    prefixes: Prefixes | None = None  # of a tree
 
 
 PLAIN = Options()
@@ -35,6 +57,10 @@ def read_options(
     align: int = 1,
     max_items: int | None = None,
     together: Labels | None = None,
+    limits: Limits | None = None,
+    classes: Labels | None = None,
+    padded: bool = False,
+    prefixes: Prefixes | None = None,
 ) -> Options:
     one_of(oversize, "oversize", policies)
     if together is not None and oversize not in WHOLE_POLICIES:
@@ -42,9 +68,49 @@ def read_options(
             f"together cannot be combined with oversize={oversize!r}, which cuts items; "
             "use 'error', 'alone' or 'drop'"
         )
-    return Options(
+    options = Options(
         oversize=str(oversize),
         align=whole_number(align, "align"),
         max_items=None if max_items is None else whole_number(max_items, "max_items", 1, MAX_TOTAL),
         labels=None if together is None else read_labels(together, count),
+        limits=() if limits is None else read_limits(limits, count),
+        classes=None if classes is None else read_labels(classes, count, "classes"),
+        padded=bool(padded),
+        prefixes=prefixes,
     )
+    if prefixes is not None:
+        for name, used in (
+            ("align", options.align > 1),
+            ("together", together is not None),
+            ("padded", padded),
+        ):
+            if used:
+                raise bad_argument(
+                    name,
+                    "cannot be combined with a PrefixTree",
+                    "leave it out, or plan by tree.lengths",
+                )
+    return options
+
+
+def read_lengths_or_tree(lengths: Any) -> tuple[Int64s, Prefixes | None]:
+    """Lengths or a `PrefixTree`, for the planners that take either."""
+    if isinstance(lengths, Sequences):
+        return lengths.lengths.copy(), lengths._prefixes
+    return read_lengths(lengths), None
+
+
+def read_limits(limits: Limits, count: int) -> tuple[Limit, ...]:
+    advice = 'give a mapping such as {"tiles": (amounts, 14)}, with one amount an item'
+    if not isinstance(limits, Mapping) or len(limits) > MAX_LIMITS:
+        raise bad_argument(
+            "limits", f"is {show(limits)}", f"{advice}, of at most {MAX_LIMITS} limits"
+        )
+    checked = []
+    for name, limit in limits.items():
+        if not (isinstance(name, str) and isinstance(limit, tuple | list) and len(limit) == 2):
+            raise bad_argument(f"limits[{show(name)}]", f"is {show(limit)}", advice)
+        amounts = read_lengths(limit[0], f"the limit {name!r}")
+        check_one_each(amounts, count, f"the limit {name!r}")
+        checked.append(Limit(str(name), amounts, whole_number(limit[1], f"the cap of {name!r}", 0)))
+    return tuple(checked)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packing._core.errors import InfeasibleError, OversizeError, PackingError, stated
+from packing._core.errors import InfeasibleError, OversizeError, PackingError, bad_item, stated
 from packing._core.inputs import MAX_ITEMS, MAX_TOTAL, check_total, read_labels
-from packing._core.options import Options, aligned
-from packing._core.problem import Cap, Problem, pick, sum_by
+from packing._core.loads import SUM, Load, Rectangle, Tree, max_by, sum_by
+from packing._core.options import Limit, Options, aligned
+from packing._core.problem import Cap, Problem, pick
 from packing._core.types import Bools, Int64s
 
 MAX_CUTS = 100_000_000
@@ -40,13 +41,14 @@ class Pieces:
 
     def filling(self) -> Problem:
         """The problem of all pieces, in which one that sits alone just fills a bin."""
-        problem, (counted, *others) = self.problem, self.problem.caps
-        counts = counted.listed(len(problem))
-        most = min(counted.limit, max(int(counts.sum()), 1))
-        if self.alone is None:
-            return replace(problem, caps=(Cap(most, counts), *others))
-        caps = Cap(most, np.where(self.alone, most, counts)), *others
-        return replace(problem, sizes=np.minimum(problem.sizes, problem.capacity), caps=caps)
+        problem = self.problem
+        if self.alone is not None:
+            counts = problem.caps[0].listed(len(problem))
+            most = min(problem.caps[0].limit, int(counts.sum()))
+            others = (Cap(cap.limit, cap.listed(0).clip(max=cap.limit)) for cap in problem.caps[1:])
+            caps = Cap(most, np.where(self.alone, most, counts)), *others
+            problem = replace(problem, sizes=problem.sizes.clip(max=problem.capacity), caps=caps)
+        return problem.simplified()
 
     def take(self, chosen: Int64s) -> "Pieces":
         """Some of the pieces, without their entries."""
@@ -57,39 +59,98 @@ def make_pieces(
     lengths: Int64s, capacity: int, options: Options, subset: Int64s | None = None
 ) -> Pieces:
     """The pieces of all items, or of the ascending `subset` under a policy that does not cut."""
-    align, labels = options.align, options.labels
-    sizes = lengths
+    pieces = Pieces(problem=_of_items(lengths, capacity, options))
+    if subset is not None:
+        pieces = Pieces(problem=pieces.problem.take(subset), item_of=subset)
+    if (labels := options.labels) is not None:
+        pieces = _join(
+            pieces, labels if subset is None else read_labels(labels[subset], len(subset))
+        )
+
+    problem, policy = pieces.problem, options.oversize
+    room = (
+        problem.capacity // problem.load.rows
+        if isinstance(problem.load, Rectangle)
+        else problem.capacity
+    )
+    over = too_long = problem.sizes > room
+    for limit, cap in zip(options.limits, problem.caps[1:], strict=True):
+        past = cap.listed(0) > cap.limit
+        if past.any() and policy not in ("alone", "drop"):
+            raise _limit_error(_members(pieces, int(past.argmax())), limit)
+        over = over | past
+    if over.any():
+        if policy == "alone":
+            pieces = replace(pieces, alone=over)
+        elif policy == "drop":
+            pieces = _drop(pieces, over)
+        elif policy == "error" or not problem.capacity:
+            items = _members(pieces, int(too_long.argmax()))
+            own = lengths[items].max().repeat(len(items)) if options.padded else lengths[items]
+            raise oversize_error(int(items[0]), own.tolist(), capacity, options.align)
+        else:
+            pieces = _cut(pieces, lengths, options.align, keep_rest=policy == "split")
+    _check_label_counts(pieces)
+    return pieces
+
+
+def _of_items(lengths: Int64s, capacity: int, options: Options) -> Problem:
+    align, sizes = options.align, lengths
     if align > 1:
         sizes = -(-lengths // align)
         if len(sizes) * align + int(lengths.sum()) > MAX_TOTAL:
             check_total(sizes * align, "the aligned lengths")
-    if subset is not None:
-        sizes = sizes[subset]
-        labels = None if labels is None else read_labels(labels[subset], len(subset))
-    counts = None
-    if labels is not None:
-        counts = np.bincount(labels).astype(np.int64)
-        sizes = sum_by(labels, sizes, len(counts))
-    counted = Cap(options.max_items or MAX_TOTAL, counts)
-    problem = Problem(sizes=sizes, capacity=capacity // align, caps=(counted,))
-    pieces = Pieces(problem=problem, item_of=subset, piece_of=labels)
-
-    over = sizes > problem.capacity
-    if over.any():
-        if options.oversize == "alone":
-            pieces = replace(pieces, alone=over)
-        elif options.oversize == "drop":
-            pieces = _drop(pieces, over)
-        elif options.oversize == "error" or not problem.capacity:
-            piece = over.argmax()
-            items = pieces.items(
-                np.array([piece]) if labels is None else np.flatnonzero(labels == piece)
+    load: Load = SUM if options.prefixes is None else Tree(options.prefixes)
+    if options.padded:
+        load = Rectangle(np.ones_like(sizes))
+        if len(sizes) * (int(sizes.max(initial=0)) * align) > MAX_TOTAL:
+            raise PackingError(
+                f"padded to the longest, the items pass {MAX_TOTAL:,} tokens; plan them in parts"
             )
-            raise oversize_error(int(items[0]), lengths[items].tolist(), capacity, align)
-        else:
-            pieces = _cut(pieces, lengths, align, keep_rest=options.oversize == "split")
-    _check_label_counts(pieces)
-    return pieces
+    caps = (
+        Cap(options.max_items or MAX_TOTAL),
+        *(Cap(each.cap, each.amounts) for each in options.limits),
+    )
+    return Problem(
+        sizes=sizes, capacity=capacity // align, caps=caps, load=load, classes=options.classes
+    )
+
+
+def _join(pieces: Pieces, labels: Int64s) -> Pieces:
+    """One piece a label."""
+    problem, count = pieces.problem, int(labels.max(initial=-1)) + 1
+    caps = tuple(
+        Cap(cap.limit, sum_by(labels, cap.listed(len(labels)), count)) for cap in problem.caps
+    )
+    classes = None
+    if problem.classes is not None:
+        classes = max_by(labels, problem.classes, count)
+        for index in pieces.items(np.flatnonzero(classes[labels] != problem.classes))[:1].tolist():
+            advice = "give all items of a label one class"
+            raise bad_item(index, "classes", "differs from one that goes together with it", advice)
+    padded = isinstance(problem.load, Rectangle)
+    joined = Problem(
+        sizes=(max_by if padded else sum_by)(labels, problem.sizes, count),
+        capacity=problem.capacity,
+        caps=caps,
+        load=Rectangle(caps[0].listed(0)) if padded else SUM,
+        classes=classes,
+    )
+    return Pieces(problem=joined, item_of=pieces.item_of, piece_of=labels)
+
+
+def _members(pieces: Pieces, piece: int) -> Int64s:
+    entries = [piece] if pieces.piece_of is None else np.flatnonzero(pieces.piece_of == piece)
+    return pieces.items(np.asarray(entries))
+
+
+def _limit_error(items: Int64s, limit: Limit) -> OversizeError:
+    amount, others = int(limit.amounts[items].sum()), len(items) - 1
+    verb = f"and the {others} that go together with it have" if others else "has"
+    reason = f"{verb} {amount} of {limit.name!r}, over its cap of {limit.cap}"
+    advice = "raise that cap, or set oversize to 'alone' or 'drop'"
+    error = OversizeError(reason, int(items[0]), amount, limit.cap)
+    return stated(error, subject="item {index}", field=limit.name, advice=advice)
 
 
 def _drop(pieces: Pieces, over: Bools) -> Pieces:
@@ -103,7 +164,8 @@ def _drop(pieces: Pieces, over: Bools) -> Pieces:
 
 
 def _cut(pieces: Pieces, lengths: Int64s, align: int, keep_rest: bool) -> Pieces:
-    step = pieces.problem.capacity * align
+    problem = pieces.problem
+    step, load = problem.capacity * align, problem.load
     if keep_rest:
         parts = np.maximum(-(-lengths // step), 1)
         total = int(parts.sum())
@@ -116,10 +178,13 @@ def _cut(pieces: Pieces, lengths: Int64s, align: int, keep_rest: bool) -> Pieces
             )
         item_of = np.repeat(np.arange(len(lengths)), parts)
         starts = (np.arange(total) - (np.cumsum(parts) - parts)[item_of]) * step
-        pieces = Pieces(problem=pieces.problem.take(item_of), item_of=item_of, starts=starts)
+        problem = (replace(problem, load=SUM) if isinstance(load, Tree) else problem).take(item_of)
+        pieces = Pieces(problem=problem, item_of=item_of, starts=starts)
         lengths = lengths[item_of] - starts
-    sizes = -(-np.minimum(lengths, step) // align)
-    return replace(pieces, problem=replace(pieces.problem, sizes=sizes))
+    if isinstance(load, Tree):
+        items = pieces.items(np.arange(len(lengths)))
+        problem = replace(problem, load=Tree(load.prefixes.cut(items, pieces.starts, step)))
+    return replace(pieces, problem=replace(problem, sizes=-(-np.minimum(lengths, step) // align)))
 
 
 def oversize_error(

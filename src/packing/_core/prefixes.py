@@ -27,15 +27,24 @@ class Prefixes(NamedTuple):
             least, reach = np.minimum(least[:-reach], least[reach:]), 2 * reach
         return shared
 
-    def overlaps(self, items: Int64s, groups: Any) -> Int64s:
-        """Beside `items`: the tokens that an earlier item of the same group already has."""
-        places = self.places[items]
-        order = np.lexsort((places, groups))
-        places, groups = places[order], groups[order]
-        following = np.flatnonzero(groups[1:] == groups[:-1])
-        shared = np.zeros(len(items), np.int64)
-        shared[order[following + 1]] = self.between(places[following], places[following + 1])
+    def overlaps(self, groups: Any) -> Int64s:
+        """By item: the tokens that an item before it in the same group already has."""
+        order = np.empty_like(self.places)
+        order[self.places] = np.arange(len(order))
+        places = np.argsort(groups[order], kind="stable")
+        following = np.flatnonzero(np.diff(groups[order[places]]) == 0)
+        shared = np.zeros(len(order), np.int64)
+        shared[order[places[following + 1]]] = self.between(
+            places[following], places[following + 1]
+        )
         return shared
+
+    def cut(self, items: Int64s, starts: Int64s | None, longest: int) -> "Prefixes":
+        """Of entries with at most `longest` tokens. One that starts inside its item shares none."""
+        leading = np.ones(len(items), bool) if starts is None else starts == 0
+        own, places = self.take(items[leading]), np.empty_like(items)
+        places[leading], places[~leading] = own.places, np.arange(len(own.places), len(items))
+        return Prefixes(places, np.pad(own.common.clip(max=longest), (0, int((~leading).sum()))))
 
     def take(self, chosen: Any) -> "Prefixes":
         places = self.places[chosen]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packing._core.loads import SUM, Load, Tree, sum_by
 from packing._core.types import Int64s, Rows, UInt32s
 
 
@@ -35,6 +36,8 @@ class Problem:
     sizes: Int64s
     capacity: int
     caps: tuple[Cap, ...]  # at least one; `max_items` is among them
+    load: Load = SUM
+    classes: Int64s | None = None  # pieces of different classes share no bin
     costs: Int64s | None = None  # for balancing, in fixed point
     copies: Int64s | None = None  # of each piece, in a stock
 
@@ -64,8 +67,14 @@ class Problem:
     def take(self, chosen: Any) -> "Problem":
         """The chosen pieces, once each time that they are named."""
         caps = tuple(cap.take(chosen) for cap in self.caps)
-        costs = pick(self.costs, chosen)
-        return Problem(sizes=self.sizes[chosen], capacity=self.capacity, caps=caps, costs=costs)
+        return Problem(
+            sizes=self.sizes[chosen],
+            capacity=self.capacity,
+            caps=caps,
+            load=self.load.take(chosen),
+            classes=pick(self.classes, chosen),
+            costs=pick(self.costs, chosen),
+        )
 
     def demands(self) -> Rows:
         """A row a piece, with its size and then its demand of each cap."""
@@ -86,6 +95,8 @@ class Problem:
                 most = min(most, cap.limit // int(cap.demands[0]))
             else:
                 uneven.append(cap)
+        # The searches steer by the first cap, so that is the tightest.
+        uneven.sort(key=lambda cap: -int(cap.listed(0).sum()) / cap.limit)
         counted = [Cap(max(most, 1))] if most < len(self) or not uneven else []
         return replace(self, caps=(*uneven, *counted))
 
@@ -94,16 +105,16 @@ class Problem:
         return all(sum_by(bin_of, cap.listed(len(self)), bins).max() <= cap.limit for cap in caps)
 
     def bin_costs(self, bin_of: UInt32s, bins: int) -> Int64s:
+        price = self.load.price if isinstance(self.load, Tree) else None
         # Exact, as all the costs together fit a float's mantissa.
-        return np.bincount(bin_of, self.work, bins).astype(np.int64)
+        return np.bincount(bin_of, self.load.shares(self.work, bin_of, price), bins).astype(
+            np.int64
+        )
+
+    def bin_loads(self, found: Assignment) -> Int64s:
+        loads: Int64s = sum_by(found.bin_of, self.load.shares(self.sizes, found.bin_of), found.bins)
+        return loads
 
 
 def pick(values: Any, chosen: Any) -> Any:
     return None if values is None else values[chosen]
-
-
-def sum_by(groups: Any, values: Any, count: int) -> Any:
-    """Each group's total, exactly: `np.bincount` would add in floating point."""
-    totals = np.zeros(count, values.dtype)
-    np.add.at(totals, groups, values)
-    return totals

@@ -28,17 +28,22 @@ class _Treap(NamedTuple):
     rule: int
 
 
-def vector_fit(demands: Rows, limits: Int64s, rule: int, bin_of: UInt32s) -> int:
-    """`demands` has a row an item, with the tokens first. Returns the number of bins."""
+def vector_fit(
+    demands: Rows, limits: Int64s, rule: int, bin_of: UInt32s, openings: Int64s | None = None
+) -> int:
+    """`demands` has a row an item, with the tokens first. Returns the number of bins.
+
+    A bin that item `i` opens has room for `openings[i]` in that first dimension, if given.
+    """
     count = len(demands)
     nodes = np.zeros((count + 1, _ROOM + 2 * len(limits)), np.int64)
     nodes[0, _ROOM:] = -1
     treap = _Treap(nodes, np.empty(count + 2, np.int64), limits, demands.min(axis=0), rule)
     priorities = random_order(min(count, 2**16), 0)
-    bins = 0
+    bins, openings = 0, limits[:1].repeat(count) if openings is None else openings
     for at in range(0, count, _ITEMS_A_CALL):
         part = slice(at, at + _ITEMS_A_CALL)
-        bins = _place(treap, demands[part], priorities, bins, bin_of[part])
+        bins = _place(treap, demands[part], openings[part], priorities, bins, bin_of[part])
     return bins
 
 
@@ -155,7 +160,9 @@ def _z_key(room: Int64s, limits: Int64s) -> int:
 
 
 @kernel
-def _place(treap: _Treap, demands: Rows, priorities: Int64s, bins: int, bin_of: UInt32s) -> int:
+def _place(
+    treap: _Treap, demands: Rows, openings: Int64s, priorities: Int64s, bins: int, bin_of: UInt32s
+) -> int:
     nodes, path, dimensions = treap.nodes, treap.path, len(treap.limits)
     for i in range(len(demands)):
         if treap.rule == NEXT:
@@ -168,7 +175,7 @@ def _place(treap: _Treap, demands: Rows, priorities: Int64s, bins: int, bin_of: 
             node = bins = bins + 1
             nodes[node, _PRIORITY] = priorities[node % len(priorities)] << 32 | node
             for d in range(dimensions):
-                nodes[node, _ROOM + d] = treap.limits[d]
+                nodes[node, _ROOM + d] = treap.limits[d] if d else openings[i]
         bin_of[i] = node - 1
         room = nodes[node, _ROOM : _ROOM + dimensions]
         for d in range(dimensions):

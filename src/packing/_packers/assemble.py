@@ -1,5 +1,7 @@
 """From a bin number a piece back to the caller's items."""
 
+from typing import Any
+
 import numpy as np
 
 from packing._core.options import Options
@@ -10,7 +12,7 @@ from packing._kernels.bins import group
 from packing._plans.packed import Packing
 
 
-def number_by_first_use(found: Assignment, order: Int64s | None = None) -> Assignment:
+def number_by_first_use(found: Assignment, order: Any = None) -> Assignment:
     """Renumber the bins as they would open if the pieces came in `order`."""
     bin_of = found.bin_of
     first_use = np.full(found.bins, len(bin_of), np.int64)

@@ -1,11 +1,15 @@
 """One call of a greedy packer, from the caller's values to the result."""
 
+from typing import Any
+
 import numpy as np
 
 from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, as_int64, check_lengths, whole_number
-from packing._core.options import PLAIN, read_options
+from packing._core.lazy import imported
+from packing._core.options import PLAIN, Limits, read_options
 from packing._core.pieces import make_pieces
-from packing._core.types import Labels, Numbers
+from packing._core.prefixes import Sequences
+from packing._core.types import Labels
 from packing._kernels.bins import all_fit, group
 from packing._packers.assemble import add_alone, assemble
 from packing._packers.placement import GREEDY
@@ -19,14 +23,19 @@ _ERROR, _ONE = PLAIN.oversize, PLAIN.align
 
 def pack_greedily(
     name: str,
-    lengths: Numbers,
+    lengths: Any,
     capacity: int,
     oversize: str,
     align: int,
     max_items: int | None,
     together: Labels | None,
+    limits: Limits | None,
+    classes: Labels | None,
 ) -> Packing:
     greedy = GREEDY[name]
+    prefixes = None
+    if name == "best_fit_decreasing" and isinstance(lengths, Sequences):
+        lengths, prefixes = lengths.lengths, lengths._prefixes
     given = as_int64(lengths)
     count = len(given)
     if count < _LARGE:
@@ -40,6 +49,9 @@ def pack_greedily(
         and type(capacity) is int
         and max_items is None
         and together is None
+        and limits is None
+        and classes is None
+        and prefixes is None
         and align is _ONE
         and oversize is _ERROR
         and 0 < capacity <= MAX_LENGTH
@@ -55,8 +67,19 @@ def pack_greedily(
     check_lengths(sizes)
     capacity = whole_number(capacity, "capacity")
     options = read_options(
-        count, oversize=oversize, align=align, max_items=max_items, together=together
+        count,
+        oversize=oversize,
+        align=align,
+        max_items=max_items,
+        together=together,
+        limits=limits,
+        classes=classes,
+        prefixes=prefixes,
     )
     pieces = make_pieces(sizes, capacity, options)
-    found = add_alone(pieces, greedy.assign(pieces.fitting()), greedy.decreasing)
-    return assemble(sizes, capacity, options, pieces, found, spare=indices)
+    if prefixes is None:
+        found, bound = greedy.assign(pieces.fitting()), None
+    else:
+        found, bound = imported("packing._packers.trees").fit_decreasing(pieces)
+    found = add_alone(pieces, found, greedy.decreasing)
+    return assemble(sizes, capacity, options, pieces, found, bound, spare=indices)

@@ -1,10 +1,12 @@
 """Algorithms on a bare `Problem`: a placement rule, in input order or by decreasing size."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from packing._core.loads import members
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Int64s, UInt32s
 from packing._kernels.best_fit import best_fit
@@ -14,6 +16,7 @@ from packing._kernels.next_fit import next_fit
 from packing._kernels.sort import look_up, rank_decreasing
 from packing._kernels.vector_fit import BEST, FIRST, NEXT, WORST, vector_fit
 from packing._kernels.worst_fit import worst_fit
+from packing._packers.assemble import number_by_first_use
 
 # (sizes, capacity, max_items, bin_of) -> the number of bins. There is at least one size.
 Place = Callable[[Int64s, int, int, UInt32s], int]
@@ -38,19 +41,42 @@ def sorted_first(place: Place) -> Place:
     return place_decreasing
 
 
+def by_class(problem: Problem) -> list[tuple[Any, Problem]]:
+    """Each class's pieces, and the problem that they pose."""
+    if problem.classes is None:
+        return [(slice(None), problem)]
+    parts = ((own, problem.take(own)) for own in members(problem.classes))
+    return [(own, replace(part, classes=None).simplified()) for own, part in parts]
+
+
+def join_classes(classes: list[tuple[Any, Problem]], found: list[Assignment]) -> Assignment:
+    bin_of, bins = np.empty(sum(len(part) for _, part in classes), np.uint32), 0
+    for (own, _), each in zip(classes, found, strict=True):
+        bin_of[own] = each.bin_of + bins
+        bins += each.bins
+    return Assignment(bin_of, bins)
+
+
 class Greedy(NamedTuple):
     place: Place
     rule: int  # the same rule for `vector_fit`
     decreasing: bool = False
 
+    def order(self, problem: Problem) -> Any:
+        return np.argsort(-problem.sizes, kind="stable") if self.decreasing else slice(None)
+
     def assign(self, problem: Problem) -> Assignment:
         bin_of = np.empty(len(problem), np.uint32)
         if not len(problem):
             return Assignment(bin_of, 0)
+        if problem.classes is not None:
+            classes = by_class(problem)
+            joined = join_classes(classes, [self.assign(part) for _, part in classes])
+            return number_by_first_use(joined, self.order(problem))
         if problem.is_plain:
             bins = self.place(problem.sizes, problem.capacity, problem.max_items, bin_of)
             return Assignment(bin_of, bins)
-        order = np.argsort(-problem.sizes, kind="stable") if self.decreasing else slice(None)
+        order = self.order(problem)
         placed = np.empty_like(bin_of)
         bins = vector_fit(problem.demands()[order], problem.limits(), self.rule, placed)
         bin_of[order] = placed

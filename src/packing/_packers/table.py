@@ -8,6 +8,8 @@ from typing_extensions import Unpack
 
 from packing._core.errors import PackingError
 from packing._core.inputs import one_of, show
+from packing._core.options import Limits
+from packing._core.prefixes import Sequences
 from packing._core.types import Labels, Numbers, Oversize
 from packing._packers import greedy
 from packing._packers.fewest.items import Effort, fewest_bins
@@ -25,12 +27,15 @@ class PackOptions(TypedDict, total=False):
     align: int
     max_items: int | None
     together: Labels | None
+    limits: Limits | None
+    classes: Labels | None
+    padded: bool
     effort: Effort
     progress: bool | Report
 
 
 def pack(
-    lengths: Numbers,
+    lengths: Numbers | Sequences,
     capacity: int,
     *,
     algorithm: str = "best_fit_decreasing",

@@ -7,10 +7,11 @@ import numpy as np
 
 from packing._core.inputs import MAX_TOTAL
 from packing._core.lazy import cached
+from packing._core.loads import max_by
 from packing._core.options import Options
 from packing._core.pieces import make_pieces
 from packing._core.types import Floats, Int64s
-from packing._plans.plan import Bins, Plan, frozen, position, require, sum_runs
+from packing._plans.plan import Array, Bins, Plan, frozen, position, require, sum_runs
 
 
 class _Balanced(Plan):
@@ -144,7 +145,10 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
     @property
     def loads(self) -> Int64s:
         """Occupied tokens by [rank, slot]."""
-        return self._bin_loads.reshape(self.ranks, -1)
+        return self._shaped(self._bin_loads)
+
+    def _shaped(self, by_bin: Array) -> Array:
+        return by_bin.reshape(self.ranks, -1)  # type: ignore[return-value]
 
     @property
     def costs(self) -> Floats:
@@ -183,4 +187,13 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
         super().validate()
         require((len(self.offsets) - 1) % self.ranks == 0, "ranks have unequal counts")
         require(self._may_be_empty or np.diff(self.offsets) > 0, "a micro-batch is empty")
+        if self._options.classes is not None and len(self.indices):
+            slots, classes = (
+                self._entry_bins() % self.num_microbatches,
+                self._options.classes[self.indices],
+            )
+            require(
+                max_by(slots, classes, self.num_microbatches)[slots] == classes,
+                "a slot mixes classes",
+            )
         require(self.lower_bound <= self.num_microbatches, "the bound is over the count")

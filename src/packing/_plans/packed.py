@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from packing._core.bounds import pieces_bound
+from packing._core.bounds import problem_bound
 from packing._core.errors import PackingError
 from packing._core.lazy import cached
 from packing._core.options import Options
@@ -29,7 +29,6 @@ class Packing(Bins):
     """
 
     capacity: int
-    _cuts: Int64s | None = None  # `starts`, where an item was split
     _proven: int | None = None  # a bound that a search handed in
 
     _STORED = (*Bins._STORED, "_cuts", "_proven")
@@ -78,12 +77,16 @@ class Packing(Bins):
     def utilization(self) -> float:
         """Real tokens over the sum of `max(capacity, load)`; 1.0 when there are no bins."""
         excess = int(np.maximum(self.loads - self.capacity, 0).sum())
-        return int(self.sizes.sum()) / (len(self) * self.capacity + excess) if len(self) else 1.0
+        tokens = int(self.sizes.sum()) - self.saved_tokens
+        return tokens / (len(self) * self.capacity + excess) if len(self) else 1.0
 
     @cached
     def lower_bound(self) -> int:
         """A proven bound: no packing under the same options has fewer bins."""
-        return pieces_bound(self._pieces()) if self._proven is None else self._proven
+        if self._proven is not None:
+            return self._proven
+        pieces = self._pieces()
+        return pieces.num_alone + problem_bound(pieces.fitting())
 
     @property
     def is_optimal(self) -> bool:

@@ -3,13 +3,15 @@
 import itertools
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn, TypeVar, overload
 
 import numpy as np
 
 from packing._core.errors import PackingError
 from packing._core.lazy import cached, imported
+from packing._core.loads import Rectangle, Tree
 from packing._core.options import Options, aligned
 from packing._core.types import Int64s
 from packing._plans.schema import from_state, to_state
@@ -51,6 +53,7 @@ class Plan:
     capacity: int | None
     _lengths: Int64s
     _options: Options
+    _cuts: Int64s | None = None  # beside `indices`: where an entry starts, if any item was split
 
     # Beside the options. Each is a field of the schema, which names it with no underscore.
     _STORED: ClassVar[tuple[str, ...]] = ("indices", "offsets", "capacity", "_lengths")
@@ -77,12 +80,21 @@ class Plan:
 
     def _contents(self) -> tuple[Any, ...]:
         shape = (self.capacity or 0, self._options.align)
-        return shape, self._lengths, self.indices, self.offsets
+        return shape, self._lengths, self.indices, self.offsets, *self._rules()
+
+    def _rules(self) -> Iterator[Any]:
+        """The options that change the loads. They count in the fingerprint only when in use."""
+        if self._options.padded:
+            yield ()
+        yield from self._options.prefixes or ()
+        for limit in self._options.limits:
+            yield from (limit.amounts, limit.cap)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan) or type(other) is not type(self):
             return NotImplemented
-        return all(map(np.array_equal, self._contents(), other._contents()))
+        ours, theirs = self._contents(), other._contents()
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
     def __hash__(self) -> int:
         return int(self.fingerprint, 16)
@@ -99,8 +111,32 @@ class Plan:
 
     @cached
     def _bin_loads(self) -> Int64s:
-        occupied = aligned(self.sizes, self._options.align)
+        occupied, options = aligned(self.sizes, self._options.align), self._options
+        if options.padded:
+            occupied = Rectangle(np.ones_like(occupied)).shares(occupied, self._entry_bins())
+        elif options.prefixes is not None:
+            own = options.prefixes.cut(self.indices, self._cuts, int(occupied.max(initial=0)))
+            occupied = Tree(own).shares(occupied, self._entry_bins())
         return frozen(sum_runs(occupied, self.offsets))
+
+    def _shaped(self, by_bin: Array) -> Array:
+        return by_bin
+
+    @cached
+    def limit_loads(self) -> Mapping[str, Int64s]:
+        """For each of the `limits` by name, what `loads` is for the tokens."""
+        loads = {
+            each.name: frozen(sum_runs(each.amounts[self.indices], self.offsets))
+            for each in self._options.limits
+        }
+        return MappingProxyType({name: self._shaped(each) for name, each in loads.items()})
+
+    @property
+    def saved_tokens(self) -> int:
+        """The tokens that are not computed again, as they are shared. 0 without a `PrefixTree`."""
+        return (
+            0 if self._options.prefixes is None else int(self.sizes.sum() - self._bin_loads.sum())
+        )
 
     @cached
     def _bin_of(self) -> Int64s:
@@ -180,10 +216,14 @@ class Plan:
             homes = np.full(len(labels), -1)
             homes[piece_of] = bins
             require(homes[piece_of] == bins, "a label is spread over bins")
+        if (classes := self._options.classes) is not None:
+            require(classes[indices] == classes[indices[offsets[bins]]], "a bin mixes classes")
+        lone = (piece_of == piece_of[offsets[bins]]) & (self._options.oversize == "alone")
         if self.capacity is not None:
-            over = (self._bin_loads > self.capacity)[bins]
-            lone = (piece_of == piece_of[offsets[bins]]) & (self._options.oversize == "alone")
-            require(~over | lone, "a bin is over the capacity")
+            require((self._bin_loads <= self.capacity)[bins] | lone, "a bin is over the capacity")
+        for limit in self._options.limits:
+            within = self.limit_loads[limit.name].ravel() <= limit.cap
+            require(within[bins] | lone, f"a bin is over the limit {limit.name!r}")
 
     def _validate_entries(self) -> None:
         """Check that just the entries that the options call for are there, once each."""

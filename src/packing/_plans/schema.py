@@ -11,13 +11,16 @@ import numpy as np
 
 from packing._core.errors import PackingError
 from packing._core.inputs import check_format, show
+from packing._core.options import Limit
+from packing._core.prefixes import Prefixes
 
 
 class Field(NamedTuple):
-    kind: type  # of the value; a NumPy type stands for a flat array of it
+    kind: Any  # of the value; a NumPy type stands for a flat array, and a NamedTuple for a dict
     optional: bool = False  # may be None
     since: int = 1  # the format that added it
     default: Any = None
+    many: bool = False  # a tuple of such values
 
 
 FIELDS = {
@@ -30,6 +33,16 @@ FIELDS = {
     "align": Field(int),
     "max_items": Field(int, optional=True),
     "labels": Field(np.int64, optional=True),
+    "limits": Field(Limit, since=2, default=(), many=True),
+    "classes": Field(np.int64, optional=True, since=2),
+    "padded": Field(bool, since=2, default=False),
+    "prefixes": Field(Prefixes, optional=True, since=2),
+    # Inside a limit, and inside the prefixes
+    "name": Field(str),
+    "amounts": Field(np.int64),
+    "cap": Field(int),
+    "places": Field(np.int64),
+    "common": Field(np.int64),
     # Packing
     "cuts": Field(np.int64, optional=True),
     "proven": Field(int, optional=True),
@@ -49,28 +62,54 @@ NEWEST = max(field.since for field in FIELDS.values())
 
 def to_state(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
-        name: value
+        name: _plain(value, FIELDS[name])
         for name, value in values.items()
         if FIELDS[name].since == 1 or value is not FIELDS[name].default
     }
     return {"format": max(FIELDS[name].since for name in kept), **kept}
 
 
+def _plain(value: Any, field: Field) -> Any:
+    """With no class of ours inside, so that none is tied to its module."""
+    if field.many:
+        return [_plain(each, field._replace(many=False)) for each in value]
+    return value._asdict() if hasattr(value, "_asdict") else value
+
+
 def from_state(state: Any, names: Iterable[str], what: str) -> dict[str, Any]:
-    """The named fields of `state`, each of the right type."""
+    """The named fields of `state`, each of the right type. An array may stand there as a list."""
     check_format(state, NEWEST, what)
+    return _read_fields(state, names, what)
+
+
+def _read_fields(state: Mapping[str, Any], names: Iterable[str], what: str) -> dict[str, Any]:
     values = {}
     for name in names:
         field = FIELDS[name]
         if name not in state and field.since == 1:
             raise PackingError(f"{what} is damaged: it has no {name}; store it again")
-        value = values[name] = state.get(name, field.default)
-        if not (_is_a(value, field.kind) or (value is None and field.optional)):
-            raise PackingError(f"{what} is damaged: its {name} is {show(value)}; store it again")
+        try:
+            values[name] = _read(state[name], field, what) if name in state else field.default
+        except (TypeError, OverflowError):
+            raise PackingError(
+                f"{what} is damaged: its {name} is {show(state[name])}; store it again"
+            ) from None
     return values
 
 
-def _is_a(value: Any, kind: type) -> bool:
+def _read(value: Any, field: Field, what: str) -> Any:
+    kind = field.kind
+    if value is None and field.optional:
+        return None
+    if field.many and isinstance(value, list):
+        return tuple(_read(each, field._replace(many=False), what) for each in value)
+    if hasattr(kind, "_fields") and isinstance(value, dict) and not field.many:
+        return kind(**_read_fields(value, kind._fields, what))
     if issubclass(kind, np.generic):
-        return isinstance(value, np.ndarray) and value.dtype.type is kind and value.ndim == 1
-    return type(value) is kind
+        if isinstance(value, list) and set(map(type, value)) <= {int, type(kind(0).item())}:
+            return np.array(value, kind)
+        if isinstance(value, np.ndarray) and value.dtype.type is kind and value.ndim == 1:
+            return value
+    elif (kind is tuple and isinstance(value, list | tuple)) or type(value) is kind:
+        return value
+    raise TypeError

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from packing import MAX_LENGTH, Cost, Partition, fewest_bins, partition
+from packing import MAX_LENGTH, Cost, fewest_bins, partition
 from packing._core.inputs import read_lengths, whole_number
-from packing._core.types import Labels, Numbers
+from packing._core.types import Numbers
 
 IndexLists = list[list[int]]
 
@@ -29,16 +29,6 @@ def balance(amounts: Any, k: int, equal_size: bool) -> IndexLists:
     """As costs, the amounts may be fractions, or FLOPs past the limit on a length."""
     lengths = np.zeros(len(amounts), np.int64)
     return partition(lengths, k, cost=amounts, equal_size=equal_size).tolist()
-
-
-def past_the_cap(lengths: Numbers, count: int, together: Labels | None = None) -> Partition:
-    """For a count too low for the cap, where the original trains on. Even tokens pass it least."""
-    warnings.warn(
-        "the samples are too few for a count of micro-batches that keeps both the cap and the "
-        "required multiple, so some micro-batches pass the cap; raise the cap or the batch size",
-        stacklevel=3,
-    )
-    return partition(lengths, count, together=together)
 
 
 def get_seqlen_balanced_partitions(
@@ -82,7 +72,12 @@ def get_capped_partitions(
         if fewest > k_partitions:
             most = len(lengths) // multiple * multiple
             if fewest > most:
-                return past_the_cap(lengths, max(most, k_partitions)).tolist()
+                warnings.warn(
+                    f"{len(lengths)} samples are too few to keep both the cap and a multiple of "
+                    f"{multiple}, so some parts pass the cap; raise the cap or the batch size",
+                    stacklevel=2,
+                )
+                return partition(lengths, max(most, k_partitions)).tolist()
             k_partitions = roundup_divisible(fewest, multiple)
     return partition(lengths, k_partitions, capacity=capacity, cost=cost, oversize="alone").tolist()
 

@@ -67,6 +67,8 @@ def _with_even_counts(values: Int64s, groups: int, capacity: int) -> Partition:
 
 def _longest_first(groups: IndexLists, values: Any) -> IndexLists:
     """AReaL runs micro-batches in the order of their first rows, so like then meets like."""
+    if len(groups) == 1:  # no other rank to keep in step with
+        return groups
     sizes = np.asarray(values).tolist()
     return [sorted(group, key=sizes.__getitem__, reverse=True) for group in groups]
 

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from packing import Cost, InfeasibleError, first_fit, pack, schedule
-from packing._core.types import Floats, Numbers
+from packing._core.types import Numbers
 from packing.compat._shared import (
     IndexLists,
     as_capacity,
@@ -14,7 +16,6 @@ from packing.compat._shared import (
     get_reverse_idx,
     get_seqlen_balanced_partitions,
     insist,
-    past_the_cap,
 )
 
 __all__ = [
@@ -118,22 +119,17 @@ def _dynamic_plan(
     args: Any, lengths: list[int], cp: int, ranks: int, multiple: int
 ) -> list[IndexLists]:
     insist(args.max_tokens_per_gpu is not None, "dynamic batches need max_tokens_per_gpu")
-    capacity = as_capacity(args.max_tokens_per_gpu * cp)
-    by_flops = getattr(args, "balance_by_flops", False)
+    weighed = args.balance_data or getattr(args, "balance_by_flops", False)
     try:
         return schedule(
             lengths,
-            capacity,
+            as_capacity(args.max_tokens_per_gpu * cp),
             ranks=ranks,
             multiple_of=multiple,
-            cost=_flops(args) if args.balance_data or by_flops else None,
+            cost=_flops(args) if weighed else None,
             oversize="alone",
         ).tolist()
     except InfeasibleError as error:
-        # With this flag the original counts by the token total alone, and so trains on.
-        most = len(lengths) // (ranks * multiple) * ranks * multiple
-        if by_flops and most and sum(lengths) <= most * capacity:
-            return _deal(past_the_cap(lengths, most).tolist(), _flops(args)(lengths), ranks)
         raise AssertionError(
             f"a step's {len(lengths)} samples cannot give {ranks} ranks the same number of "
             f"micro-batches, in a multiple of {multiple}; raise global_batch_size"
@@ -150,14 +146,10 @@ def _static_plan(args: Any, lengths: list[int], ranks: int, multiple: int) -> li
     )
     if not args.balance_data:
         return [runs[rank::ranks] for rank in range(ranks)]
-    return _deal(runs, _flops(args)(lengths), ranks)
-
-
-def _deal(batches: IndexLists, sample_costs: Floats, ranks: int) -> list[IndexLists]:
-    """Equal shares of the micro-batches, costliest first on every rank so that like meets like."""
-    costs = [sample_costs[batch].sum() for batch in batches]
-    shares = (sorted(share, key=lambda b: -costs[b]) for share in balance(costs, ranks, True))
-    return [[batches[b] for b in share] for share in shares]
+    costs = np.add.reduceat(_flops(args)(lengths), np.arange(0, len(lengths), size))
+    # Costliest first on every rank, so that like meets like.
+    shares = (sorted(share, key=lambda run: -costs[run]) for share in balance(costs, ranks, True))
+    return [[runs[run] for run in share] for share in shares]
 
 
 def _flops(args: Any) -> Cost:

@@ -17,7 +17,6 @@ from packing.compat._shared import (
     get_seqlen_balanced_partitions,
     insist,
     log_seqlen_unbalance,
-    past_the_cap,
     roundup_divisible,
 )
 
@@ -62,8 +61,7 @@ def rearrange_micro_batches(
 ) -> tuple[list[Any], IndexLists]:
     """Split a TensorDict into the fewest balanced micro-batches under the cap, with their rows.
 
-    A forced group that is over the cap sits alone. If some rank has too few rows for the count that
-    the cap calls for, but enough for the original's, the cap is passed with a warning.
+    A forced group that is over the cap sits alone.
     """
     if batch["input_ids"].is_nested:
         lengths = batch["input_ids"].offsets().diff().tolist()
@@ -76,34 +74,23 @@ def rearrange_micro_batches(
     insist(not extra, f"{len(lengths)} rows do not divide by force_group_size {force_group_size}")
 
     capacity = as_capacity(max_token_len)
-    together = np.arange(len(lengths)) // force_group_size if force_group_size > 1 else None
-    fewest = len(fewest_bins(lengths, capacity, oversize="alone", together=together))
-    synced = same_micro_num_in_dp and dp_group is not None and dist.is_initialized()
-
-    def over_ranks(number: int) -> int:
-        return largest(number, dp_group) if synced else number
-
-    least, multiple = min_num_micro_batch or 0, num_batches_divided_by or 1
-    count = roundup_divisible(over_ranks(max(fewest, least)), multiple)
-    fewest_groups = -over_ranks(-groups)
-    if count > fewest_groups:
-        count = fewest_groups // multiple * multiple
-        by_total = min(ceildiv(sum(lengths), capacity), groups)
-        insist(
-            count >= over_ranks(max(by_total, least, 1)),
-            f"{fewest_groups} samples or groups cannot fill enough micro-batches; raise "
-            "max_token_len or the batch size, or lower num_batches_divided_by or "
-            "min_num_micro_batch",
-        )
+    options: dict[str, Any] = {"oversize": "alone"}
+    if force_group_size > 1:
+        options["together"] = np.arange(len(lengths)) // force_group_size
+    count = max(len(fewest_bins(lengths, capacity, **options)), min_num_micro_batch or 0)
+    if same_micro_num_in_dp and dp_group is not None and dist.is_initialized():
+        # Ranks must refuse together, or the others would wait for ever.
+        count, groups = largest(count, dp_group), -largest(-groups, dp_group)
+    count = roundup_divisible(count, num_batches_divided_by or 1)
+    insist(
+        count <= groups,
+        f"{groups} samples or groups cannot fill {count} micro-batches; raise max_token_len or the "
+        "batch size, or lower num_batches_divided_by or min_num_micro_batch",
+    )
     if not count:
         return [], []
 
-    if count < fewest:
-        parts = past_the_cap(lengths, count, together)
-    else:
-        parts = partition(
-            lengths, count, capacity=capacity, cost=_WORKLOAD, oversize="alone", together=together
-        )
+    parts = partition(lengths, count, capacity=capacity, cost=_WORKLOAD, **options)
     rows = parts.tolist()
     if use_dynamic_bsz_balance:
         # Light ones at both ends shorten a pipeline's warm-up and cool-down.

@@ -6,6 +6,7 @@ import numpy as np
 
 from packing._core.bounds import problem_bound, volume_bound
 from packing._core.problem import Assignment, Problem
+from packing._core.types import Floats
 from packing._kernels.bin_search import first_prices, remove_bins
 from packing._kernels.windows import new_items, new_rings
 from packing._packers.fewest.stock import assign_patterns, fill_exactly, tally
@@ -38,12 +39,10 @@ def search_fast(
     if best.bins > goal and problem.is_plain and not problem.sizes.all():
         best = fewer(best, _with_zeros_last(problem, goal))
     elif best.bins > goal:
-        if problem.is_plain:
-            best = fewer(best, filled(problem, SEED))
-        best = shrink(problem, best, goal, fast_work(len(problem)), SEED)
-    for greedy in GREEDY.values():
-        if best.bins > goal and greedy is not _FIRST_TRY:
-            best = fewer(best, greedy.assign(problem))
+        start = filled(problem, SEED) if problem.is_plain else _best_greedy(problem, best, goal)
+        best = shrink(problem, fewer(best, start), goal, fast_work(len(problem)), SEED)
+    if problem.is_plain:
+        best = _best_greedy(problem, best, goal)
     for turn in range(1, tries):
         if best.bins > goal:
             start = (
@@ -52,6 +51,13 @@ def search_fast(
             work = min(turn * fast_work(len(problem)), _MOST_WORK)
             best = fewer(best, shrink(problem, start, goal, work, SEED + turn))
     return best, bound
+
+
+def _best_greedy(problem: Problem, best: Assignment, goal: int) -> Assignment:
+    for greedy in GREEDY.values():
+        if best.bins > goal and greedy is not _FIRST_TRY:
+            best = fewer(best, greedy.assign(problem))
+    return best
 
 
 def filled(problem: Problem, seed: int) -> Assignment:
@@ -69,12 +75,26 @@ def shrink(problem: Problem, start: Assignment, goal: int, work: int, seed: int)
     if start.bins <= goal:
         return start
     bin_of = start.bin_of.copy()
-    items = new_items(problem, first_prices(problem.sizes / max(problem.capacity, 1)))
+    items = new_items(problem, first_prices(_shares(problem)))
     rings = new_rings(problem, items, bin_of, start.bins)
     if not remove_bins(items, rings, bin_of, start.bins - goal, work, seed):
         return start
     numbers = np.cumsum(np.bincount(bin_of) > 0)
     return Assignment((numbers - 1).astype(np.uint32)[bin_of], int(numbers[-1]))
+
+
+def _shares(problem: Problem) -> Floats:
+    """How much of a bin each piece takes. A dimension counts the more, the tighter it is."""
+    if problem.is_plain:
+        return problem.sizes / max(problem.capacity, 1)
+    limits = problem.limits().clip(min=1)
+    demands = problem.demands()
+    tightness = demands.sum(axis=0) / limits
+    weights = (tightness / tightness.max()).tolist()
+    shares = np.zeros(len(problem))
+    for column, (weight, limit) in enumerate(zip(weights, limits.tolist(), strict=True)):
+        shares += demands[:, column] * (weight * weight * weight * weight / limit)
+    return shares / max(shares.max(), 1)
 
 
 def _with_zeros_last(problem: Problem, goal: int) -> Assignment:

@@ -9,9 +9,10 @@ import numpy as np
 from packing._core.bounds import histogram_bound
 from packing._core.errors import PackingError, stated
 from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
+from packing._core.loads import sum_by
 from packing._core.options import aligned, read_options
 from packing._core.pieces import make_pieces, oversize_error
-from packing._core.problem import Cap, sum_by
+from packing._core.problem import Cap
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.items import EFFORTS, Effort
 from packing._packers.fewest.recipes import by_rounding, pack_stock, search_thoroughly

@@ -1,0 +1,75 @@
+"""How the pieces in a bin add up to its load: as a sum, a padded rectangle or a tree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packing._core.prefixes import Prefixes
+from packing._core.types import Int64s
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    def take(self, chosen: Any) -> "Sum":
+        return self
+
+    def shares(self, values: Any, bin_of: Any, price: Any = None) -> Any:
+        """What each piece adds to its bin, where it would have its `values` alone."""
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class Rectangle:
+    """Every row is as long as the bin's longest. A piece's size is that of its longest row."""
+
+    rows: Int64s  # by piece
+
+    def take(self, chosen: Any) -> "Rectangle":
+        return Rectangle(self.rows[chosen])
+
+    def shares(self, values: Any, bin_of: Any, price: Any = None) -> Any:
+        return max_by(bin_of, values, int(bin_of.max(initial=0)) + 1)[bin_of] * self.rows
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A token that several pieces share counts once."""
+
+    prefixes: Prefixes
+    linear: float = 1.0  # what a prefix costs, in the unit of the problem's costs
+    quadratic: float = 0.0
+
+    def take(self, chosen: Any) -> "Tree":
+        return Tree(self.prefixes.take(chosen), self.linear, self.quadratic)
+
+    def price(self, depths: Int64s) -> Int64s:
+        return ((self.linear + self.quadratic * depths) * depths).astype(np.int64)
+
+    def shares(self, values: Any, bin_of: Any, price: Any = None) -> Any:
+        """`price` turns shared tokens into the unit of `values`, if that is not tokens."""
+        shared = self.prefixes.overlaps(bin_of)
+        return values - (shared if price is None else price(shared))
+
+
+Load = Sum | Rectangle | Tree
+SUM = Sum()
+
+
+def sum_by(groups: Any, values: Any, count: int) -> Any:
+    """Each group's total, exactly: `np.bincount` would add in floating point."""
+    totals = np.zeros(count, values.dtype)
+    np.add.at(totals, groups, values)
+    return totals
+
+
+def max_by(groups: Any, values: Any, count: int) -> Any:
+    highest = np.zeros(count, values.dtype)
+    np.maximum.at(highest, groups, values)
+    return highest
+
+
+def members(groups: Any) -> list[Int64s]:
+    """The ascending indices of each group that has any."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []
