@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from packing._balance.cost import Cost
     from packing._balance.partitions import partition
     from packing._balance.schedules import schedule
+    from packing._context.schedules import context_schedule
     from packing._packers.bound import lower_bound
     from packing._packers.fewest.histogram import pack_histogram
     from packing._packers.fewest.items import fewest_bins
     from packing._packers.table import ALGORITHMS, pack
     from packing._plans.balanced import Partition, Schedule
+    from packing._plans.context import ContextSchedule
     from packing._plans.patterns import Patterns
     from packing._rows import Layout, layout
     from packing._stream import StreamPacker, pack_stream
@@ -43,6 +45,8 @@ else:
         "_balance.cost": ("Cost",),
         "_balance.partitions": ("partition",),
         "_balance.schedules": ("schedule",),
+        "_context.schedules": ("context_schedule",),
+        "_plans.context": ("ContextSchedule",),
         "_packers.bound": ("lower_bound",),
         "_packers.fewest.histogram": ("pack_histogram",),
         "_packers.fewest.items": ("fewest_bins",),
@@ -71,6 +75,7 @@ __all__ = [
     "ALGORITHMS",
     "MAX_ITEMS",
     "MAX_LENGTH",
+    "ContextSchedule",
     "Cost",
     "InfeasibleError",
     "Layout",
@@ -86,6 +91,7 @@ __all__ = [
     "Tuning",
     "best_fit",
     "best_fit_decreasing",
+    "context_schedule",
     "fewest_bins",
     "first_fit",
     "first_fit_decreasing",

@@ -1,6 +1,5 @@
 """Where samples stand in one packed row."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from packing._core.errors import PackingError
 from packing._core.inputs import read_lengths, whole_number
 from packing._core.lazy import cached
-from packing._core.options import aligned
+from packing._core.options import aligned, sharding_unit
 from packing._core.types import Int32s, Int64s, Numbers
 
 MAX_ROW = 2**31 - 1
@@ -76,9 +75,8 @@ def layout(lengths: Numbers, *, align: int = 1, pad_to_multiple: int = 1, cp: in
     """
     checked = read_lengths(lengths)
     cp = whole_number(cp, "cp", high=MAX_ROW)
-    unit = 2 * cp if cp > 1 else 1
-    align = math.lcm(whole_number(align, "align", high=MAX_ROW), unit)
-    multiple = math.lcm(whole_number(pad_to_multiple, "pad_to_multiple", high=MAX_ROW), unit)
+    align = sharding_unit(whole_number(align, "align", high=MAX_ROW), cp)
+    multiple = sharding_unit(whole_number(pad_to_multiple, "pad_to_multiple", high=MAX_ROW), cp)
     widths = aligned(checked, align)
     used = int(np.minimum(widths, MAX_ROW + 1).sum())
     tail = -used % multiple

@@ -16,8 +16,9 @@ from packing._core.inputs import (
     read_amounts,
     read_lengths,
     show,
+    whole_number,
 )
-from packing._core.loads import Rectangle, Sum, Tree, max_by, sum_by
+from packing._core.loads import Curve, Rectangle, Sum, Tree, max_by, sum_by
 from packing._core.options import aligned
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment
@@ -30,29 +31,49 @@ COST_BITS = 46  # leaves the kernels room to pack a cost and two set numbers int
 class Cost:
     """An item of aligned length L costs `linear * L + quadratic * L**2`, in any unit.
 
+    Under a sliding `window`, a token sees no farther back than that. `window_share` is the share
+    of the attention layers that have it.
+
     >>> Cost(linear=24576, quadratic=1)([1000]).tolist()
     [25576000.0]
     """
 
     linear: float = 1
     quadratic: float = 0
+    window: int | None = None
+    window_share: float = 1
 
     def __post_init__(self) -> None:
-        for name in ("linear", "quadratic"):
+        for name in ("linear", "quadratic", "window_share"):
+            most = 1 if name == "window_share" else MAX_AMOUNT
             value = getattr(self, name)
-            if not (isinstance(value, int | float | np.number) and 0 <= value <= MAX_AMOUNT):
+            if not (isinstance(value, int | float | np.number) and 0 <= value <= most):
                 raise PackingError(
-                    f"Cost's {name} is {show(value)}; give a number from 0 to {MAX_AMOUNT}"
+                    f"Cost's {name} is {show(value)}; give a number from 0 to {most}"
                 )
             object.__setattr__(self, name, value.item() if isinstance(value, np.generic) else value)
+        if self.window is not None:
+            object.__setattr__(self, "window", whole_number(self.window, "Cost's window"))
+
+    def __repr__(self) -> str:
+        windowed = f", window={self.window}, window_share={self.window_share}" * bool(self.window)
+        return f"Cost(linear={self.linear}, quadratic={self.quadratic}{windowed})"
 
     def __call__(self, lengths: Numbers) -> Floats:
         """The cost of each length, in floating point, which cannot overflow."""
         return self._of(read_lengths(lengths))
 
     def _of(self, lengths: Int64s) -> Floats:
-        tokens = lengths.astype(np.float64)
-        return (float(self.linear) + float(self.quadratic) * tokens) * tokens
+        return self._curve().at(lengths.astype(np.float64))
+
+    def _curve(self, shift: int = 0) -> Curve:
+        linear, quadratic = math.ldexp(self.linear, shift), math.ldexp(self.quadratic, shift)
+        return Curve(
+            linear,
+            quadratic,
+            quadratic * self.window_share * bool(self.window),
+            float(self.window or 0),
+        )
 
     @classmethod
     def from_config(cls, config: Any) -> "Cost":
@@ -60,9 +81,9 @@ class Cost:
 
         Counts the attention projections (grouped-query and latent too), the feed-forward weights
         that a token uses (only its experts, in a mixture) and the output layer. Layers with a
-        sliding window count as full attention, which overstates items longer than the window.
+        sliding window count as such.
         """
-        return cls(*forward_flops(config))
+        return cls(**forward_flops(config))
 
     @classmethod
     def fit(cls, microbatches: Iterable[Numbers], seconds: Numbers) -> "Cost":
@@ -114,9 +135,7 @@ def with_costs(pieces: Pieces, cost: Cost | Numbers | None, costs: Floats) -> Pi
                 "one item; give a Cost"
             )
         terms = (cost or Cost()) if own.any() else Cost(0, 0)
-        load = Tree(
-            load.prefixes, math.ldexp(terms.linear, shift), math.ldexp(terms.quadratic, shift)
-        )
+        load = Tree(load.prefixes, terms._curve(shift))
         values = load.price(problem.sizes)
     else:
         padded = isinstance(load, Rectangle)

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from packing._core.errors import InfeasibleError, PackingError
+from packing._core.inputs import MAX_SPARE_SLOTS
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment
 from packing._packers.assemble import add_alone
 from packing._packers.solvers import search
 
 MAX_RANKS = 1_000_000
-MAX_SPARE_SLOTS = 10_000_000
 
 
 class Counting(NamedTuple):

@@ -22,6 +22,8 @@ _KNOWN = """
     qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text roberta seed_oss smollm3 stablelm
     starcoder2
 """
+_WINDOWED = ("sliding_attention", "chunked_attention")
+_FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
 _NOT_ATTENDING = ("linear_attention", "mamba", "conv")
 
 
@@ -57,8 +59,8 @@ class _Config:
         return whole_number(default if value is None else value, f"the config's {names[0]}", 0)
 
 
-def forward_flops(given: Any) -> tuple[int, int]:
-    """The FLOPs for each token, and for each squared length."""
+def forward_flops(given: Any) -> dict[str, Any]:
+    """`Cost`'s terms."""
     config = _Config(given)
     hidden = config.number("hidden_size", "n_embd", "d_model")
     layers = config.number("num_hidden_layers", "n_layer", "n_layers")
@@ -68,7 +70,8 @@ def forward_flops(given: Any) -> tuple[int, int]:
             "Cost.fit takes measured times",
             stacklevel=3,
         )
-    attending = layers - sum(kind in _NOT_ATTENDING for kind in _layer_kinds(config, layers))
+    kinds = _layer_kinds(config, layers)[:layers]
+    attending = layers - sum(kind in _NOT_ATTENDING for kind in kinds)
     projections, scores = _attention(config, hidden)
     weights = attending * projections + (layers - attending) * (
         _gated_delta(config, hidden) or projections
@@ -78,7 +81,14 @@ def forward_flops(given: Any) -> tuple[int, int]:
     )
     weights += 3 * layers * hidden * config.number("hidden_size_per_layer_input", default=0)
     # A multiply-add is two FLOPs, and a causal mask leaves half of the pairs of tokens.
-    return 2 * weights, attending * scores
+    terms: dict[str, Any] = {"linear": 2 * weights, "quadratic": attending * scores}
+    # On average a token sees half of its chunk.
+    window = config.number(
+        "sliding_window", default=config.number("attention_chunk_size", default=0) // 2
+    )
+    if window and (windowed := sum(kind in _WINDOWED for kind in kinds)):
+        terms.update(window=window, window_share=windowed / attending)
+    return terms
 
 
 def _layer_kinds(config: _Config, layers: int) -> list[str]:
@@ -87,7 +97,16 @@ def _layer_kinds(config: _Config, layers: int) -> list[str]:
     if config.get("linear_num_value_heads"):
         every = max(config.number("full_attention_interval", default=4), 1)
         return ["linear_attention" if (i + 1) % every else "full_attention" for i in range(layers)]
-    return ["full_attention"] * layers
+    # Published configs often leave `layer_types` to be worked out.
+    pattern = config.get("sliding_window_pattern")
+    every = pattern if isinstance(pattern, int) else _FULL_EVERY.get(config.get("model_type"))
+    first = (
+        layers
+        if config.get("use_sliding_window") is False
+        else config.number("max_window_layers", default=0)
+    )
+    sliding = (i >= first and (not every or (i + 1) % every) for i in range(layers))
+    return ["sliding_attention" if each else "full_attention" for each in sliding]
 
 
 def _gated_delta(config: _Config, hidden: int) -> int:

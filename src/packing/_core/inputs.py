@@ -16,6 +16,7 @@ from packing._core.types import Floats, Int64s, Labels, Numbers
 
 MAX_ITEMS = 1_000_000_000
 MAX_LENGTH = 2**48
+MAX_SPARE_SLOTS = 10_000_000  # of a schedule, beyond one an item
 MAX_TOTAL = 2**63 - 1
 MAX_AMOUNT = 1e200  # of a cost: no sum of them overflows
 

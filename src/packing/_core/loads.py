@@ -1,12 +1,12 @@
 """How the pieces in a bin add up to its load: as a sum, a padded rectangle or a tree."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packing._core.prefixes import Prefixes
-from packing._core.types import Int64s
+from packing._core.types import Floats, Int64s
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +32,34 @@ class Rectangle:
         return max_by(bin_of, values, int(bin_of.max(initial=0)) + 1)[bin_of] * self.rows
 
 
+class Curve(NamedTuple):
+    """What the first tokens of a sample cost, by their number."""
+
+    linear: float = 1.0
+    quadratic: float = 0.0
+    windowed: float = 0.0  # the part of `quadratic` that stops growing at `window`
+    window: float = 0.0
+
+    def at(self, tokens: Any) -> Floats:
+        costs: Floats = (self.linear + self.quadratic * tokens) * tokens
+        if self.windowed:
+            beyond = np.maximum(tokens - self.window, 0)
+            costs = costs - self.windowed * beyond * beyond
+        return costs
+
+
 @dataclass(frozen=True, eq=False)
 class Tree:
     """A token that several pieces share counts once."""
 
     prefixes: Prefixes
-    linear: float = 1.0  # what a prefix costs, in the unit of the problem's costs
-    quadratic: float = 0.0
+    curve: Curve = Curve()  # in the unit of the problem's costs  # noqa: RUF009
 
     def take(self, chosen: Any) -> "Tree":
-        return Tree(self.prefixes.take(chosen), self.linear, self.quadratic)
+        return Tree(self.prefixes.take(chosen), self.curve)
 
     def price(self, depths: Int64s) -> Int64s:
-        return ((self.linear + self.quadratic * depths) * depths).astype(np.int64)
+        return np.asarray(self.curve.at(depths)).astype(np.int64)
 
     def shares(self, values: Any, bin_of: Any, price: Any = None) -> Any:
         """`price` turns shared tokens into the unit of `values`, if that is not tokens."""

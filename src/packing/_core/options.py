@@ -1,5 +1,6 @@
 """The options that all planners share, checked."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -47,6 +48,11 @@ PLAIN = Options()
 
 def aligned(length: Length, align: int) -> Length:
     return length if align == 1 else -(-length // align) * align
+
+
+def sharding_unit(align: int, cp: int) -> int:
+    """What a sample is padded to on `cp` ranks, each of which takes two equal chunks of it."""
+    return math.lcm(align, 2 * cp if cp > 1 else 1)
 
 
 def read_options(

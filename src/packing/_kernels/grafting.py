@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packing._core.loads import Tree
+from packing._core.loads import Curve, Tree
 from packing._core.problem import Problem
 from packing._core.types import Int64s, Rows, UInt32s
 from packing._kernels.chance import below, draw
@@ -27,8 +27,7 @@ class Grove(NamedTuple):
     demands: Rows
     limits: Int64s
     minima: Int64s  # a segment tree of what neighbours have in common
-    linear: float
-    quadratic: float
+    curve: Curve
     bin_of: UInt32s
     following: Int64s  # -1 ends a list
     heads: Int64s
@@ -66,8 +65,7 @@ def new_grove(problem: Problem, bin_of: UInt32s, bins: int) -> Grove:
         demands=demands,
         limits=problem.limits(),
         minima=minima,
-        linear=load.linear,
-        quadratic=load.quadratic,
+        curve=load.curve,
         bin_of=bin_of,
         following=following,
         heads=heads,
@@ -97,7 +95,9 @@ def _shared(minima: Int64s, first: int, second: int) -> int:
 
 @kernel
 def _price(grove: Grove, depth: int) -> int:
-    return int((grove.linear + grove.quadratic * depth) * depth)
+    curve = grove.curve
+    beyond = max(depth - curve.window, 0.0)
+    return int((curve.linear + curve.quadratic * depth) * depth - curve.windowed * beyond * beyond)
 
 
 @kernel

@@ -28,8 +28,10 @@ def compile_tuned(kernel: Kernel, signature: tuple[Any, ...], options: dict[str,
 
 @functools.cache
 def _sources() -> dict[Path, bytes]:
-    """All of this package, which is all that can end up in a kernel's machine code."""
-    return {path: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
+    """This package and the core: all that can end up in a kernel's machine code."""
+    folder = Path(__file__).parent
+    paths = [*folder.glob("*.py"), *(folder.parent / "_core").glob("*.py")]
+    return {path: path.read_bytes() for path in sorted(paths)}
 
 
 @functools.cache

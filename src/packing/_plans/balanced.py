@@ -10,7 +10,7 @@ from packing._core.lazy import cached
 from packing._core.loads import max_by
 from packing._core.options import Options
 from packing._core.pieces import make_pieces
-from packing._core.types import Floats, Int64s
+from packing._core.types import Floats, Int64s, Rows
 from packing._plans.plan import Array, Bins, Plan, frozen, position, require, sum_runs
 
 
@@ -55,8 +55,8 @@ class _Balanced(Plan):
         require(np.array_equal(np.sort(self.indices), items), "an item is missing or repeated")
 
 
-def _over_mean(time: float, totals: Floats) -> float:
-    return max(float(time / totals.mean()), 1.0) if totals.any() else 1.0
+def _over(time: float, ideal: float) -> float:
+    return max(float(time / ideal), 1.0) if ideal else 1.0
 
 
 class Partition(_Balanced, Bins):
@@ -73,46 +73,33 @@ class Partition(_Balanced, Bins):
     @property
     def imbalance(self) -> float:
         """The costliest bin over the mean. 1.0 is perfect."""
-        return _over_mean(self.costs.max(), self.costs)
+        return _over(self.costs.max(), self.costs.mean())
 
 
-class Schedule(_Balanced, Sequence[list[list[int]]]):
-    """A frozen sequence of ranks: `schedule[rank][slot]` lists one micro-batch's items.
-
-    `indices` runs rank by rank, and slot by slot within a rank. Without a seed, slots go
-    from the costliest down.
-    """
+class Ranked(_Balanced, Sequence[list[list[int]]]):
+    """A plan that reads as a sequence of ranks, each a list of micro-batches."""
 
     capacity: int
     ranks: int
     lower_bound: int  # micro-batches a rank that no schedule can go below
     total_loss_tokens: int | None
-    _may_be_empty: bool
 
-    _STORED = (*_Balanced._STORED, "ranks", "lower_bound", "total_loss_tokens", "_may_be_empty")
-
-    def __init__(
-        self,
-        bins: Partition,
-        *,
-        ranks: int,
-        lower_bound: int,
-        total_loss_tokens: int | None,
-        may_be_empty: bool,
-    ) -> None:
-        """`bins` are the micro-batches, rank by rank. The constructor is not public."""
-        self._set(**vars(bins), ranks=ranks, lower_bound=lower_bound)
-        self._set(total_loss_tokens=total_loss_tokens, _may_be_empty=may_be_empty)
+    _STORED = (*_Balanced._STORED, "ranks", "lower_bound", "total_loss_tokens")
 
     def __repr__(self) -> str:
         return (
-            f"Schedule({self.ranks} ranks x {self.num_microbatches} micro-batches, "
+            f"{type(self).__name__}({self.ranks} ranks x {self.num_microbatches} micro-batches, "
             f"{self.total_samples} items, lockstep={self.lockstep:.4f}, "
             f"imbalance={self.imbalance:.4f})"
         )
 
     def __len__(self) -> int:
         return self.ranks
+
+    @cached
+    def _grid(self) -> Rows:
+        """The bins by [rank, slot]."""
+        return self._shaped(np.arange(len(self.offsets) - 1))
 
     @overload
     def __getitem__(self, rank: int) -> list[list[int]]: ...
@@ -121,16 +108,14 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
     def __getitem__(self, rank: int | slice) -> list[list[int]] | list[list[list[int]]]:
         if isinstance(rank, slice):
             return [self[each] for each in range(self.ranks)[rank]]
-        first = position(rank, self.ranks, "rank") * self.num_microbatches
-        return [self._bin(first + slot) for slot in range(self.num_microbatches)]
+        return [self._bin(b) for b in self._grid[position(rank, self.ranks, "rank")].tolist()]
 
     def __iter__(self) -> Iterator[list[list[int]]]:
         return (self[rank] for rank in range(self.ranks))
 
     def tolist(self) -> list[list[list[int]]]:
         """The ranks as new lists, which the caller may change."""
-        bins, slots = self._lists(), self.num_microbatches
-        return [bins[rank * slots : (rank + 1) * slots] for rank in range(self.ranks)]
+        return list(self)
 
     @property
     def num_microbatches(self) -> int:
@@ -147,29 +132,26 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
         """Occupied tokens by [rank, slot]."""
         return self._shaped(self._bin_loads)
 
-    def _shaped(self, by_bin: Array) -> Array:
-        return by_bin.reshape(self.ranks, -1)  # type: ignore[return-value]
-
     @property
     def costs(self) -> Floats:
         """Cost by [rank, slot]."""
-        return self._bin_costs.reshape(self.ranks, -1)
+        return self._shaped(self._bin_costs)
 
-    @cached
-    def rank_of(self) -> Int64s:
-        """Each item's rank, or -1 if it is not in the plan."""
-        return frozen(self._bin_of // max(self.num_microbatches, 1))
+    def _ideal(self) -> float:
+        return float(self.costs.sum(axis=1).mean())
+
+    def _over_ideal(self, time: float) -> float:
+        return _over(time, self._ideal())
 
     @property
     def lockstep(self) -> float:
         """The step time if ranks meet after every micro-batch, over the ideal. 1.0 is perfect."""
-        return _over_mean(self.costs.max(axis=0).sum(), self.costs.sum(axis=1))
+        return self._over_ideal(self.costs.max(axis=0).sum())
 
     @property
     def imbalance(self) -> float:
         """The step time if ranks meet once a step, over the ideal. 1.0 is perfect."""
-        totals = self.costs.sum(axis=1)
-        return _over_mean(totals.max(), totals)
+        return self._over_ideal(self.costs.sum(axis=1).max())
 
     @property
     def total_samples(self) -> int:
@@ -185,7 +167,52 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
 
     def validate(self) -> None:
         super().validate()
-        require((len(self.offsets) - 1) % self.ranks == 0, "ranks have unequal counts")
+        require(0 <= self.lower_bound <= self.num_microbatches, "the bound is over the count")
+
+
+class Schedule(Ranked):
+    """A frozen sequence of ranks: `schedule[rank][slot]` lists one micro-batch's items.
+
+    `indices` runs rank by rank, and slot by slot within a rank. Without a seed, slots go
+    from the costliest down.
+    """
+
+    _may_be_empty: bool
+
+    _STORED = (*Ranked._STORED, "_may_be_empty")
+
+    def __init__(
+        self,
+        bins: Partition,
+        *,
+        ranks: int,
+        lower_bound: int,
+        total_loss_tokens: int | None,
+        may_be_empty: bool,
+    ) -> None:
+        """`bins` are the micro-batches, rank by rank. The constructor is not public."""
+        self._set(**vars(bins), ranks=ranks, lower_bound=lower_bound)
+        self._set(total_loss_tokens=total_loss_tokens, _may_be_empty=may_be_empty)
+
+    def _shaped(self, by_bin: Array) -> Array:
+        return by_bin.reshape(self.ranks, -1)  # type: ignore[return-value]
+
+    def tolist(self) -> list[list[list[int]]]:
+        """The ranks as new lists, which the caller may change."""
+        bins, slots = self._lists(), self.num_microbatches
+        return [bins[rank * slots : (rank + 1) * slots] for rank in range(self.ranks)]
+
+    @cached
+    def rank_of(self) -> Int64s:
+        """Each item's rank, or -1 if it is not in the plan."""
+        return frozen(self._bin_of // max(self.num_microbatches, 1))
+
+    def validate(self) -> None:
+        require(
+            self.ranks > 0 and (len(self.offsets) - 1) % self.ranks == 0,
+            "ranks have unequal counts",
+        )
+        super().validate()
         require(self._may_be_empty or np.diff(self.offsets) > 0, "a micro-batch is empty")
         if self._options.classes is not None and len(self.indices):
             slots, classes = (
@@ -196,4 +223,3 @@ class Schedule(_Balanced, Sequence[list[list[int]]]):
                 max_by(slots, classes, self.num_microbatches)[slots] == classes,
                 "a slot mixes classes",
             )
-        require(self.lower_bound <= self.num_microbatches, "the bound is over the count")

@@ -14,12 +14,14 @@ from packing._core.inputs import check_format, show
 from packing._core.options import Limit
 from packing._core.prefixes import Prefixes
 
+REQUIRED: Any = object()
+
 
 class Field(NamedTuple):
     kind: Any  # of the value; a NumPy type stands for a flat array, and a NamedTuple for a dict
     optional: bool = False  # may be None
     since: int = 1  # the format that added it
-    default: Any = None
+    default: Any = REQUIRED
     many: bool = False  # a tuple of such values
 
 
@@ -34,9 +36,9 @@ FIELDS = {
     "max_items": Field(int, optional=True),
     "labels": Field(np.int64, optional=True),
     "limits": Field(Limit, since=2, default=(), many=True),
-    "classes": Field(np.int64, optional=True, since=2),
+    "classes": Field(np.int64, optional=True, since=2, default=None),
     "padded": Field(bool, since=2, default=False),
-    "prefixes": Field(Prefixes, optional=True, since=2),
+    "prefixes": Field(Prefixes, optional=True, since=2, default=None),
     # Inside a limit, and inside the prefixes
     "name": Field(str),
     "amounts": Field(np.int64),
@@ -53,6 +55,11 @@ FIELDS = {
     "lower_bound": Field(int),
     "total_loss_tokens": Field(int, optional=True),
     "may_be_empty": Field(bool),
+    # ContextSchedule
+    "cells": Field(np.int64, since=2),
+    "group_sizes": Field(np.int64, since=2),
+    "ideal_time": Field(float, since=2),
+    "least_time": Field(float, since=2),
     # Patterns
     "groups": Field(tuple),
     "bound": Field(int),
@@ -64,7 +71,7 @@ def to_state(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
         name: _plain(value, FIELDS[name])
         for name, value in values.items()
-        if FIELDS[name].since == 1 or value is not FIELDS[name].default
+        if value is not FIELDS[name].default
     }
     return {"format": max(FIELDS[name].since for name in kept), **kept}
 
@@ -86,7 +93,7 @@ def _read_fields(state: Mapping[str, Any], names: Iterable[str], what: str) -> d
     values = {}
     for name in names:
         field = FIELDS[name]
-        if name not in state and field.since == 1:
+        if name not in state and field.default is REQUIRED:
             raise PackingError(f"{what} is damaged: it has no {name}; store it again")
         try:
             values[name] = _read(state[name], field, what) if name in state else field.default

@@ -40,7 +40,11 @@ def search_fast(
         best = fewer(best, _with_zeros_last(problem, goal))
     elif best.bins > goal:
         start = filled(problem, SEED) if problem.is_plain else _best_greedy(problem, best, goal)
-        best = shrink(problem, fewer(best, start), goal, fast_work(len(problem)), SEED)
+        # With several caps a swap is harder to find, and a long search gains little.
+        work = fast_work(
+            len(problem) if problem.is_plain else min(len(problem), 500 + len(problem) // 16)
+        )
+        best = shrink(problem, fewer(best, start), goal, work, SEED)
     if problem.is_plain:
         best = _best_greedy(problem, best, goal)
     for turn in range(1, tries):

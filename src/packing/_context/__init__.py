@@ -1,0 +1,1 @@
+"""`context_schedule`: pack into groups of ranks, fill the slots with them, then anneal."""

@@ -1,0 +1,153 @@
+"""Packs items into groups of ranks, in as few slots as it can."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from packing._core.errors import InfeasibleError
+from packing._core.loads import members
+from packing._core.problem import Cap, Problem
+from packing._core.types import FloatRows, Int64s, Rows
+from packing._packers.fewest.fast import search_fast
+from packing._packers.placement import GREEDY
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sharding:
+    """Items, from the longest down, as each allowed size of group would share them."""
+
+    ranks: int
+    sizes: list[int]  # by level, ascending
+    loads: Rows  # by item and level: the tokens on one member
+    times: FloatRows  # and its time
+    capacity: int
+    max_items: int
+
+    @property
+    def lowest(self) -> Int64s:
+        """By item: the first level at which it fits."""
+        levels: Int64s = (self.loads <= self.capacity).argmax(axis=1)
+        return levels
+
+    def slots_for(self, levels: Counter[int]) -> int:
+        """Powers of two fill a slot without gaps, as far as each size divides it."""
+        whole = slots = used = 0
+        for level in sorted(levels, reverse=True):
+            size = self.sizes[level]
+            if size == self.ranks:
+                whole = levels[level]
+            else:
+                used += size * levels[level]
+                slots = max(slots, -(-used // (self.ranks // size * size)))
+        return whole + slots
+
+    def fits(self, items: list[int], level: int) -> bool:
+        return len(items) <= self.max_items and self.loads[items, level].sum() <= self.capacity
+
+
+@dataclass
+class Group:
+    level: int
+    items: list[int]
+
+
+def packings(sharding: Sharding) -> Iterator[list[Group]]:
+    """From the least communication to the tightest. No group is larger than some item needs."""
+    yield _pack(sharding, 0, riding=False)
+    for floor in range(int(sharding.lowest.max(initial=0)) + 1):
+        yield _pack(sharding, floor, riding=True)
+
+
+def _pack(sharding: Sharding, floor: int, riding: bool) -> list[Group]:
+    """Level by level from the top. With `riding`, shorter items fill the larger groups' gaps."""
+    groups, lowest = [], sharding.lowest
+    fitting = sharding.loads <= sharding.capacity
+    levels = np.where(fitting[:, floor], np.maximum(lowest, floor), lowest)
+    left = np.ones(len(levels), bool)
+    for level in sorted(set(levels.tolist()), reverse=True):
+        own = np.flatnonzero(left & ((levels == level) | (riding & fitting[:, level])))
+        if not (levels[own] == level).any():
+            continue
+        caps = (Cap(sharding.max_items),)
+        problem = Problem(
+            sizes=sharding.loads[own, level], capacity=sharding.capacity, caps=caps
+        ).simplified()
+        is_mixed = (levels[own] != level).any()
+        found = (
+            GREEDY["first_fit_decreasing"].assign(problem) if is_mixed else search_fast(problem)[0]
+        )
+        for each in members(found.bin_of):
+            if levels[own[each]].max() == level:
+                groups.append(Group(level, own[each].tolist()))
+                left[own[each]] = False
+    return groups
+
+
+def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list[Group]]:
+    """Groups by slot, with no rank left over."""
+    groups = _with_more_groups(sharding, groups, slots)
+    plan: list[list[Group]] = [[] for _ in range(slots)]
+    free = [sharding.ranks] * slots
+    for level in sorted({group.level for group in groups}, reverse=True):
+        size = sharding.sizes[level]
+        queue = sorted((len(plan[slot]), slot) for slot in range(slots) if free[slot] >= size)
+        for group in (each for each in groups if each.level == level):
+            count, slot = heapq.heappop(queue)
+            plan[slot].append(group)
+            free[slot] -= size
+            if free[slot] >= size:
+                heapq.heappush(queue, (count + 1, slot))
+    return [_widened(sharding, own, spare, slots) for own, spare in zip(plan, free, strict=True)]
+
+
+def _with_more_groups(sharding: Sharding, groups: list[Group], slots: int) -> list[Group]:
+    """Give the longest items that share a group one of their own, while ranks are to spare."""
+    levels, lowest = Counter(group.level for group in groups), sharding.lowest.tolist()
+    spare = slots * sharding.ranks - sum(sharding.sizes[group.level] for group in groups)
+    home = {item: group for group in groups for item in group.items[1:]}
+    added = []
+    for item in sorted(home):
+        if (
+            sharding.sizes[lowest[item]] <= spare
+            and sharding.slots_for(levels + Counter([lowest[item]])) <= slots
+        ):
+            levels[lowest[item]] += 1
+            spare -= sharding.sizes[lowest[item]]
+            added.append(Group(lowest[item], [item]))
+    moved = {group.items[0] for group in added}
+    return [
+        *(Group(g.level, [item for item in g.items if item not in moved]) for g in groups),
+        *added,
+    ]
+
+
+def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> list[Group]:
+    """Double the slowest groups until the slot is full, or else make one group of all ranks."""
+    sizes = sharding.sizes
+
+    def entry(at: int) -> tuple[float, int]:
+        return -math.fsum(sharding.times[groups[at].items, groups[at].level]), at
+
+    queue = sorted(map(entry, range(len(groups) * (free > 0))))
+    while free and queue:
+        at = heapq.heappop(queue)[1]
+        group, size = groups[at], sizes[groups[at].level]
+        if size <= free and 2 * size in sizes and sharding.fits(group.items, group.level + 1):
+            group.level, free = group.level + 1, free - size
+            heapq.heappush(queue, entry(at))
+    if not free:
+        return groups
+    everything = [item for group in groups for item in group.items]
+    if everything and sizes[-1] == sharding.ranks and sharding.fits(everything, len(sizes) - 1):
+        return [Group(len(sizes) - 1, everything)]
+    count = len(sharding.loads)
+    verdict = "proven impossible" if count * sizes[-1] < slots * sharding.ranks else "none found"
+    raise InfeasibleError(
+        f"{verdict}: there are {count:,} items, too few to fill {sharding.ranks:,} ranks x {slots:,} "
+        f"micro-batches in groups of at most {sizes[-1]}; add items, raise max_cp, or lower "
+        "multiple_of or min_microbatches"
+    )
