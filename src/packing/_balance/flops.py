@@ -99,13 +99,13 @@ def _layer_kinds(config: _Config, layers: int) -> list[str]:
         return ["linear_attention" if (i + 1) % every else "full_attention" for i in range(layers)]
     # Published configs often leave `layer_types` to be worked out.
     pattern = config.get("sliding_window_pattern")
-    every = pattern if isinstance(pattern, int) else _FULL_EVERY.get(config.get("model_type"))
+    period = pattern if isinstance(pattern, int) else _FULL_EVERY.get(config.get("model_type"))
     first = (
         layers
         if config.get("use_sliding_window") is False
         else config.number("max_window_layers", default=0)
     )
-    sliding = (i >= first and (not every or (i + 1) % every) for i in range(layers))
+    sliding = (i >= first and (not period or (i + 1) % period) for i in range(layers))
     return ["sliding_attention" if each else "full_attention" for each in sliding]
 
 

@@ -25,6 +25,8 @@ from packing._packers.trees import from_the_leaves, prefixes_of, trunk, with_gap
 _ROUNDS = 32
 _BASE_WORK, _WORK_A_PIECE, _MOST_WORK_A_CALL = 600_000, 600, 10_000_000
 _EVEN = 1.001
+_THRIFT = 0.25  # how much a repeated prefix counts against a move, beside the balance
+_SHAKE = 0.5  # how much worse a move may be in the first round
 
 
 def balance_trees(
@@ -113,9 +115,9 @@ def _polished(
         gaps = view.levels - view.levels.max()
         slack = max(-int(gaps.sum()) // len(gaps), 1)
         levels = gaps + slack * (2 + turn % 3) // 2
-        aim = Aim(view.group_of, levels, slack * THRIFT, 1)
+        aim = Aim(view.group_of, levels, slack * _THRIFT, 1)
         order = by_teams(levels[view.group_of], bins).ravel()
-        shake = SHAKE * float(slack) ** 2 * max(1 - turn / (0.8 * rounds), 0)
+        shake = _SHAKE * float(slack) ** 2 * max(1 - turn / (0.8 * rounds), 0)
         graft(
             grove,
             aim,
@@ -130,6 +132,3 @@ def _polished(
         if view.time < best_time:
             best, best_time = grove.bin_of.copy(), view.time
     return best
-
-
-THRIFT, SHAKE = 0.25, 0.5

@@ -12,9 +12,10 @@ from packing._kernels.chance import PERIOD
 from packing._kernels.regrouping import COUNT, LEVEL, SLOT, Board, anneal, fill
 
 _ROUNDS = 60
-_BASE_MOVES, _MOVES_AN_ITEM, _MOST_MOVES_A_CALL = 600_000, 800, 4_000_000
+_BASE_MOVES, _MOVES_AN_ITEM, _MOST_MOVES_A_CALL = 1_500_000, 500, 4_000_000
 _CLOSE_ENOUGH = 1.001
-HEAT, COOL, SQ = 0.03, 0.92, (3, 7)
+_HEAT, _COOLING = 0.3, 0.1  # at first, in an item's mean share of the step; lost in each round
+_SQUARINGS = range(4, 9)  # the power mean comes ever closer to the maximum
 
 
 class Grouping(NamedTuple):
@@ -46,13 +47,13 @@ def annealed(sharding: Sharding, plan: list[list[Group]], best_possible: float) 
         scales=scales,
         sums=sums,
         means=means,
-        squarings=SQ[0],
+        squarings=_SQUARINGS[0],
     )
-    budget = min(_BASE_MOVES, 2000 * count**2) + _MOVES_AN_ITEM * count
+    budget = max(min(_BASE_MOVES, 500 * (count + 2) ** 2), _MOVES_AN_ITEM * count)
     rounds, held = max(_ROUNDS, budget // _MOST_MOVES_A_CALL), np.empty(count + 4, np.int64)
-    best_time, heat = math.inf, HEAT / count
+    best_time, heat = math.inf, _HEAT / count
     for turn in range(rounds + 1):
-        board = board._replace(squarings=SQ[0] + (SQ[1] + 1 - SQ[0]) * turn // (rounds + 1))
+        board = board._replace(squarings=_SQUARINGS[len(_SQUARINGS) * turn // (rounds + 1)])
         fill(board)
         used = groups[:, COUNT] > 0
         time = math.fsum(max_by(groups[used, SLOT], board.spent[used], len(plan)))
@@ -62,5 +63,5 @@ def annealed(sharding: Sharding, plan: list[list[Group]], best_possible: float) 
         if best_time <= _CLOSE_ENOUGH or turn == rounds:
             break
         anneal(board, budget // rounds, heat, 48_271 * (turn + 1) ** 3 % PERIOD, held)
-        heat *= 1 - (1 - COOL) * _ROUNDS / rounds
+        heat *= 1 - _COOLING * _ROUNDS / rounds
     return best

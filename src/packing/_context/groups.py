@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,18 +54,10 @@ class Group:
     items: list[int]
 
 
-def packings(sharding: Sharding) -> Iterator[list[Group]]:
-    """From the least communication to the tightest. No group is larger than some item needs."""
-    yield _pack(sharding, 0, riding=False)
-    for floor in range(int(sharding.lowest.max(initial=0)) + 1):
-        yield _pack(sharding, floor, riding=True)
-
-
-def _pack(sharding: Sharding, floor: int, riding: bool) -> list[Group]:
-    """Level by level from the top. With `riding`, shorter items fill the larger groups' gaps."""
-    groups, lowest = [], sharding.lowest
+def pack_groups(sharding: Sharding, riding: bool) -> list[Group]:
+    """Each item at the smallest size that fits. With `riding`, it may fill a larger group's gap."""
+    groups, levels = [], sharding.lowest
     fitting = sharding.loads <= sharding.capacity
-    levels = np.where(fitting[:, floor], np.maximum(lowest, floor), lowest)
     left = np.ones(len(levels), bool)
     for level in sorted(set(levels.tolist()), reverse=True):
         own = np.flatnonzero(left & ((levels == level) | (riding & fitting[:, level])))
@@ -147,7 +138,7 @@ def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> 
     count = len(sharding.loads)
     verdict = "proven impossible" if count * sizes[-1] < slots * sharding.ranks else "none found"
     raise InfeasibleError(
-        f"{verdict}: there are {count:,} items, too few to fill {sharding.ranks:,} ranks x {slots:,} "
-        f"micro-batches in groups of at most {sizes[-1]}; add items, raise max_cp, or lower "
-        "multiple_of or min_microbatches"
+        f"{verdict}: there are {count:,} items, too few to fill {sharding.ranks:,} ranks x "
+        f"{slots:,} micro-batches in groups of at most {sizes[-1]}; add items, raise max_cp, or "
+        "lower multiple_of or min_microbatches"
     )

@@ -10,7 +10,7 @@ from packing._balance.cost import Cost
 from packing._balance.counting import MAX_RANKS, Counting, check_spare
 from packing._balance.selection import read_subset
 from packing._context.annealing import Grouping, annealed
-from packing._context.groups import Sharding, fill_slots, packings
+from packing._context.groups import Sharding, fill_slots, pack_groups
 from packing._core.errors import OversizeError, bad_argument, stated
 from packing._core.inputs import (
     MAX_TOTAL,
@@ -51,8 +51,8 @@ def context_schedule(
 
     A group is an aligned power of two, or all ranks. On `c > 1` ranks, an item is padded to P, a
     multiple of `2 * c` and of `align`. Each member then holds `P / c` tokens of its `capacity`, and
-    spends `cost(P) / c + communication * P * (c - 1) / c`. The plan has the fewest slots found with
-    no group larger than the longest item needs, and then the shortest step. Every rank can call
+    spends `cost(P) / c + communication * P * (c - 1) / c`. The plan has the fewest slots that
+    the smallest fitting groups allow, and then the shortest step found. Every rank can call
     this alone and gets the same plan. O(N log N).
 
     Args:
@@ -165,11 +165,11 @@ def _bounds(sharding: Sharding, counting: Counting) -> tuple[int, float]:
 
 def _plan(sharding: Sharding, counting: Counting, bound: int, best_possible: float) -> Grouping:
     tried = []
-    for groups in packings(sharding):
-        tried.append(
-            (counting.slots(sharding.slots_for(Counter(g.level for g in groups)), 1), groups)
-        )
-        if tried[-1][0] <= bound:
+    for riding in (False, True):  # riders pay for communication, so only if they save a slot
+        groups = pack_groups(sharding, riding)
+        slots = counting.slots(sharding.slots_for(Counter(group.level for group in groups)), 1)
+        tried.append((slots, groups))
+        if slots <= bound:
             break
     slots, groups = min(tried, key=lambda each: each[0])
     check_spare(len(sharding.loads), slots * sharding.ranks)

@@ -236,6 +236,7 @@ def anneal(board: Board, moves: int, heat: float, seed: int, held: Int64s) -> No
         seed = draw(seed)
         i, kind = below(seed, count), seed & 15
         seed = draw(seed)
+        i >>= seed >> 4 & 3  # the long items matter most
         j = below(seed, count)
         if seed & 1:  # an item of about the same length
             j = min(max(i + (j - count // 2 >> (seed >> 1 & 7)), 0), count - 1)
