@@ -12,9 +12,9 @@ from packing._kernels.chance import PERIOD
 from packing._kernels.regrouping import COUNT, LEVEL, SLOT, Board, anneal, fill
 
 _ROUNDS = 60
-_BASE_MOVES, _MOVES_AN_ITEM, _MOST_MOVES_A_CALL = 1_500_000, 500, 4_000_000
+_BASE_MOVES, _MOVES_AN_ITEM, _MOST_MOVES_A_CALL = 1_000_000, 400, 4_000_000
 _CLOSE_ENOUGH = 1.001
-_HEAT, _COOLING = 0.3, 0.1  # at first, in an item's mean share of the step; lost in each round
+_HEAT, _COOLING = 0.15, 0.1  # at first, in an item's mean share of the step; lost in each round
 _SQUARINGS = range(4, 9)  # the power mean comes ever closer to the maximum
 
 

@@ -83,15 +83,18 @@ def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list
     groups = _with_more_groups(sharding, groups, slots)
     plan: list[list[Group]] = [[] for _ in range(slots)]
     free = [sharding.ranks] * slots
+    # Slow groups belong in one slot. But with ranks to spare, each slot needs groups to widen.
+    spread = sum(sharding.sizes[group.level] for group in groups) < sum(free)
+    groups.sort(key=lambda group: -math.fsum(sharding.times[group.items, group.level]))
     for level in sorted({group.level for group in groups}, reverse=True):
         size = sharding.sizes[level]
-        queue = sorted((len(plan[slot]), slot) for slot in range(slots) if free[slot] >= size)
+        queue = sorted((len(plan[at]) * spread, at) for at in range(slots) if free[at] >= size)
         for group in (each for each in groups if each.level == level):
             count, slot = heapq.heappop(queue)
             plan[slot].append(group)
             free[slot] -= size
             if free[slot] >= size:
-                heapq.heappush(queue, (count + 1, slot))
+                heapq.heappush(queue, (count + spread, slot))
     return [_widened(sharding, own, spare, slots) for own, spare in zip(plan, free, strict=True)]
 
 
