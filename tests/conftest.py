@@ -26,4 +26,8 @@ def short_searches():
         patch.setattr("packing._packers.fewest.diving._WORK", 2_000_000)
         patch.setattr("packing._balance.search._BASE_WORK", 2000)
         patch.setattr("packing._balance.sums._MOST_RESTARTS", 1)
+        patch.setattr("packing._balance.trees._BASE_WORK", 2000)
+        patch.setattr("packing._packers.trees._BASE_WORK", 2000)
+        patch.setattr("packing._context.annealing._BASE_MOVES", 2000)
+        patch.setattr("packing._context.annealing._MOVES_AN_ITEM", 20)
         yield

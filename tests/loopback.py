@@ -41,7 +41,11 @@ def run_closed(*arguments, timeout=900, **variables):
 
 
 def on_two_ranks(*command):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    return on_ranks(2, *command)
+
+
+def on_ranks(count, *command):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", count]
     address = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
     return run_closed(*launcher, *address, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 

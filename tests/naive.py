@@ -1,15 +1,62 @@
 """The oracle: each algorithm and option as plainly as it can be written."""
 
 import functools
+from dataclasses import dataclass, field
 
 
 def round_up(length, align):
     return -(-length // align) * align
 
 
-def make_pieces(lengths, capacity, oversize="error", align=1, together=None):
+@dataclass
+class Rules:
+    """What a bin may hold. An entry is (index, start, size), and `sequences` make a tree."""
+
+    capacity: int
+    align: int = 1
+    max_items: int | None = None
+    limits: dict = field(default_factory=dict)
+    classes: list | None = None
+    padded: bool = False
+    sequences: list | None = None
+
+    def load(self, entries):
+        if self.sequences is not None:
+            # A cut that starts inside its item shares nothing.
+            return len(
+                {
+                    (index, start, end) if start else tuple(self.sequences[index][: end + 1])
+                    for index, start, size in entries
+                    for end in range(size)
+                }
+            )
+        sizes = [round_up(size, self.align) for _, _, size in entries]
+        return len(sizes) * max(sizes, default=0) if self.padded else sum(sizes)
+
+    def amounts(self, entries):
+        return {
+            name: sum(amounts[index] for index, _, _ in entries)
+            for name, (amounts, _) in self.limits.items()
+        }
+
+    def within_limits(self, entries):
+        return all(total <= self.limits[name][1] for name, total in self.amounts(entries).items())
+
+    def class_of(self, entry):
+        return None if self.classes is None else self.classes[entry[0]]
+
+    def fits(self, entries):
+        return (
+            self.load(entries) <= self.capacity
+            and self.within_limits(entries)
+            and len(entries) <= (self.max_items or len(entries))
+            and len(set(map(self.class_of, entries))) <= 1
+        )
+
+
+def make_pieces(lengths, capacity, oversize="error", align=1, together=None, **options):
     """Each piece as a list of (index, start, size)."""
-    groups = {}
+    groups, rules = {}, Rules(capacity, align, **options)
     for index, length in enumerate(lengths):
         groups.setdefault(index if together is None else together[index], []).append(
             (index, 0, length)
@@ -18,11 +65,11 @@ def make_pieces(lengths, capacity, oversize="error", align=1, together=None):
     pieces = []
     for group in groups.values():
         index, _, length = group[0]
-        if occupied(group, align) <= capacity or oversize == "alone":
+        if (rules.load(group) <= capacity and rules.within_limits(group)) or oversize == "alone":
             pieces.append(group)
         elif oversize == "drop":
             continue
-        elif oversize == "error" or step == 0:
+        elif oversize == "error" or step == 0 or not rules.within_limits(group):
             raise OverflowError(index)
         elif oversize == "truncate":
             pieces.append([(index, 0, step)])
@@ -35,43 +82,43 @@ def occupied(entries, align=1):
     return sum(round_up(size, align) for _, _, size in entries)
 
 
-def pack(algorithm, lengths, capacity, max_items=None, align=1, **options):
+def pack(algorithm, lengths, capacity, oversize="error", together=None, **options):
     """The bins in the order opened, each a sorted list of (index, start, size)."""
-    pieces = make_pieces(lengths, capacity, align=align, **options)
+    pieces = make_pieces(lengths, capacity, oversize, together=together, **options)
+    rules = Rules(capacity, **options)
     if algorithm.endswith("_decreasing"):
-        pieces.sort(key=lambda piece: -occupied(piece, align))
+        pieces.sort(key=lambda piece: -rules.load(piece))
     rule = algorithm.split("_")[0]
-    bins, shared = [], []
+    bins, by_class = [], {}
     for piece in pieces:
+        shared = by_class.setdefault(rules.class_of(piece[0]), [])
         fitting = [
             entries
             for entries in (shared[-1:] if rule == "next" else shared)
-            if occupied(entries + piece, align) <= capacity
-            and (max_items is None or len(entries + piece) <= max_items)
+            if rules.fits(entries + piece)
         ]
         if not fitting:
             bins.append(list(piece))
-            if occupied(piece, align) <= capacity:
+            if rules.fits(piece):
                 shared.append(bins[-1])
         elif rule == "best":
-            max(fitting, key=lambda entries: occupied(entries, align)).extend(piece)
+            max(fitting, key=rules.load).extend(piece)
         elif rule == "worst":
-            min(fitting, key=lambda entries: occupied(entries, align)).extend(piece)
+            min(fitting, key=rules.load).extend(piece)
         else:
             fitting[0].extend(piece)
     return [sorted(entries) for entries in bins]
 
 
-def optimum(lengths, capacity, max_items=None, align=1, **options):
+def optimum(lengths, capacity, oversize="error", together=None, **options):
     """The fewest bins, by trying every subset."""
-    pieces = make_pieces(lengths, capacity, align=align, **options)
+    pieces = make_pieces(lengths, capacity, oversize, together=together, **options)
+    rules = Rules(capacity, **options)
 
     @functools.cache
     def fits(mask):
         entries = [entry for i, piece in enumerate(pieces) if mask >> i & 1 for entry in piece]
-        return mask & (mask - 1) == 0 or (
-            occupied(entries, align) <= capacity and len(entries) <= (max_items or len(entries))
-        )
+        return mask & (mask - 1) == 0 or rules.fits(entries)
 
     @functools.cache
     def fewest(mask):

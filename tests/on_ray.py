@@ -91,7 +91,17 @@ def tokens_that_a_map_made_as_arrays(ray, pack_dataset, _):
     )
 
 
+def limits_and_classes_hold_through_every_round(ray, pack_dataset, _):
+    rows = make_rows(LENGTHS[:2000])
+    marked = [{**row, "tiles": at % 4, "kind": at % 3} for at, row in enumerate(rows)]
+    options = {"limits": {"tiles": ("tiles", 9)}, "classes": "kind"}
+    packed = pack_dataset(blocks_of(ray, marked, 500), 256, **options).take_all()
+    check_packed(packed, rows, 256)
+    assert all(sum(row["tiles"]) <= 9 and len(set(row["kind"])) == 1 for row in packed)
+
+
 CHECKS = [
+    limits_and_classes_hold_through_every_round,
     leftovers_are_packed_again,
     a_killed_worker_loses_nothing,
     losses_faults_and_empty_input,

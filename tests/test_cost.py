@@ -114,3 +114,29 @@ def test_from_config_finds_the_thinker_and_warns_of_the_unknown():
     assert Cost.from_config(omni) == Cost.from_config(omni.thinker_config.text_config)
     with pytest.warns(UserWarning, match="'deepseek_v4' is unknown"):
         Cost.from_config(transformers.AutoConfig.for_model("deepseek_v4"))
+
+
+def test_a_window_bounds_what_a_token_sees():
+    cost = Cost(0, 1, window=10, window_share=0.75)
+    # Token t costs the pairs that it is in, counted from its middle.
+    by_token = [2 * (0.25 * (t + 0.5) + 0.75 * min(t + 0.5, 10)) for t in range(30)]
+    assert cost(range(1, 31)).tolist() == pytest.approx(np.cumsum(by_token))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "share"),
+    [
+        ("mistral", {}, 1),
+        ("gemma2", {}, 1 / 2),
+        ("gemma3_text", {"num_hidden_layers": 12}, 5 / 6),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 24}, 1 / 4),
+        ("qwen2", {}, 0),
+        ("llama", {}, 0),
+    ],
+)
+def test_windows_from_a_config(name, changes, share):
+    config = transformers.AutoConfig.for_model(name, **changes)
+    published = {key: value for key, value in config.to_dict().items() if key != "layer_types"}
+    for cost in (Cost.from_config(config), Cost.from_config(published)):
+        assert cost.window == (config.sliding_window if share else None)
+        assert cost.window_share == pytest.approx(share or 1)

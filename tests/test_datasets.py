@@ -256,3 +256,38 @@ def test_the_cache_can_be_bypassed(tmp_path):
         return pack_dataset(rows, 4, cache_dir=tmp_path, **options)[0]["labels"]
 
     assert (packed(1), packed(2), packed(3, load_from_cache_file=False)) == ([1], [1], [3])
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_limits_and_classes_by_column(streaming):
+    rows = [
+        {**row, "tiles": at % 4, "kind": "ab"[at % 3 % 2]}
+        for at, row in enumerate(make_rows([3] * 30))
+    ]
+    dataset = datasets.Dataset.from_list(rows).shuffle(0)
+    dataset = dataset.to_iterable_dataset() if streaming else dataset
+    options = {"limits": {"tiles": ("tiles", 5)}, "classes": "kind", "progress": False}
+    packed = list(pack_dataset(dataset, 12, **options))
+    check_packed(packed, make_rows([3] * 30), 12)
+    assert all(sum(row["tiles"]) <= 5 and len(set(row["kind"])) == 1 for row in packed)
+
+
+def test_faults_in_a_limit_name_their_row():
+    rows = {
+        "input_ids": [[], [1], [2]],
+        "over": [0, 1, 9],
+        "minus": [0, 1, -1],
+        "null": [0, 1, None],
+    }
+    dataset = datasets.Dataset.from_dict(rows)
+    for amounts, message in [
+        ("over", "row 2 of 'input_ids' has 9 of 'tiles', over its cap of 5"),
+        ("minus", "item 2 of the limit 'tiles' is -1"),
+        ("null", "row 2 of 'null' is null"),
+        ("absent", "there is no column 'absent'"),
+        ([1, 2], "has 2 values for 3 items"),
+    ]:
+        with pytest.raises(PackingError, match=message):
+            pack_dataset(dataset, 5, limits={"tiles": (amounts, 5)})
+    with pytest.raises(PackingError, match="classes has no order to follow in a stream"):
+        pack_dataset(dataset.to_iterable_dataset(), 5, classes=[1, 2, 3])

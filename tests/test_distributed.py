@@ -14,7 +14,7 @@ from packing.torch import (
     scatter,
     sum_loss,
 )
-from tests.loopback import on_two_ranks, run_closed
+from tests.loopback import on_ranks, on_two_ranks, run_closed
 from tests.two_ranks import CHECKS
 
 
@@ -26,6 +26,10 @@ def output(tmp_path_factory):
 @pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
 def test_on_two_ranks(output, name):
     assert output.count(f"passed {name}") == 2
+
+
+def test_context_parallel_shards_give_the_unsharded_output():
+    assert on_ranks(4, "-m", "tests.four_ranks").count("passed") == 4
 
 
 def test_one_process_needs_no_group():

@@ -5,8 +5,9 @@ from tensordict import TensorDict
 from transformers import BatchEncoding
 
 from packing import InfeasibleError, OversizeError, PackingError
-from packing.torch import enable_packing, loss_scale, microbatches
-from tests.architectures import padded_batch, small
+from packing.torch import enable_packing, loss_scale, microbatches, packing_stats
+from tests.architectures import image_sample, padded_batch, padded_images, small
+from tests.models import tiny_vision_model
 
 ROWS = 8
 
@@ -82,3 +83,45 @@ def test_bad_batches(change, options, error, message):
 def test_restore_needs_every_row():
     with pytest.raises(PackingError, match="one value a row"):
         microbatches(padded_batch(), 1000).restore([torch.tensor(0.5)])
+
+
+def computed(model, part):
+    model(**{name: part[name] for name in list(part.keys()) if name != "tiles"})
+    return packing_stats(model, reset=True)["computed_tokens"]
+
+
+@pytest.mark.parametrize("with_positions", [False, True])
+@pytest.mark.parametrize("capacity", [24, 30, 45, 200])
+def test_with_sharing_the_cap_bounds_what_the_decoder_computes(capacity, with_positions):
+    batch, model = padded_batch(), enable_packing(small("llama"), share_prefixes=True)
+    for name, rows in batch.items():  # the same tokens, two columns on
+        batch[name] = torch.cat([rows, rows[1:2].roll(2, 1)])
+    if with_positions:
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    parts = microbatches(batch, capacity, share_prefixes=True)
+    assert [computed(model, part) for part in parts] == parts.plan.loads[0].tolist()
+    assert parts.plan.saved_tokens > 0
+
+
+def test_rows_with_other_images_are_not_taken_to_share():
+    model = enable_packing(tiny_vision_model("llava"), share_prefixes=True)
+    batch = padded_images([image_sample("llava", image) for image in (1, 2, 1, 2)])
+    parts = microbatches(batch, 9, share_prefixes=True)
+    assert sorted(parts.plan[0]) == [[0, 2], [1, 3]]
+    assert [computed(model, part) for part in parts] == [9, 9]
+    listed = {**batch, "pixel_values": [{"pixels": each.numpy()} for each in batch["pixel_values"]]}
+    assert microbatches(listed, 9, share_prefixes=True).plan == parts.plan
+
+
+def test_a_row_of_only_padding_has_its_place():
+    batch = padded_batch()
+    batch["attention_mask"][[0, -1]] = 0
+    assert microbatches(batch, 45, share_prefixes=True).total_samples == ROWS
+
+
+def test_limits_classes_and_rectangles():
+    batch = {**padded_batch(), "tiles": torch.arange(ROWS), "kind": list("abababab")}
+    for options in ({"share_prefixes": True}, {"padded": True}):
+        parts = microbatches(batch, 60, limits={"tiles": ("tiles", 8)}, classes="kind", **options)
+        assert all(part["tiles"].sum() <= 8 and len(set(part["kind"])) == 1 for part in parts)
+    assert all(len(p["kind"]) * p["attention_mask"].sum(1).max() <= 60 for p in parts)

@@ -2,6 +2,7 @@ import io
 import itertools
 import json
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from packing import InfeasibleError, PackingError, first_fit
+from packing import InfeasibleError, PackingError, PrefixTree, first_fit
 from packing.torch import PackedBatchSampler
 from tests.strategies import problems
+from tests.test_rules import random_case
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 60).tolist()
 DATASET = range(len(LENGTHS))
@@ -279,3 +281,46 @@ def test_a_rank_that_is_not_known_yet_is_not_guessed(monkeypatch):
 def test_a_state_of_something_else_is_named(state, message):
     with pytest.raises(PackingError, match=message):
         make().load_state_dict(state)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_rule_holds_through_a_resume_under_another_cap(seed):
+    rng = random.Random(seed)
+    case = random_case(rng, 40, policies=["error"])
+
+    def samplers(capacity, ranks):
+        options = {"num_replicas": ranks, "shortfall": "empty", **case.options}
+        return [PackedBatchSampler(case.planned, capacity, rank=r, **options) for r in range(ranks)]
+
+    first = samplers(case.capacity, 2)
+    steps = list(itertools.islice(zip(*first, strict=True), len(first[0]) // 2))
+    case.capacity += 3
+    second = samplers(case.capacity, 3)
+    for each in second:
+        each.load_state_dict(first[0].state_dict())
+    steps += zip(*pickle.loads(pickle.dumps(second)), strict=True)
+    assert sorted(i for step in steps for each in step for i in each) == [*range(len(case.lengths))]
+    for step in steps:
+        assert all(case.rules.fits([(i, 0, case.lengths[i]) for i in each]) for each in step)
+        assert len({case.rules.class_of([i]) for each in step for i in each}) <= 1
+
+
+def test_classes_are_interleaved():
+    sampler = PackedBatchSampler([5] * 400, 10, classes=np.arange(400) // 200)
+    order = np.array([batch[0] // 200 for batch in sampler])
+    assert 70 < np.count_nonzero(np.diff(order)) < 130
+
+
+@pytest.mark.parametrize("kind", ["padded", "tree"])
+def test_epochs_mix_under_other_loads(kind):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(60, 200, 800)
+    leaders = np.arange(800) // 4 * 4
+    own = leaders == np.arange(800)
+    tree = PrefixTree.from_parents(lengths, np.where(own, -1, leaders), np.where(own, 0, 50))
+    sampler = PackedBatchSampler(tree if kind == "tree" else lengths, 2000, padded=kind == "padded")
+    first = list(sampler)
+    sampler.set_epoch(1)
+    assert len({*map(tuple, first)} & {*map(tuple, sampler)}) < len(first) / 5
+    means = [lengths[batch].mean() for batch in first]
+    assert abs(np.corrcoef(means, range(len(means)))[0, 1]) < 0.4

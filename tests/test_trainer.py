@@ -10,10 +10,15 @@ import pytest
 import torch
 from accelerate import Accelerator, ParallelismConfig
 from torch.utils.data import DataLoader
-from transformers import AutoModelForTokenClassification, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForTokenClassification,
+    DataCollatorForSeq2Seq,
+    Trainer,
+    TrainingArguments,
+)
 from trl import SFTConfig, SFTTrainer
 
-from packing import PackingError
+from packing import PackingError, PrefixTree
 from packing.datasets import pack_dataset
 from packing.torch import (
     PackedBatchSampler,
@@ -320,3 +325,40 @@ def test_the_mixin_says_when_long_rows_would_be_slow(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*enable_packing")
         make_trainer(tmp_path, 4096, model=enable_packing(tiny_model()), max_steps=1).train()
+
+
+def one_step(folder, model, samples, sampler, collator=None):
+    arguments = TrainingArguments(
+        folder, gradient_accumulation_steps=len(sampler), **QUIET, **ONE_STEP
+    )
+    trainer = PackedTrainer(
+        model, arguments, collator, train_dataset=samples, batch_sampler=sampler
+    )
+    trainer.seen = []
+    trainer.train()
+    return model.state_dict()
+
+
+def test_a_tree_trains_as_its_lengths_do(tmp_path):
+    samples = [{"input_ids": [3 + at % 3] * 20 + [10 + at] * 4, "index": at} for at in range(12)]
+    tree = PrefixTree(each["input_ids"] for each in samples)
+    sampler, model = PackedBatchSampler(tree, 36), enable_packing(tiny_model(), share_prefixes=True)
+    plain = one_step(tmp_path, tiny_model(), samples, PackedBatchSampler(tree.lengths, 36))
+    assert len(sampler) == 3
+    torch.testing.assert_close(one_step(tmp_path, model, samples, sampler), plain)
+    with pytest.raises(PackingError, match="counts a shared prefix once"):
+        one_step(tmp_path, tiny_model(), samples, sampler)
+    with pytest.raises(PackingError, match="over the capacity of 36"):
+        one_step(tmp_path, model, samples[1:2] + samples[:1] + samples[2:], sampler)
+
+
+@pytest.mark.parametrize("multiple_of", [1, 24])
+def test_a_model_that_cannot_pack_trains_on_rectangles(tmp_path, multiple_of):
+    plain, collator = tiny_model("mamba", "eager"), DataCollatorForSeq2Seq(tiny_tokenizer())
+    samples = [{name: each[name] for name in ("input_ids", "labels", "index")} for each in SAMPLES]
+    plain(**collator(samples)).loss.backward()
+    torch.optim.SGD(plain.parameters(), 1.0).step()
+    options = {"padded": True, "multiple_of": multiple_of, "shortfall": "empty"}
+    sampler = PackedBatchSampler(lengths_of(samples), 60, **options)
+    ours = one_step(tmp_path, tiny_model("mamba", "eager"), samples, sampler, collator)
+    torch.testing.assert_close(ours, plain.state_dict(), atol=1e-4, rtol=1e-4)

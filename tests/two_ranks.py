@@ -304,7 +304,7 @@ def a_packed_model_under_ddp_and_fsdp(_):
     for wrap in (DistributedDataParallel, sharded):
         model = wrap(enable_packing(small("qwen3"), share_prefixes=True))
         parts = microbatches(own, 45, group=dist.group.WORLD, share_prefixes=True)
-        assert len(parts) == 3
+        assert len(parts) == 2
         for part, weight in zip(parts, parts.loss_weights(), strict=True):
             (model(**part).loss * weight).backward()
         ours = [p.grad.full_tensor() if wrap is sharded else p.grad for p in model.parameters()]
@@ -317,6 +317,22 @@ def a_packed_model_under_ddp_and_fsdp(_):
     ]:
         with pytest.raises(PackingError, match=message):
             microbatches(bad, capacity, group=dist.group.WORLD)
+
+
+def microbatches_have_one_class_a_slot(_):
+    rank, world = dist.get_rank(), dist.group.WORLD
+    kinds = ["text"] * 3 + ["image"] * 6 if rank else ["image"] * 3 + ["text"] * 4
+    batch = {"attention_mask": torch.ones(len(kinds), 5), "kind": kinds}
+    for options, count in [({}, 5), ({"seed": 4}, 5), ({"multiple_of": 2}, 6)]:
+        parts = microbatches(batch, 10, group=world, classes="kind", **options)
+        slots = [None, None]
+        dist.all_gather_object(slots, [set(part["kind"]) for part in parts])
+        assert slots[0] == slots[1]
+        assert list(map(len, slots[0])) == [1] * count
+    with pytest.raises(PackingError, match="the class 'video' has 0 items"):
+        microbatches(batch, 10, group=world, classes=[*kinds[:-1], "video" if rank else "text"])
+    with pytest.raises(PackingError, match="the same seed"):
+        microbatches(batch, 10, group=world, classes="kind", seed=rank)
 
 
 def verl_ranks_agree_on_the_count(_):
@@ -336,6 +352,7 @@ CHECKS = [
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
     a_packed_model_under_ddp_and_fsdp,
+    microbatches_have_one_class_a_slot,
     streams_get_equal_counts,
     trainer_resumes_on_more_ranks_and_weighs_by_label,
     errors_reach_every_rank,

@@ -60,7 +60,8 @@ def pack_dataset(
         load_from_cache_file: as in `Dataset.map`. False writes the result anew.
         position_ids: False leaves that column out. `Trainer` drops `seq_lengths`, and without
             either a row would be taken for one sample.
-        options: those of `packing.pack`: `algorithm`, `oversize`, `align`, `max_items`, `effort`.
+        options: those of `packing.pack`. A column's name may stand for `classes`, and for the
+            amounts in `limits`, as in `{"tiles": ("num_tiles", 14)}`.
 
     >>> rows = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]], "id": [7, 8, 9]})
     >>> pack_dataset(rows, 4, progress=False)[0]
@@ -160,6 +161,7 @@ def _pack_streaming(dataset: Any, request: Request, buffer_size: int) -> Any:
             "together needs all rows of a label at hand, which a stream cannot promise; "
             "use a Dataset, or join those rows first"
         )
+    request.refuse_values_by_row("a stream")
     features = dataset.features and _packed_features(dataset.features, request)
     # datasets would turn Python rows to Arrow one by one, and fail when their types differ.
     in_arrow = dataset._ex_iterable.iter_arrow is not None

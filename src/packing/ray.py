@@ -69,6 +69,7 @@ def pack_dataset(
             "join those rows first"
         )
     request = Request(capacity, column, token_columns, sample_columns, None, options, position_ids)
+    request.refuse_values_by_row("a Ray dataset")
     task_bytes = whole_number(task_bytes, "task_bytes")
     bars = dataset.context.enable_progress_bars and progress
     with _setting(dataset.context, "enable_progress_bars", bars):

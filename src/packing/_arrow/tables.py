@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from packing import OversizeError, PackingError, pack
 from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list, ranges
 from packing._core.errors import bad_argument, bad_item, stated
 from packing._core.inputs import as_sequence, check_one_each, whole_number
+from packing._core.options import with_amounts
 from packing._core.types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
@@ -58,13 +59,27 @@ class Request:
             names = getattr(self, name) or ()
             object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
         # Checks the options now, before any work, and not later on a worker.
-        pack([], self.capacity, together=None if self.together is None else [], **self.options)
+        pack([], self.capacity, **{**self.options, **self.by_row(lambda *_: [])})
+
+    def by_row(self, read: Callable[[Any, str], Any]) -> dict[str, Any]:
+        """The options that name a column or have a value a row, each as `read` gives it."""
+        labels = {"together": self.together, "classes": self.options.get("classes")}
+        found = {name: read(given, name) for name, given in labels.items() if given is not None}
+        return {**found, "limits": with_amounts(self.options.get("limits"), read)}
+
+    def refuse_values_by_row(self, source: str) -> None:
+        def check(given: Any, name: str) -> None:
+            if not isinstance(given, str):
+                raise bad_argument(name, f"has no order to follow in {source}", "name a column")
+
+        self.by_row(check)
 
     def per_token(self, schema: Any) -> list[str]:
         """The columns that are joined. The one that gives the lengths comes first."""
-        labels = [self.together] if isinstance(self.together, str) else []
-        for name in (self.column, *self.token_columns, *self.sample_columns, *labels):
-            if name not in schema.names:
+        named = [self.column, *self.token_columns, *self.sample_columns]
+        self.by_row(lambda given, _: named.append(given))
+        for name in named:
+            if isinstance(name, str) and name not in schema.names:
                 raise PackingError(f"there is no column {name!r}; the columns are {schema.names}")
         if SEQ_LENGTHS in schema.names or len(set(schema.names)) < len(schema.names):
             raise PackingError(
@@ -130,12 +145,16 @@ class PackedTable:
 
         kept = np.flatnonzero(lengths)
         self._rows = rows[kept]
+        by_row = request.by_row(lambda given, name: _values(table, given, name, rows, kept))
         try:
-            labels = _labels(table, request.together, rows, kept)
-            self.plan = pack(lengths[kept], request.capacity, together=labels, **request.options)
-        except OversizeError as error:
+            self.plan = pack(lengths[kept], request.capacity, **{**request.options, **by_row})
+        except PackingError as error:
+            if error.index is None:
+                raise
             row = int(kept[error.index])
-            raise stated(error, subject=_ROW, index=row, field=request.column) from None
+            if isinstance(error, OversizeError):
+                raise stated(error, subject=_ROW, index=row, field=request.column) from None
+            raise stated(error, index=row) from None
         if self.plan.loads.max(initial=0) > MAX_BIN:
             raise PackingError(f"a packed row would pass {MAX_BIN:,} tokens; lower the capacity")
         self._places = None
@@ -215,17 +234,14 @@ def counted_from(first_row: int, error: PackingError) -> PackingError:
     return error if error.index is None else stated(error, index=first_row + error.index)
 
 
-def _labels(table: Any, together: Any, rows: Int64s, kept: Int64s) -> Any:
-    if together is None:
-        return None
-    if not isinstance(together, str):
-        values = as_sequence(together, "together")
-        check_one_each(values, len(rows), "together")
+def _values(table: Any, given: Any, name: str, rows: Int64s, kept: Int64s) -> Any:
+    if not isinstance(given, str):
+        values = as_sequence(given, name)
+        check_one_each(values, len(rows), name)
         return (
             values[kept] if isinstance(values, np.ndarray) else [values[at] for at in kept.tolist()]
         )
-    labels = table[together].to_numpy()[rows]
-    nulls = np.asarray(table[together].is_null())[rows]
+    nulls = np.asarray(table[given].is_null())[rows]
     if nulls.any():
-        raise bad_item(int(nulls.argmax()), together, "is null", "give every row a label", _ROW)
-    return labels[kept]
+        raise bad_item(int(nulls.argmax()), given, "is null", f"{name} needs a value a row", _ROW)
+    return table[given].to_numpy()[rows[kept]]

@@ -9,6 +9,7 @@ from packing._core.errors import PackingError
 from packing._core.inputs import (
     as_int64,
     check_one_each,
+    plain_label,
     read_indices,
     refuse_repeats,
     show,
@@ -63,10 +64,7 @@ def read_class_rules(given: Any, numbered: Int64s | None, least: Any) -> ClassRu
             raise PackingError("min_microbatches is a mapping, which needs classes; give a number")
         return None
     firsts = np.unique(numbered, return_index=True)[1].tolist()
-    labels = [
-        label.item() if getattr(label, "ndim", None) == 0 else label
-        for label in map(given.__getitem__, firsts)
-    ]
+    labels = [plain_label(given[first]) for first in firsts]
     if not isinstance(least, Mapping):
         return ClassRules(labels, [0] * len(labels), list(range(len(labels))), False)
     numbers = {label: number for number, label in enumerate(dict.fromkeys([*labels, *least]))}

@@ -246,6 +246,10 @@ def check_one_each(values: Sized, count: int, name: str) -> None:
         raise bad_argument(name, f"has {len(values):,} values for {count:,} items", _ONE_EACH)
 
 
+def plain_label(label: Any) -> Any:
+    return label.item() if getattr(label, "ndim", None) == 0 else label  # tensors hash by identity
+
+
 def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
     """Number the labels 0, 1, 2, ... in order of first appearance."""
     values = as_sequence(labels, name)
@@ -255,9 +259,7 @@ def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
         return firsts.argsort().argsort().astype(np.int64)[inverse]
     numbers: dict[Any, int] = {}
     numbered = []
-    for index, label in enumerate(values):
-        if getattr(label, "ndim", None) == 0:
-            label = label.item()  # tensors hash by identity
+    for index, label in enumerate(map(plain_label, values)):
         try:
             known = label in numbers
         except TypeError:

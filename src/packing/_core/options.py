@@ -1,7 +1,7 @@
 """The options that all planners share, checked."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from packing._core.errors import PackingError, bad_argument
@@ -79,7 +79,7 @@ def read_options(
         align=whole_number(align, "align"),
         max_items=None if max_items is None else whole_number(max_items, "max_items", 1, MAX_TOTAL),
         labels=None if together is None else read_labels(together, count),
-        limits=() if limits is None else read_limits(limits, count),
+        limits=read_limits(limits, count) if limits is not None else (),
         classes=None if classes is None else read_labels(classes, count, "classes"),
         padded=bool(padded),
         prefixes=prefixes,
@@ -107,16 +107,29 @@ def read_lengths_or_tree(lengths: Any) -> tuple[Int64s, Prefixes | None]:
 
 
 def read_limits(limits: Limits, count: int) -> tuple[Limit, ...]:
+    def read(amounts: Numbers, name: str) -> Int64s:
+        checked = read_lengths(amounts, name)
+        check_one_each(checked, count, name)
+        return checked
+
+    return tuple(
+        Limit(str(name), amounts, whole_number(cap, f"the cap of {name!r}", 0))
+        for name, (amounts, cap) in with_amounts(limits, read).items()
+    )
+
+
+def with_amounts(limits: Any, read: Callable[[Any, str], Any]) -> Any:
+    """`limits`, or None, with each one's amounts as `read` gives them."""
+    if limits is None:
+        return None
     advice = 'give a mapping such as {"tiles": (amounts, 14)}, with one amount an item'
     if not isinstance(limits, Mapping) or len(limits) > MAX_LIMITS:
         raise bad_argument(
             "limits", f"is {show(limits)}", f"{advice}, of at most {MAX_LIMITS} limits"
         )
-    checked = []
     for name, limit in limits.items():
         if not (isinstance(name, str) and isinstance(limit, tuple | list) and len(limit) == 2):
             raise bad_argument(f"limits[{show(name)}]", f"is {show(limit)}", advice)
-        amounts = read_lengths(limit[0], f"the limit {name!r}")
-        check_one_each(amounts, count, f"the limit {name!r}")
-        checked.append(Limit(str(name), amounts, whole_number(limit[1], f"the cap of {name!r}", 0)))
-    return tuple(checked)
+    return {
+        name: (read(given, f"the limit {name!r}"), cap) for name, (given, cap) in limits.items()
+    }

@@ -58,10 +58,9 @@ class PrefixTree(Sequences):
             raise bad_item(index, "parents", f"is {parents[index]}, which does not exist", advice)
         most = np.minimum(lengths, np.append(lengths, 0)[parents])
         for index in np.flatnonzero(shared > most)[:1].tolist():
-            whose = "its own length" if shared[index] > lengths[index] else "its parent's length"
-            reason = f"is {shared[index]}, past {whose}" + ", as it has no parent" * (
-                parents[index] < 0 and shared[index] <= lengths[index]
-            )
+            whose = "its own" if shared[index] > lengths[index] else "its parent's"
+            fault = f"past {whose} length" if parents[index] >= 0 else "but it has no parent"
+            reason = f"is {shared[index]}, {fault}"
             raise bad_item(index, "shared", reason, f"give at most {most[index]}")
         if (index := find_owners(parents, shared)) >= 0:
             raise bad_item(index, "parents", "leads back to that item", "give -1 for a root")

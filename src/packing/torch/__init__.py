@@ -7,6 +7,7 @@ with needs_extra("torch", "packing.torch"):
     from packing.torch._collator import PackedCollator
     from packing.torch._distributed import Share, check_agreement, equal_counts, gather, scatter
     from packing.torch._enabling import disable_packing, enable_packing, packing_stats
+    from packing.torch._images import vision_position_ids
     from packing.torch._isolation import check_isolation
     from packing.torch._loss import loss_scale, sum_loss
     from packing.torch._microbatches import Microbatches, microbatches
@@ -31,4 +32,5 @@ __all__ = [
     "prepare_loader",
     "scatter",
     "sum_loss",
+    "vision_position_ids",
 ]

@@ -13,6 +13,7 @@ from packing import PackingError, Schedule
 from packing.torch._ranks import has_group
 
 Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 _FAILED = 2
 
 
@@ -75,12 +76,12 @@ def all_gather(value: Any, group: Any) -> list[Any]:
     return values
 
 
-def on_all_ranks(step: Callable[[], Any], group: Any) -> Any:
+def on_all_ranks(step: Callable[[], Result], group: Any) -> Result:
     """Run `step` on every rank. If it raises on any, raise on all, so that none is left waiting."""
     try:
         result, failure = step(), None
     except Exception as error:
-        result, failure = None, error
+        failure = error
     # The library's own errors travel as they are; another might not unpickle.
     report = failure
     if failure is not None and not isinstance(failure, PackingError):

@@ -1,6 +1,7 @@
 """Evaluation under `Trainer`, which counts rows as samples: one padded row for each."""
 
 import bisect
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset
 
 from packing.torch._collator import IGNORED, ROW_FIELDS, PackedCollator
-from packing.torch._fields import Sample, read_samples
+from packing.torch._fields import Sample
 
 
 def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, Any]:
+    collator = copy.copy(collator)
+    collator._fixed_shape = None
     batch = collator(samples)
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     fills = {"labels": IGNORED, "input_ids": collator._pad_values["input_ids"]}
@@ -28,21 +31,21 @@ def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, A
 def by_sample(dataset: Any, collator: PackedCollator) -> Any:
     """`dataset`, with packed rows taken apart."""
     if isinstance(dataset, IterableDataset):
-        return _StreamedSamples(dataset, collator._sample_fields)
+        return _StreamedSamples(dataset, collator)
     first = dataset[0] if dataset is not None and len(dataset) else None
     if isinstance(first, Mapping) and {"seq_lengths", "position_ids"} & first.keys():
-        return _Samples(dataset, collator._sample_fields)
+        return _Samples(dataset, collator)
     return dataset
 
 
 class _Samples(Dataset[Sample]):
-    def __init__(self, rows: Any, sample_fields: Sequence[str]) -> None:
-        self._rows, self._sample_fields = rows, sample_fields
+    def __init__(self, rows: Any, collator: PackedCollator) -> None:
+        self._rows, self._collator = rows, collator
         counts = (len(self._row(at)) for at in range(len(rows)))
         self._firsts = [0, *itertools.accumulate(counts)]
 
     def _row(self, at: int) -> list[Sample]:
-        return read_samples([self._rows[at]], self._sample_fields)
+        return self._collator._read([self._rows[at]])
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -53,9 +56,9 @@ class _Samples(Dataset[Sample]):
 
 
 class _StreamedSamples(IterableDataset[Sample]):
-    def __init__(self, rows: Any, sample_fields: Sequence[str]) -> None:
-        self._rows, self._sample_fields = rows, sample_fields
+    def __init__(self, rows: Any, collator: PackedCollator) -> None:
+        self._rows, self._collator = rows, collator
 
     def __iter__(self) -> Iterator[Sample]:
         for row in self._rows:
-            yield from read_samples([row], self._sample_fields)
+            yield from self._collator._read([row])

@@ -9,9 +9,10 @@ import torch
 
 from packing import PackingError
 from packing._core.inputs import read_lengths
+from packing.torch._images import TOKEN_KINDS, has_axes
 
 Sample = Mapping[str, Any]
-_BOUNDARIES = {"seq_lengths", "position_ids"}
+_OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)
 
 
 def is_number(value: Any) -> bool:
@@ -30,23 +31,35 @@ def is_numeric_sequence(value: Any) -> bool:
     )
 
 
-def read_samples(given: Sequence[Any], sample_fields: Sequence[str]) -> list[Sample]:
+def read_samples(
+    given: Sequence[Any], sample_fields: Sequence[str], media_fields: Sequence[str]
+) -> list[Sample]:
     """Mappings with the same fields. Bare tokens become `input_ids`, and packed rows come apart."""
     samples: list[Sample] = []
     for index, each in enumerate(given):
         sample = each if isinstance(each, Mapping) else {"input_ids": each}
         count_tokens(sample, index)
-        if samples and (odd := (sample.keys() ^ samples[0].keys()) - _BOUNDARIES):
+        if samples and (
+            odd := (sample.keys() ^ samples[0].keys()).difference(_OPTIONAL, media_fields)
+        ):
             raise PackingError(
                 f"samples 0 and {index} differ in the field {min(odd)!r}; give all the same fields"
             )
         lengths = sample["seq_lengths"] if "seq_lengths" in sample else _between_restarts(sample)
-        samples += [sample] if lengths is None else _unpack(sample, lengths, index, sample_fields)
+        samples += (
+            [sample]
+            if lengths is None
+            else _unpack(sample, lengths, index, (*sample_fields, *media_fields))
+        )
     return samples
 
 
+def tokens_of(sample: Any) -> Any:
+    return sample.get("input_ids") if isinstance(sample, Mapping) else sample
+
+
 def count_tokens(sample: Any, index: int) -> int:
-    tokens: Any = sample.get("input_ids") if isinstance(sample, Mapping) else sample
+    tokens = tokens_of(sample)
     if not is_numeric_sequence(tokens):
         raise PackingError(f"sample {index} needs input_ids, a sequence of token ids")
     if getattr(tokens, "ndim", 1) > 1 or (
@@ -61,7 +74,7 @@ def count_tokens(sample: Any, index: int) -> int:
 
 def _between_restarts(row: Sample) -> Any:
     """The lengths of a packed row that has lost its `seq_lengths`, as `Trainer` makes it do."""
-    if row.get("position_ids") is None:
+    if row.get("position_ids") is None or has_axes(row["position_ids"]):
         return None
     positions = torch.as_tensor(row["position_ids"]).long()
     if positions.shape != (len(row["input_ids"]),):
@@ -83,6 +96,7 @@ def _unpack(
     def part(name: str, at: int) -> Any:
         value = row[name]
         per_token = is_numeric_sequence(value) and name not in sample_fields
+        per_token = per_token and not (name == "position_ids" and has_axes(value))
         if per_token and len(value) == ends[-1]:
             return value[ends[at] : ends[at + 1]]
         listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0

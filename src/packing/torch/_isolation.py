@@ -10,6 +10,7 @@ from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._collator import PackedCollator
+from packing.torch._images import find_rope_index
 from packing.torch._layers import evaluating, main_output, stateful_layer, trial_tokens
 
 _LENGTHS = (7, 5, 3)
@@ -44,6 +45,7 @@ def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None
         pad_token_id=collator._pad_values["input_ids"],  # type: ignore[arg-type]
         align=collator._align,
         pad_to_multiple=min(collator._pad_to_multiple, 64),
+        vision_positions=collator._vision_positions,
     )
 
     def run(module: Any, inputs: dict[str, Any]) -> torch.Tensor:
@@ -91,10 +93,12 @@ def _leak(model: Any) -> str:
         return (
             f"{name} carries state from one packed sample to the next, in {layer}; {_PAD_INSTEAD}"
         )
-    return (
-        f"{name}'s attention lets packed samples see each other; try enable_packing(model), or "
-        f"{_PAD_INSTEAD}"
+    way = (
+        "PackedCollator(vision_positions=True)"
+        if find_rope_index(model)
+        else "enable_packing(model)"
     )
+    return f"{name}'s attention lets packed samples see each other; try {way}, or {_PAD_INSTEAD}"
 
 
 def _misplaced(model: Any, where: str, advice: str) -> str:

@@ -1,20 +1,23 @@
 """`microbatches`, for padded batches."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
 import torch
 
-from packing import InfeasibleError, PackingError, Schedule, schedule
+from packing import PackingError, Schedule, schedule
 from packing._core.inputs import check_one_each, read_lengths
+from packing._core.options import with_amounts
 from packing._core.types import Int64s, Numbers
 from packing._plans.plan import NO_FILL
+from packing.torch._agreeing import Request, agreed
 from packing.torch._collator import IGNORED
 from packing.torch._distributed import all_gather, on_all_ranks
 from packing.torch._loss import By, loss_scale
-from packing.torch._padded import check_rows, read_mask, take_rows
+from packing.torch._padded import check_rows, read_field, read_mask, read_tree, take_rows
 
 
 class Microbatches(Sequence[Any]):
@@ -101,7 +104,8 @@ def microbatches(
         group: a process group. All its ranks must call, and get the same count or the same error.
         loss_tokens: for `loss_weights`: the key of the loss mask, or one count a row. By default
             the `labels` that a causal model predicts, if there are any.
-        options: those of `packing.schedule`, but for `ranks` and `owners`.
+        options: those of `packing.schedule`, but for `ranks` and `owners`. A key of the batch may
+            stand for `together`, `classes` and the amounts in `limits`.
 
     >>> mask = torch.tensor([[1, 1, 1], [0, 0, 1], [0, 1, 1]])
     >>> parts = microbatches({"attention_mask": mask, "name": ["a", "b", "c"]}, 3)
@@ -109,13 +113,7 @@ def microbatches(
     [['a'], ['b', 'c']]
     """
 
-    def together(step: Callable[[], Any]) -> Any:
-        return step() if group is None else on_all_ranks(step, group)
-
-    def shared(value: Any) -> list[Any]:
-        return [value] if group is None else all_gather(value, group)
-
-    def read() -> tuple[Any, Int64s | None]:
+    def read() -> Request:
         for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
             "ranks",
             "owners",
@@ -123,31 +121,25 @@ def microbatches(
             raise PackingError(f"microbatches has no option {name}; for several ranks, pass group")
         mask = read_mask(batch)
         check_rows(batch, len(mask))
-        return mask.sum(axis=1), _count_loss_tokens(batch, loss_tokens, len(mask))
+        by_key = functools.partial(read_field, batch)
+        settings = {
+            **options,
+            **{name: by_key(options.get(name), name) for name in ("together", "classes")},
+            "limits": with_amounts(options.get("limits"), by_key),
+            "loss_tokens": _count_loss_tokens(batch, loss_tokens, len(mask)),
+        }
+        planned = read_tree(batch, mask) if share_prefixes else mask.sum(axis=1)
+        return Request(planned, capacity, settings)
 
-    lengths, counts = together(read)
-
-    def plan(**changes: Any) -> Schedule:
-        try:
-            return schedule(lengths, capacity, loss_tokens=counts, **{**options, **changes})
-        except InfeasibleError as error:
-            if error.field is not None:
-                raise
-            raise InfeasibleError(
-                f"a batch of {len(lengths)} rows is too few for the micro-batches that every rank "
-                "must run; raise the capacity, lower multiple_of or min_microbatches, or give the "
-                "ranks more even shares"
-            ) from error
-
-    made = together(plan)
-    most = max(shared(made.num_microbatches))
-    made = together(lambda: made if made.num_microbatches == most else plan(min_microbatches=most))
+    request = read() if group is None else on_all_ranks(read, group)
+    made = request.plan() if group is None else agreed(request, group)
     totals = {
         "samples": made.total_samples,
         "tokens": made.total_tokens,
         "loss_tokens": made.total_loss_tokens,
     }
-    return Microbatches(batch, made, counts, shared(totals))
+    plans = [totals] if group is None else all_gather(totals, group)
+    return Microbatches(batch, made, request.settings["loss_tokens"], plans)
 
 
 def _count_loss_tokens(batch: Any, given: str | Numbers | None, rows: int) -> Int64s | None:
@@ -155,9 +147,7 @@ def _count_loss_tokens(batch: Any, given: str | Numbers | None, rows: int) -> In
     if given is None and "labels" in keys and getattr(batch["labels"], "ndim", 0) == 2:
         given = "labels"
     if isinstance(given, str):
-        if given not in keys:
-            raise PackingError(f"loss_tokens is {given!r}, but the batch's keys are {keys}")
-        values = torch.as_tensor(batch[given]).reshape(rows, -1)
+        values = torch.as_tensor(read_field(batch, given, "loss_tokens")).reshape(rows, -1)
         given = (values[:, 1:] != IGNORED if given == "labels" else values != 0).sum(dim=1)
     if given is None:
         return None

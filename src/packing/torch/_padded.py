@@ -1,14 +1,20 @@
 """Reads a padded batch, and takes rows from it."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from packing import PackingError
+from packing import PackingError, PrefixTree
 from packing._core.errors import bad_argument
 from packing._core.types import Bools
+from packing.torch._images import MEDIA_FIELDS, TOKEN_KINDS
+from packing.torch._inside.row import Samples
+
+_BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", TOKEN_KINDS)
+_MEDIA = (*MEDIA_FIELDS, "multi_modal_inputs", "images", "videos")
 
 
 def read_mask(batch: Any) -> Bools:
@@ -24,6 +30,55 @@ def read_mask(batch: Any) -> Bools:
         raise bad_argument("attention_mask", "is not [rows, tokens]", "pad the rows to one width")
     real: Bools = (mask != 0).cpu().numpy()
     return real
+
+
+def read_field(batch: Any, given: Any, option: str) -> Any:
+    """An option's values, for which a key of the batch may stand."""
+    if not isinstance(given, str):
+        return given
+    if given not in (keys := list(batch.keys())):
+        raise bad_argument(option, f"is {given!r}", f"the batch's keys are {keys}")
+    return batch[given]
+
+
+def read_tree(batch: Any, real: Bools) -> PrefixTree:
+    """What the decoder will share, or less: rows with other images are taken to share nothing."""
+    keys, (rows, width) = list(batch.keys()), real.shape
+    if "input_ids" not in keys and "inputs_embeds" not in keys:
+        raise PackingError("share_prefixes needs the batch's input_ids; add them, or leave it out")
+    traits = {name: batch[name] for name in _BY_TOKEN if name in keys}
+    positions = (
+        batch["position_ids"] if "position_ids" in keys else torch.arange(width).expand(rows, -1)
+    )
+    if getattr(positions, "ndim", 0) == 3:
+        axes_first = _row_axis("position_ids", positions, rows)
+        positions = torch.as_tensor(positions).movedim(0 if axes_first else 1, 2)
+    traits["position_ids"] = positions
+    for name, trait in traits.items():
+        if np.shape(trait)[:2] != real.shape:
+            raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
+    media = [batch[name] for name in _MEDIA if name in keys and np.iterable(batch[name])]
+    kinds: dict[Hashable, int] = {}
+    numbers = [
+        kinds.setdefault(_identity([m[row] for m in media]), len(kinds)) for row in range(rows)
+    ]
+    traits["media"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
+    offsets = np.append(0, real.sum(axis=1).cumsum())
+    samples = Samples(places=np.flatnonzero(real), offsets=offsets, size=real.size)
+    return samples.tree([torch.as_tensor(each) for each in traits.values()] if real.any() else [])
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal only for equal contents."""
+    if hasattr(value, "items"):
+        return tuple((name, _identity(each)) for name, each in value.items())
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return tuple(map(_identity, value))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().flatten().view(torch.uint8).numpy()
+    if hasattr(value, "tobytes"):
+        return hashlib.sha256(value.tobytes()).digest()
+    return value if value is None or isinstance(value, str | bytes | int | float) else object()
 
 
 def _row_axis(name: Any, value: Any, rows: int) -> int | None:

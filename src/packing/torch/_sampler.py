@@ -2,15 +2,16 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 from torch.utils.data import Sampler
 
-from packing import Cost, PackingError, Schedule, schedule
+from packing import Cost, PackingError, PrefixTree, Schedule, schedule
 from packing._core.inputs import (
+    as_sequence,
     check_format,
     read_amounts,
     read_labels,
@@ -18,6 +19,7 @@ from packing._core.inputs import (
     show,
     whole_number,
 )
+from packing._core.options import Limits, with_amounts
 from packing._core.types import Bools, Int64s, Labels, Numbers
 from packing.torch._epoch import Epoch, decode
 from packing.torch._loss import By, loss_scale
@@ -40,7 +42,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         shuffle: if false, every epoch is the same plan, with its costliest batches first.
         multiple_of: `len()` is a multiple of this: your gradient accumulation steps.
         loss_tokens: one count a sample, for `loss_scales`.
-        Other options are as in `packing.schedule`.
+        Other options are as in `packing.schedule`, and `lengths` may be a `PrefixTree`.
 
     >>> sampler = PackedBatchSampler([3] * 12, capacity=9)
     >>> len(sampler), sorted(map(len, sampler))
@@ -50,10 +52,11 @@ class PackedBatchSampler(Sampler[list[int]]):
     # Defaults, also for samplers that an earlier release pickled.
     _guessed: tuple[int | None, int | None] | None = None  # the arguments, until the group exists
     _vetted = _loaded_at_end = False
+    _tree: PrefixTree | None = None
 
     def __init__(
         self,
-        lengths: Numbers,
+        lengths: Numbers | PrefixTree,
         capacity: int,
         *,
         num_replicas: int | None = None,
@@ -69,12 +72,17 @@ class PackedBatchSampler(Sampler[list[int]]):
         align: int = 1,
         max_items: int | None = None,
         together: Labels | None = None,
+        limits: Limits | None = None,
+        classes: Labels | None = None,
+        padded: bool = False,
     ) -> None:
         self.num_replicas, found = find_rank(num_replicas, rank)
         self.rank = found or 0
         if rank is None and not has_group():
             self._guessed = num_replicas, rank
         # Owned copies: each epoch plans from them again.
+        if isinstance(lengths, PrefixTree):
+            self._tree, lengths = lengths, lengths.lengths
         self._lengths = read_lengths(lengths)
         self._digest = _digest(self._lengths)
         self._loss_tokens = (
@@ -95,6 +103,9 @@ class PackedBatchSampler(Sampler[list[int]]):
             "align": align,
             "max_items": max_items,
             "together": None if together is None else read_labels(together, len(self._lengths)),
+            "limits": with_amounts(limits, read_lengths),
+            "classes": None if classes is None else copy.copy(as_sequence(classes, "classes")),
+            "padded": padded,
         }
         self._epochs_are_set = False
         self._plan_anew(0)
@@ -113,10 +124,8 @@ class PackedBatchSampler(Sampler[list[int]]):
 
     def _options_by_item(self) -> list[str]:
         """The options that have a value a sample and shape the plan."""
-        by_item = (
-            name for name, value in self._settings.items() if isinstance(value, np.ndarray | dict)
-        )
-        return [name for name in by_item if name != "loss_tokens"]
+        settings = {**self._settings, "PrefixTree": self._tree, "loss_tokens": None}
+        return [k for k, v in settings.items() if isinstance(v, Sized) and not isinstance(v, str)]
 
     def _settle_ranks(self) -> None:
         """Lightning starts its ranks only after user code may have made the sampler."""
@@ -137,7 +146,8 @@ class PackedBatchSampler(Sampler[list[int]]):
             settings["seed"] = int.from_bytes(digest[:7], "little")
         if skipped is not None:
             settings.update(subset=np.flatnonzero(~skipped), shortfall="empty")
-        return Epoch(schedule(self._lengths, **settings), len(self._lengths), skipped)
+        planned = self._lengths if self._tree is None else self._tree
+        return Epoch(schedule(planned, **settings), len(self._lengths), skipped)
 
     def _begin(self, epoch: int, planned: Epoch | None = None, position: int = 0) -> None:
         self._number = epoch

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from packing import PackingError
+from packing import PackingError, PrefixTree
 from packing._core.options import aligned
 from packing._core.types import Int64s
-from packing.torch._collator import PackedCollator
+from packing.torch._collator import IGNORED, PackedCollator
 from packing.torch._enabling import find_packed
-from packing.torch._fields import count_tokens
+from packing.torch._fields import count_tokens, tokens_of
 from packing.torch._inside.decoder import uses_flash
 from packing.torch._isolation import isolation_fault
 from packing.torch._sampler import PackedBatchSampler
@@ -54,7 +54,9 @@ def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBa
             "lengths; give the trainer just a capacity, or make the sampler from the same rows"
         )
     if isinstance(collator, PackedCollator):
-        changes = padding_settings(collator, settings["capacity"], settings["align"])
+        changes = padding_settings(
+            collator, settings["capacity"], settings["align"], settings["max_items"]
+        )
     if real is not None and (real > lengths).any():
         if by_item := sampler._options_by_item():
             raise PackingError(
@@ -68,17 +70,28 @@ def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBa
     return sampler._changed(lengths, **changes)
 
 
-def padding_settings(collator: PackedCollator, capacity: int, align: int = 1) -> dict[str, Any]:
+def padding_settings(
+    collator: PackedCollator, capacity: int, align: int = 1, max_items: int | None = None
+) -> dict[str, Any]:
     if collator._pad_to_multiple > capacity:
         raise PackingError(
             f"the collator pads rows to {collator._pad_to_multiple} tokens, over the capacity of "
             f"{capacity}; lower pad_to_multiple"
         )
     room = capacity - capacity % collator._pad_to_multiple
-    return {"capacity": room, "align": math.lcm(align, collator._align)}
+    settings = {"capacity": room, "align": math.lcm(align, collator._align)}
+    if collator._fixed_shape is not None:
+        width, most = collator._fixed_shape
+        if width > capacity:
+            raise PackingError(
+                f"the collator pads rows to {width} tokens, over the capacity of {capacity}; "
+                "give both the same number"
+            )
+        settings.update(capacity=width, max_items=min(most, max_items or most))
+    return settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capped:
     """Collates, and raises for a real batch over the cap."""
 
@@ -86,25 +99,58 @@ class Capped:
     capacity: int
     alone: int  # the most tokens of an oversize sample or label, which may pass it
     sharing: int  # the most samples in such a label
+    by_tree: bool
+    stand_in: Any  # for an empty batch, which a padding collator cannot make
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        if not samples and self.stand_in is not None:
+            return _without_labels(self.collate([self.stand_in]))
         batch = self.collate(samples)
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) and samples else None
-        most = max(self.capacity, self.alone * (len(samples) <= self.sharing))
-        if isinstance(tokens, torch.Tensor) and tokens.numel() > most:
+        count = tokens.numel() if isinstance(tokens, torch.Tensor) else 0
+        if self.by_tree and count > self.capacity:
+            count = PrefixTree(tokens_of(sample) for sample in samples).tokens()
+        if count > max(self.capacity, self.alone * (len(samples) <= self.sharing)):
             raise PackingError(
-                f"a collated batch of {len(samples)} samples holds {tokens.numel():,} tokens, over "
-                f"the capacity of {self.capacity:,}; give the sampler the lengths that the "
-                "collator sees, or padded=True if it pads each sample"
+                f"a collated batch of {len(samples)} samples holds {count:,} tokens, over the "
+                f"capacity of {self.capacity:,}; give the sampler the samples as the collator "
+                "sees them, and if that pads each one, padded=True and its multiple as align"
             )
         return batch
 
 
-def capped(collator: Any, sampler: PackedBatchSampler) -> Capped:
+def _without_labels(batch: Any) -> Any:
+    labels = batch.get("labels")
+    if not torch.is_tensor(labels) or labels.ndim != 2 or labels.is_floating_point():
+        raise PackingError(
+            "too few samples are left to give every rank a batch, and only a loss by token can "
+            "leave a stand-in out; train on fewer ranks, or with less accumulation"
+        )
+    return {**batch, "labels": torch.full_like(labels, IGNORED)}
+
+
+def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
     plan = sampler.plan
     over = plan.loads.ravel() > plan.capacity
-    alone = aligned(int(plan.loads.max(initial=0)), getattr(collator, "_pad_to_multiple", 1))
-    return Capped(collator, plan.capacity, alone, np.diff(plan.offsets)[over].max(initial=0))
+    pads = sampler._settings.get("padded") and not isinstance(collator, PackedCollator)
+    return Capped(
+        collate=collator,
+        capacity=plan.capacity,
+        alone=aligned(int(plan.loads.max(initial=0)), getattr(collator, "_pad_to_multiple", 1)),
+        sharing=np.diff(plan.offsets)[over].max(initial=0),
+        by_tree=sampler._tree is not None,
+        stand_in=dataset[int(sampler._lengths.argmin())] if pads and len(dataset) else None,
+    )
+
+
+def vet_sharing(model: Any, collator: Any) -> None:
+    """A plan by a tree keeps the cap only if the model does compute a prefix once."""
+    packed = find_packed(model)
+    if packed is None or not packed.share_prefixes or not isinstance(collator, PackedCollator):
+        raise PackingError(
+            "batch_sampler counts a shared prefix once; use a PackedCollator and "
+            "enable_packing(model, share_prefixes=True), or plan by tree.lengths"
+        )
 
 
 def vet_model(model: Any, collator: PackedCollator, capacity: int) -> None:

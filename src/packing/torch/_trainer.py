@@ -1,5 +1,6 @@
 """`PackedTrainerMixin`. transformers is not imported until it is used."""
 
+import copy
 import functools
 import math
 import warnings
@@ -15,9 +16,10 @@ from packing._core.inputs import whole_number
 from packing.torch._accelerate import without_sharding
 from packing.torch._collator import IGNORED, PackedCollator
 from packing.torch._evaluation import by_sample, padded_rows
+from packing.torch._images import find_rope_index
 from packing.torch._resuming import Timeline, load_position, save_position
 from packing.torch._sampler import PackedBatchSampler
-from packing.torch._serving import capped, fitted, measure, padding_settings, vet_model
+from packing.torch._serving import capped, fitted, measure, padding_settings, vet_model, vet_sharing
 
 
 class PackedTrainerMixin:
@@ -64,6 +66,9 @@ class PackedTrainerMixin:
         self._served = (0, 0)  # the epoch, and how many of its batches
         self._weight_a_label: Any = None
         super().__init__(*args, **kwargs)
+        if isinstance(self.data_collator, PackedCollator) and find_rope_index(self.model):
+            self.data_collator = copy.copy(self.data_collator)
+            self.data_collator._vision_positions = True
         names = [type(module).__name__ for module in self.model.modules()]
         if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
             # These take the step's count of labels, and give a batch's mean all the same.
@@ -113,10 +118,12 @@ class PackedTrainerMixin:
                 f"Trainer would divide a packed row among {self.args.n_gpu} GPUs; start one "
                 "process a GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
+        if self.batch_sampler._tree is not None:
+            vet_sharing(self.model, self.data_collator)
         loader = DataLoader(
             self.train_dataset,
             batch_sampler=self.batch_sampler,
-            collate_fn=capped(self.data_collator, self.batch_sampler),
+            collate_fn=capped(self.data_collator, self.batch_sampler, self.train_dataset),
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory,
             persistent_workers=self.args.dataloader_persistent_workers,

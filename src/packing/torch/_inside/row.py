@@ -69,7 +69,7 @@ class Samples:
 
     def columns(self) -> Int64s:
         """By token: how far it stands from its sample's first."""
-        return self.places - self.places[self.offsets[:-1]].repeat(np.diff(self.offsets))
+        return self.places - self.places[self.offsets[:-1].repeat(np.diff(self.offsets))]
 
     def tree(self, traits: Sequence[torch.Tensor]) -> PrefixTree:
         """Tokens are alike if all their `traits`, each `[B, T, ...]`, hash alike."""

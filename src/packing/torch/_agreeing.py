@@ -1,0 +1,75 @@
+"""Plans one rank's own rows, so that all ranks of a group run alike."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from packing import InfeasibleError, PackingError, PrefixTree, Schedule, schedule
+from packing._core.errors import stated
+from packing._core.inputs import MAX_SPARE_SLOTS, as_sequence, plain_label, whole_number
+from packing._core.options import aligned
+from packing._core.types import Int64s
+from packing.torch._distributed import all_gather, on_all_ranks
+
+
+class Request(NamedTuple):
+    rows: Int64s | PrefixTree
+    capacity: int
+    settings: dict[str, Any]
+
+    def plan(self, **changes: Any) -> Schedule:
+        try:
+            return schedule(self.rows, self.capacity, **{**self.settings, **changes})
+        except InfeasibleError as error:
+            if error.field is not None:
+                raise
+            if self.settings["classes"] is not None:
+                raise stated(error, place="every rank must run each class as often; ") from None
+            raise InfeasibleError(
+                f"a batch of {len(self.rows)} rows is too few for the micro-batches that every "
+                "rank must run; raise the capacity, lower multiple_of or min_microbatches, or "
+                "give the ranks more even shares"
+            ) from error
+
+
+def agreed(request: Request, group: Any) -> Schedule:
+    """A plan with as many micro-batches as the other ranks', and with their classes."""
+    if request.settings["classes"] is None:
+        made = on_all_ranks(request.plan, group)
+        most = max(all_gather(made.num_microbatches, group))
+        if_short = functools.partial(request.plan, min_microbatches=most)
+        return on_all_ranks(if_short if made.num_microbatches < most else lambda: made, group)
+
+    needs, supplies, seeds = zip(
+        *all_gather(on_all_ranks(lambda: _needs(request), group), group), strict=True
+    )
+    if len(set(seeds)) > 1 or request.settings.get("order") == "pipeline":
+        raise PackingError(
+            "with classes, all ranks must keep one order of slots; give them the same seed, and "
+            "leave out order"
+        )
+    by_class = functools.reduce(operator.or_, needs)
+    least = request.settings.get("min_microbatches", 1)
+    total = max(by_class.total(), 0 if isinstance(least, Mapping) else least)
+    rows = functools.reduce(operator.and_, supplies)
+    for _ in range(aligned(total, request.settings.get("multiple_of", 1)) - by_class.total()):
+        if by_class:  # the class with the most rows to spare on its poorest rank
+            by_class[max(by_class, key=lambda name: rows[name] - by_class[name])] += 1
+    return on_all_ranks(lambda: request.plan(min_microbatches=by_class or least), group)
+
+
+def _needs(request: Request) -> tuple[Counter[Any], Counter[Any], Any]:
+    """This rank's micro-batches and rows by class, and its seed."""
+    settings = request.settings
+    whole_number(settings.get("multiple_of", 1), "multiple_of", 1, MAX_SPARE_SLOTS)
+    least = settings.get("min_microbatches", 1)
+    if not isinstance(least, Mapping):
+        whole_number(least, "min_microbatches", 0, MAX_SPARE_SLOTS)
+    plan = request.plan(multiple_of=1, min_microbatches=0)
+    labels = [plain_label(label) for label in as_sequence(settings["classes"], "classes")]
+    needs = Counter(labels[rows[0]] for rows in plan[0])
+    if isinstance(least, Mapping):
+        needs |= Counter(least)
+    return needs, Counter(labels[row] for row in plan.indices), settings.get("seed")
