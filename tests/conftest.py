@@ -3,9 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+EXAMPLES = int(os.environ.get("PACKING_EXAMPLES", 200))
 settings.register_profile(
     "seeded",
-    max_examples=int(os.environ.get("PACKING_EXAMPLES", 200)),
+    max_examples=EXAMPLES,
     derandomize="PACKING_EXAMPLES" not in os.environ,
     database=None,
     deadline=None,

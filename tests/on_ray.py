@@ -59,7 +59,7 @@ def losses_faults_and_empty_input(ray, pack_dataset, _):
         "1 rows with no tokens" in str(w.message) and "99 tokens" in str(w.message) for w in caught
     )
     check_packed(packed.take_all(), [rows[0], rows[3]], 8)
-    assert (empty.count(), empty.schema().names) == (0, [*rows[0], "seq_lengths"])
+    assert (empty.count(), empty.schema().names) == (0, [*rows[0], "seq_lengths", "position_ids"])
     with pytest.raises(PackingError, match="no column 'tokens'"):
         pack_dataset(blocks_of(ray, rows), 8, column="tokens")
     with pytest.raises(OversizeError, match="row 2 of 'input_ids' has length 99") as raised:

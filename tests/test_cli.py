@@ -1,10 +1,13 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from packing import ALGORITHMS
+from packing import ALGORITHMS, Cost, schedule
 from packing._cli.main import main
 
 
@@ -129,3 +132,167 @@ def test_standard_input_through_python_m():
     command = [sys.executable, "-m", "packing", "pack", "-", "--capacity", "10", "--json"]
     output = subprocess.check_output(command, input=b"5 2 8 4")
     assert json.loads(output)["bins"] == [[1, 2], [0, 3]]
+
+
+def report_of(run, command, text, name="in.csv"):
+    status, output, errors = run(f"{command} --json", text, name)
+    assert status == 0, errors
+    return json.loads(output)
+
+
+RULES = "length,tiles,kind\n5,2,a\n2,2,b\n8,0,a\n4,1,a\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "bins"),
+    [
+        ("--limit tiles=2", [[0, 2], [3], [1]]),
+        ("--classes kind", [[0, 2, 3], [1]]),
+        ("--padded", [[0, 2], [1, 3]]),
+    ],
+)
+def test_what_a_bin_may_hold(run, flags, bins):
+    found = report_of(run, f"pack FILE --capacity 17 {flags} --plot out.png", RULES)["bins"]
+    assert sorted(found) == sorted(bins)
+    for command in ("compare", "schedule", "size --step-size 4"):
+        assert run(f"{command} FILE --capacity 17 {flags}", RULES)[0] == 0
+    assert report_of(run, f"schedule FILE --capacity 17 {flags}", RULES)["num_microbatches"] == len(
+        bins
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("[[1, 2, 3], [1, 2, 4], [1, 2, 5]]", ""),
+        ("".join(f'{{"p": [1, 2], "r": [{n}.0]}}\n' for n in (3, 4, 5)), "--column p --column r"),
+        ("parent,shared,length\n-1,0,3\n0,2,3\n0,2,3\n", ""),
+    ],
+)
+def test_shared_prefixes(run, text, flags):
+    flags = f"FILE --capacity 5 --share-prefixes {flags}"
+    assert report_of(run, f"pack {flags}", text)["bins"] == [[0, 1, 2]]
+    assert report_of(run, f"schedule {flags}", text)["saved_tokens"] == 4
+    assert report_of(run, f"size {flags} --step-size 2", text)["results"][0]["utilization"] == 0.8
+    compared = report_of(run, f"compare {flags}", text)
+    assert [compared[key][-1]["num_bins"] for key in ("results", "shared")] == [3, 1]
+    assert "saves 4 of 9 tokens" in run(f"compare {flags} --plot out.png", text)[1]
+
+
+def test_context_parallel_groups(run, tmp_path):
+    command = "schedule FILE --capacity 8 --ranks 4 --max-cp 4 --communication 1 --plot out.png"
+    assert report_of(run, command, "16 8 8")["cp_sizes"] == [[2], [2], [1], [1]]
+    assert "all groups of 2" in run(command, "16 8 8")[1]
+
+
+def test_size_takes_means_over_whole_steps(run, tmp_path):
+    lengths = np.random.default_rng(0).integers(1, 90, 70)
+    lengths[40] = 100
+    config = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "vocab_size": 9,
+        "model_type": "gpt2",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = "size FILE --step-size 32 --capacity 200,99 --ranks 2,4,64 --config . --plot out.png"
+    text = "\n".join(map(str, lengths))
+    rows = report_of(run, command, text)["results"]
+    assert [(row["capacity"], row["ranks"]) for row in rows if row["fits"]] == [(200, 2), (200, 4)]
+    assert "in step 1, item 40 has length 100" in rows[0]["reason"]
+    times = []
+    for row in rows[3:5]:
+        cost = Cost.from_config(config)
+        plans = [
+            schedule(step, 200, ranks=row["ranks"], cost=cost)
+            for step in lengths[:64].reshape(2, 32)
+        ]
+        for name in ("num_microbatches", "lockstep", "utilization"):
+            assert row[name] == pytest.approx(np.mean([getattr(plan, name) for plan in plans]))
+        times.append(sum(plan.costs.max(axis=0).sum() for plan in plans))
+        assert row["speed"] == pytest.approx(times[0] / times[-1])
+    assert run(command, text)[1].count("does not fit") == 4
+    assert "planned as one step" in run("schedule FILE --capacity 200", text)[1]
+
+
+LISTED = '{"input": 300, "output": [9000, 7000]}\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "lengths", "said"),
+    [
+        (
+            "prompt,response\n8,1\n7,2\n",
+            "--column prompt --column response",
+            [9, 9],
+            "column 'prompt' plus column 'response'",
+        ),
+        ("4\n10\n6\n6\n4\n4\n", "--skip 2", [6, 6, 4, 4], "the file's numbers"),
+        ("4\n10\n6\n6\n4\n4\n", "", [4, 10, 6, 6, 4, 4], "pass --skip 2"),
+        (LISTED * 2, "--column output", [2, 2], "were counted; if they hold lengths, pass --lists"),
+        (
+            LISTED * 2,
+            "--column output --lists lengths",
+            [9000, 7000] * 2,
+            "the numbers in the lists",
+        ),
+        (
+            LISTED,
+            "--column output --column input --lists lengths",
+            [9300, 7300],
+            "plus column 'input'",
+        ),
+        (
+            "length\n512\n100 200\n7\n",
+            "",
+            [512, 100200, 7],
+            "line 3: '100 200' was read as one number",
+        ),
+        ("prompt,score\na,1\nb,0\n", "", [1, 0], "Lengths are column 'score'."),
+    ],
+)
+@pytest.mark.parametrize("name", ["in.txt", "in.jsonl"])
+def test_the_output_says_how_the_file_was_read(run, name, text, flags, lengths, said):
+    flags = f"FILE --capacity 200000 --max-items 1 {flags}"
+    report = report_of(run, f"schedule {flags}", text, name)
+    assert sorted(report["loads"][0]) == sorted(lengths)
+    assert said in " ".join(report["read"])
+    for command in ("pack", "compare", "schedule", "size --step-size 1"):
+        assert said in run(f"{command} {flags}", text, name)[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "text", "message"),
+    [
+        ("pack --capacity 10", "4\n10\n6\n6\n4\n4\n", "BPPLIB instance, .* --skip 2"),
+        ("pack --capacity 5 --skip 1", "9\n1\n6\n", "line 3: item 1 has length 6"),
+        ("pack --capacity 9", '{"id": 1, "messages": [{"role": "user"}]}\n' * 2, "tokenize first"),
+        ("pack --capacity 9", '[{"role": "user"}]\n' * 2, "tokenize it first"),
+        ("pack --capacity 9 --column 1 --column length", RULES, "names one column twice"),
+        ("pack --capacity 9 --limit tiles=1", RULES, "line 2: item 0 has 2 of 'tiles'"),
+        ("pack --capacity 9 --limit kind=1", RULES, "line 2: the 'kind' amount 'a' is not a"),
+        ("pack --capacity 9 --classes kind", "5\n", "no column 'kind'"),
+        ("pack --capacity 9 --padded --algorithm first_fit", "5", "has no option padded"),
+        ("pack --capacity 9 --share-prefixes", "5", "needs lists of token ids"),
+        ("pack --capacity 9 --share-prefixes", '[["a"], ["b"]]', "item 0 .* token ids"),
+        ("pack --capacity 9 --share-prefixes --align 2", "[[1]]", "align cannot be combined"),
+        ("schedule --capacity 9 --max-cp 1 --padded", "5", "--padded cannot be combined"),
+        ("schedule --capacity 9 --min-cp 1", "5", "need --max-cp"),
+        ("schedule --capacity 9 --config in.txt", "5", "is no model's config"),
+        ("size --capacity 9 --step-size 2", "5", "less than one step"),
+        ("size --capacity 9 --step-size 2", "length,count\n5,2\n", "has no steps"),
+    ],
+)
+def test_more_faults_are_one_line(run, command, text, message):
+    status, output, errors = run(f"{command} FILE", text)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert re.search(message, errors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a shell and /dev/full")
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+def test_output_that_cannot_be_written_is_one_line(redirection):
+    command = f"{shlex.quote(sys.executable)} -m packing pack - --capacity 9 {redirection}"
+    done = subprocess.run(command, shell=True, input="5", capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)

@@ -92,7 +92,7 @@ def test_the_lp_alone_proves_and_reaches_the_optimum(problem, weighted):
     # An item of weight two is an item with an empty companion.
     labels = [*range(len(lengths)), *range(1, len(lengths) * weighted, 2)]
     padded = lengths + [0] * (len(labels) - len(lengths))
-    optimum = naive.optimum(padded, capacity, max_items, together=labels)
+    optimum = naive.optimum(padded, capacity, max_items=max_items, together=labels)
     assert optimum - 1 <= best.bound <= optimum <= best.bins <= optimum + 1
 
 

@@ -1,15 +1,21 @@
 import base64
+import functools
 import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from packing import PackingError
 from packing._cli.main import main
+from packing._cli.reading import read_file
 from packing._files import written_whole
 from tests.corpora import check_packed, make_rows
 
@@ -149,3 +155,94 @@ def test_whole_files_without_nameless_ones(tmp_path, monkeypatch):
         file.write(b"all")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "in.parquet"]
     assert (tmp_path / "b").read_bytes() == b"all"
+
+
+def write_shards(table):
+    Path("data/more").mkdir(parents=True)
+    pq.write_table(table[:11], "data/a.parquet")
+    pq.write_table(table[11:], "data/more/b.parquet")
+    Path("data/_SUCCESS").touch()
+    return "data"
+
+
+def write_saved(table):
+    datasets.Dataset(table).save_to_disk("data", num_shards=2)
+    datasets.load_from_disk("data").map(lambda row: {"other": 1})  # leaves a cache file there
+    return "data"
+
+
+def write_arrow(table, new=pa.ipc.new_file):
+    with new("data.arrow", table.schema) as writer:
+        writer.write_table(table, 7)
+    return "data.arrow"
+
+
+def write_views(table):
+    lists = table["input_ids"].combine_chunks()
+    order = list(range(len(lists)))[::-1]
+    views = pa.ListViewArray.from_arrays(lists.offsets[:-1], lists.value_lengths(), lists.values)
+    return write_arrow(table.set_column(0, "input_ids", views).take(order), pa.ipc.new_stream)
+
+
+@pytest.mark.parametrize("write", [write_shards, write_saved, write_arrow, write_views])
+def test_folders_and_arrow_files(write, capsys):
+    path = write(pa.Table.from_pylist(ROWS))
+    assert sorted(read_file(path).lengths) == sorted(len(row["input_ids"]) for row in ROWS)
+    assert read_file(path, share_prefixes=True).tree.tokens() == 265
+    assert main(["pack", path, *COMMAND[2:]]) == 0
+    check_packed(pq.read_table("out.parquet").to_pylist(), ROWS, 16)
+
+
+def test_folders_that_are_not_one_table():
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("splits")
+    with pytest.raises(PackingError, match="name the folder of one: 'train'"):
+        read_file("splits")
+    write_shards(pa.Table.from_pylist(ROWS))
+    pq.write_table(pa.table({"other": [1]}), "data/c.parquet")
+    with pytest.raises(PackingError, match=r"c\.parquet has no column 'input_ids'"):
+        read_file("data")
+
+
+def test_narrow_dictionaries_that_differ_by_row_group():
+    def part(first):
+        names = pa.array([f"name {first + at}" for at in range(100)])
+        kinds = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), names)
+        return pa.table({"input_ids": [[first + at] for at in range(100)], "kind": kinds})
+
+    with pq.ParquetWriter("in.parquet", part(0).schema) as writer:
+        for first in (0, 100, 200):
+            writer.write_table(part(first))
+    assert len(set(read_file("in.parquet", together="kind").labels)) == 300
+    assert main(COMMAND) == 0
+    rows = pq.read_table("out.parquet").to_pylist()
+    assert all(row["kind"] == [f"name {token}" for token in row["input_ids"]] for row in rows)
+
+
+def test_names_of_classes_limits_and_classes_under_output():
+    kind = datasets.ClassLabel(names=["no", "yes"])
+    rows = datasets.Dataset.from_dict(
+        {"input_ids": [[1]] * 6, "kind": [0, 1] * 3, "tiles": [2] * 6}
+    )
+    rows.cast_column("kind", kind).to_parquet("in.parquet")
+    assert main([*COMMAND, "--classes", "kind", "--limit", "tiles=4"]) == 0
+    packed = datasets.Dataset.from_parquet("out.parquet", cache_dir="cache")
+    assert packed.features["kind"] == datasets.List(kind)
+    assert sorted(packed["kind"]) == [[0], [0, 0], [1], [1, 1]]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "jsonl", "parquet", "npy"])
+def test_labels_follow_one_rule_in_every_format(suffix):
+    def saved(labels):
+        frame, path = pd.DataFrame({"length": [3, 4, 5], "group": labels}), f"labels.{suffix}"
+        {
+            "csv": frame.to_csv,
+            "json": frame.to_json,
+            "jsonl": functools.partial(frame.to_json, orient="records", lines=True),
+            "parquet": frame.to_parquet,
+            "npy": functools.partial(np.save, arr=frame.to_numpy()),
+        }[suffix](path)
+        return read_file(path, together="2" if suffix == "npy" else "group")
+
+    assert saved([1, 1.0, 2.5]).labels == ["1", "1", "2.5"]
+    with pytest.raises(PackingError, match="the label for --together is missing"):
+        saved([1, None, 2])

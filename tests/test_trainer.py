@@ -362,3 +362,11 @@ def test_a_model_that_cannot_pack_trains_on_rectangles(tmp_path, multiple_of):
     sampler = PackedBatchSampler(lengths_of(samples), 60, **options)
     ours = one_step(tmp_path, tiny_model("mamba", "eager"), samples, sampler, collator)
     torch.testing.assert_close(ours, plain.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_each_epochs_plan_is_logged(tmp_path):
+    trainer = make_trainer(tmp_path, save_strategy="no")
+    trainer.train()
+    logged = [entry for entry in trainer.state.log_history if "packing/lockstep" in entry]
+    assert [entry["packing/samples"] for entry in logged] == [21, 21]
+    assert logged[1]["packing/utilization"] == trainer.batch_sampler.plan.utilization

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from packing._plans.balanced import Partition, Schedule
     from packing._plans.context import ContextSchedule
     from packing._plans.patterns import Patterns
+    from packing._plans.saving import load
     from packing._rows import Layout, layout
     from packing._stream import StreamPacker, pack_stream
     from packing._trees.row import TreeLayout
@@ -53,6 +54,7 @@ else:
         "_packers.table": ("ALGORITHMS", "pack"),
         "_plans.balanced": ("Partition", "Schedule"),
         "_plans.patterns": ("Patterns",),
+        "_plans.saving": ("load",),
         "_rows": ("Layout", "layout"),
         "_stream": ("StreamPacker", "pack_stream"),
         "_trees.row": ("TreeLayout",),
@@ -96,6 +98,7 @@ __all__ = [
     "first_fit",
     "first_fit_decreasing",
     "layout",
+    "load",
     "lower_bound",
     "next_fit",
     "pack",

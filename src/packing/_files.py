@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -18,6 +19,8 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    if not target.parent.is_dir():  # or the error would name the hidden file
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(Path(path).parent))
     nameless = _open_nameless(target.parent)
     try:
         with nameless or partial.open("xb") as file:

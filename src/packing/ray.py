@@ -17,6 +17,7 @@ with needs_extra("ray", "packing.ray"):
     import pyarrow as pa
     import ray.data
 
+    from packing._arrow.plain import plain_schema, with_plain_types
     from packing._arrow.tables import (
         POSITIONS,
         SEQ_LENGTHS,
@@ -25,7 +26,6 @@ with needs_extra("ray", "packing.ray"):
         Request,
         counted_from,
     )
-    from packing._arrow.tensors import plain_type, with_plain_lists
 
 __all__ = ["pack_dataset"]
 
@@ -122,7 +122,7 @@ def _arrow_schema(dataset: ray.data.Dataset) -> Any:
         schema = dataset.map_batches(lambda block: block, **_BY_BLOCK).schema()
     if schema is None:
         return pa.schema([])
-    return pa.schema([(each.name, plain_type(each.type)) for each in schema.base_schema])
+    return plain_schema(schema.base_schema)
 
 
 def _pack_blocks(dataset: ray.data.Dataset, request: Request, last: bool) -> ray.data.Dataset:
@@ -147,14 +147,14 @@ def _raise_first_fault(dataset: ray.data.Dataset, request: Request) -> None:
 def _find_fault(block: Any, request: Request) -> Any:
     fault = b""
     try:
-        PackedTable(with_plain_lists(block), request)
+        PackedTable(with_plain_types(block), request)
     except PackingError as error:
         fault = pickle.dumps(error)
     return pa.table({"rows": [len(block)], "fault": [fault]})
 
 
 def _pack_block(block: Any, request: Request, last: bool) -> Any:
-    block = with_plain_lists(block)
+    block = with_plain_types(block)
     packed = PackedTable(block, request)
     loads = packed.plan.loads
     align = request.options.get("align", 1)

@@ -9,8 +9,6 @@ from packing._core.problem import Assignment
 from packing._packers.assemble import add_alone
 from packing._packers.solvers import search
 
-MAX_RANKS = 1_000_000
-
 
 class Counting(NamedTuple):
     """The rules on the number of micro-batches a rank."""

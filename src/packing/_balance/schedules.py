@@ -8,11 +8,12 @@ import numpy as np
 
 from packing._balance.classes import allot, interleaved, side_by_side
 from packing._balance.cost import Cost, costs_in_bins, item_costs, with_costs
-from packing._balance.counting import MAX_RANKS, Counting, check_spare
+from packing._balance.counting import Counting, check_spare
 from packing._balance.placing import for_a_pipeline, renumbered
 from packing._balance.selection import ClassRules, read_class_rules, read_owners, read_subset
 from packing._balance.shares import Free, Owned
 from packing._core.inputs import (
+    MAX_RANKS,
     as_sequence,
     check_one_each,
     one_of,

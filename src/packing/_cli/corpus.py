@@ -1,22 +1,18 @@
-"""`packing pack --output`: Parquet in, packed Parquet out."""
+"""`packing pack --output`: Parquet or Arrow in, packed Parquet out."""
 
 import argparse
+import json
 import mmap
-import sys
 import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-
 from packing import Packing, PackingError
+from packing._cli.display import progress_bar
 from packing._cli.reading import model
 from packing._cli.reading.columns import find_column, names_token_ids
-from packing._cli.reading.opening import open_bytes
-from packing._cli.reading.parquet import ROWS_AT_ONCE, data_fields, open_parquet
-from packing._cli.source import packing_options, with_flags
+from packing._cli.source import packing_options, refuse_flags, with_flags
 from packing._extras import needs_extra
 from packing._files import written_whole
 
@@ -26,73 +22,98 @@ with needs_extra("datasets", "--output"):
 
     from packing._arrow.columns import holds_numbers
     from packing._arrow.tables import Losses, PackedTable, Request
+    from packing._cli.reading.arrow import Shards, files_in
+
+_FEATURES = b"huggingface"
 
 
-def pack_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[Packing, Losses]:
+def pack_corpus(
+    arguments: argparse.Namespace, options: dict[str, Any]
+) -> tuple[Packing, Losses, str]:
+    """The plan, what it lost, and the column that gave the lengths."""
     source, output = Path(arguments.file), Path(arguments.output)
     _check_paths(source, output)
+    refuse_flags(arguments, "--output", "padded", "share_prefixes", "skip", "lists")
     try:
-        with open_bytes(str(source)) as stream:
-            file = open_parquet(stream)
-            fields = data_fields(file)
-            column, together = _named_columns(fields, arguments)
-            request = Request(
-                arguments.capacity,
-                column,
-                sample_columns=arguments.sample_column,
-                together=together,
-                options={**packing_options(arguments), **options},
-            )
-            request.per_token(file.schema_arrow)
-            table = _unpacked(file, output.parent).select([each.name for each in fields])
-        packed = PackedTable(table, request)
-        bar = Progress(console=Console(stderr=True), disable=not sys.stderr.isatty())
+        shards = Shards(files_in(source) if source.is_dir() else [source])
+        request = _request(shards.schema, arguments, options)
+        joined = request.per_token(shards.schema)
+        packed = PackedTable(_mapped(shards, output.parent), request)
+        schema = _with_features(packed.schema, shards.schema, joined)
         with (
-            bar,
+            progress_bar("Writing", len(packed.plan)) as advance,
             written_whole(output) as target,
-            pq.ParquetWriter(target, packed.schema) as writer,
+            pq.ParquetWriter(target, schema) as writer,
         ):
-            task = bar.add_task("Writing", total=len(packed.plan))
             for batch in packed.batches():
                 writer.write_batch(batch)
-                bar.advance(task, len(batch))
+                advance(len(batch))
     except (PackingError, pa.ArrowException) as error:
         raise PackingError(f"{source}: {with_flags(error, arguments.align)}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
-    return packed.plan, packed.losses
+    return packed.plan, packed.losses, request.column
 
 
-def _named_columns(fields: list[Any], arguments: argparse.Namespace) -> tuple[str, str | None]:
-    """The tokens' and the labels' columns, named as for reading lengths."""
-    names = [each.name for each in fields]
-    reading = model.Flags("the file", arguments.column, arguments.together, None)
-    if arguments.column is not None:
-        column = names[find_column(names, arguments.column, "--column", reading)]
-    else:
-        lists = [each.name for each in fields if holds_numbers(each.type)]
-        likely = [name for name in names if names_token_ids(name)] or lists
-        column = likely[0] if len(likely) == 1 else "input_ids"
-    if arguments.together is None:
-        return column, None
-    return column, names[find_column(names, arguments.together, "--together", reading)]
+def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]) -> Request:
+    """With the columns named as for reading lengths."""
+
+    def named(given: str | None, flag: str) -> Any:
+        flags = model.Flags(name="the file")
+        return given and schema.names[find_column(schema.names, given, flag, flags)]
+
+    if len(arguments.column) > 1:
+        raise PackingError("--output takes one --column; join the columns' tokens first")
+    lists = [each.name for each in schema if holds_numbers(each.type)]
+    likely = [name for name in schema.names if names_token_ids(name)] or lists
+    by_column = {
+        "classes": named(arguments.classes, "--classes"),
+        "limits": {name: (named(name, "--limit"), cap) for name, cap in arguments.limit} or None,
+    }
+    return Request(
+        arguments.capacity,
+        named(arguments.column[0], "--column")
+        if arguments.column
+        else likely[0]
+        if len(likely) == 1
+        else "input_ids",
+        sample_columns=arguments.sample_column,
+        together=named(arguments.together, "--together"),
+        options={**packing_options(arguments), **by_column, **options},
+    )
 
 
 def _check_paths(source: Path, output: Path) -> None:
-    if not source.is_file():
-        raise PackingError(f"{source} is not a file; --output needs a Parquet file to read")
+    if not source.is_file() and not source.is_dir():
+        raise PackingError(f"{source} is not a file; --output needs Parquet or Arrow to read")
     if output.exists() and (output.samefile(source) or not output.is_file()):
         raise PackingError(f"--output {output} is the input, or not a file; choose another name")
+    if source.resolve() in output.resolve().parents:
+        raise PackingError(f"--output {output} would become part of the input; put it elsewhere")
     if not output.parent.is_dir():
         raise PackingError(f"--output {output}: the folder {output.parent} does not exist")
 
 
-def _unpacked(file: Any, folder: Path) -> Any:
+def _mapped(shards: Shards, folder: Path) -> Any:
     """The table, decoded into a nameless file and mapped, so that any row is near at hand."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        with pa.ipc.new_stream(scratch, file.schema_arrow) as writer:
-            for batch in file.iter_batches(ROWS_AT_ONCE):
+        with pa.ipc.new_stream(scratch, shards.schema) as writer:
+            for batch in shards.batches(shards.schema.names):
                 writer.write_batch(batch)
         scratch.flush()
         mapped = mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_READ)
     return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+
+
+def _with_features(packed: Any, given: Any, joined: list[str]) -> Any:
+    """Keeps what Hugging Face's datasets note beside the types, such as the names of classes."""
+    try:
+        features = json.loads(given.metadata[_FEATURES])["info"]["features"]
+        kept = {
+            name: {"feature": each.get("feature") if name in joined else each, "_type": "List"}
+            for name, each in features.items()
+            if name not in joined or "feature" in each
+        }
+    except (TypeError, LookupError, ValueError, AttributeError):
+        return packed
+    return packed.with_metadata({_FEATURES: json.dumps({"info": {"features": kept}})})

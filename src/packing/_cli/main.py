@@ -4,13 +4,15 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import packing
-from packing._cli import compare, pack, schedule
-from packing._cli.reading.model import printable
+from packing import _plots
+from packing._cli import compare, pack, schedule, size, warmup
+from packing._core.inputs import printable
 
-COMMANDS = {"pack": pack, "compare": compare, "schedule": schedule}
+COMMANDS = {"pack": pack, "compare": compare, "schedule": schedule, "size": size, "warmup": warmup}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -31,24 +33,42 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if sys.stdout is None:
+        return _fail("standard output is closed; send it to a file, or to /dev/null")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments.run(arguments)
+        if getattr(arguments, "plot", None):
+            _plots.check_path(arguments.plot)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _tell("warning", str(message))
+            arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()  # the reader has left, as `head` does
         return 141
     except KeyboardInterrupt:
         return 130
     except (packing.PackingError, OSError, ImportError) as error:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
         return _fail(str(error))
     except MemoryError:
         return _fail("out of memory; pack the input in parts")
     return 0
 
 
+def _drop_output() -> None:
+    """Or Python would complain as it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _fail(message: str) -> int:
-    print(f"packing: error: {printable(message)}", file=sys.stderr)
+    _tell("error", message)
     return 1
+
+
+def _tell(kind: str, message: str) -> None:
+    print(f"packing: {kind}: {printable(message)}", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import Any
 import packing
 from packing._cli import source
 from packing._cli.display import print_table, say, shortened
+from packing._cli.reading.model import shown
 
 SUMMARY = "Pack a file of lengths and print the bins."
 SHOWN_BINS = 20
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one of %(choices)s (default: best_fit_decreasing; with --effort, fewest_bins)",
     )
     source.add_effort(parser)
-    group = parser.add_argument_group("packing a Parquet corpus")
+    group = parser.add_argument_group("packing a corpus in Parquet or Arrow")
     group.add_argument("--output", metavar="PARQUET", help="write the packed rows to this file")
     group.add_argument(
         "--sample-column",
@@ -36,22 +37,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.effort and arguments.algorithm not in (None, "fewest_bins"):
         raise packing.PackingError(f"--effort is for fewest_bins, not {arguments.algorithm}")
-    default = "fewest_bins" if arguments.effort else "best_fit_decreasing"
+    default = "fewest_bins" if arguments.effort or arguments.padded else "best_fit_decreasing"
     options = {"algorithm": arguments.algorithm or default, **source.effort_options(arguments)}
     if arguments.output is not None:
         _report_corpus(arguments, options)
         return
-    given = source.load(arguments)
+    given = source.load(arguments, arguments.capacity)
     if given.file is not None and given.file.counts is not None:
         pack_histogram(given, arguments)
         return
     arguments.algorithm = options["algorithm"]
     with given.located_errors():
-        result = packing.pack(given.lengths(), given.capacity, **options, **given.options)
+        result = packing.pack(given.planned(), given.capacity, **options, **given.options)
+    title = f"{given.name}: {len(result.bin_of):,} items, capacity {result.capacity:,}"
+    if arguments.plot:
+        result.plot(arguments.plot, title=title)
     if arguments.json:
-        print(json.dumps(_as_json(result, arguments)))
+        print(json.dumps({**_as_json(result, arguments), "read": given.notes}))
         return
-    say(f"{given.name}: {len(result.bin_of):,} items, capacity {result.capacity:,}")
+    given.introduce(title)
     print_table(
         ["bin", "tokens", "items"],
         (
@@ -62,17 +66,24 @@ def run(arguments: argparse.Namespace) -> None:
     if len(result) > SHOWN_BINS:
         say(f"The first {SHOWN_BINS} bins are shown; --json prints all.")
     _summarise(result, len(result), arguments.algorithm)
+    report_sharing(result, arguments)
     report_losses(len(result.dropped), result.lost_tokens)
 
 
 def _report_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     from packing._cli.corpus import pack_corpus  # needs pyarrow
 
-    result, losses = pack_corpus(arguments, options)
+    result, losses, column = pack_corpus(arguments, options)
+    note = f"Lengths are the sizes of the lists in {shown(column)}."
+    if arguments.plot:
+        result.plot(arguments.plot, title=arguments.output)
     if arguments.json:
         figures = _figures(result, len(result), options["algorithm"])
-        print(json.dumps({**figures, **losses._asdict(), "output": arguments.output}))
+        print(
+            json.dumps({**figures, **losses._asdict(), "output": arguments.output, "read": [note]})
+        )
         return
+    say(note)
     _summarise(result, len(result), options["algorithm"])
     report_losses(losses.dropped_rows, losses.lost_tokens)
     if losses.empty_rows:
@@ -84,11 +95,11 @@ def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
     if (
         arguments.algorithm not in (None, "fewest_bins")
         or arguments.oversize != "error"
-        or arguments.together
+        or arguments.padded
     ):
         raise packing.PackingError(
             f"{given.name} is a histogram, which fewest_bins packs with no --oversize or "
-            "--together; to pack one item a row, pass --column"
+            "--padded; to pack one item a row, pass --column"
         )
     with given.located_errors():
         result = packing.pack_histogram(
@@ -98,11 +109,22 @@ def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
             max_items=arguments.max_items,
             **source.effort_options(arguments),
         )
+    title = f"{given.name}: a histogram, capacity {result.capacity:,}"
+    if arguments.plot:
+        result.plot(arguments.plot, title=title)
     if arguments.json:
         bins = [{"lengths": lengths, "repeats": repeats} for lengths, repeats in result]
-        print(json.dumps({**_figures(result, result.num_bins, "fewest_bins"), "bins": bins}))
+        print(
+            json.dumps(
+                {
+                    **_figures(result, result.num_bins, "fewest_bins"),
+                    "bins": bins,
+                    "read": given.notes,
+                }
+            )
+        )
         return
-    say(f"{given.name}: a histogram, capacity {result.capacity:,}")
+    given.introduce(title)
     commonest = heapq.nlargest(SHOWN_BINS, result, key=lambda pattern: pattern[1])
     print_table(["lengths", "bins"], ([shortened(p), f"{repeats:,}"] for p, repeats in commonest))
     if len(result) > SHOWN_BINS:
@@ -115,6 +137,17 @@ def _summarise(result: packing.Packing | packing.Patterns, bins: int, algorithm:
         f"{bins:,} bins by {algorithm}; lower bound {result.lower_bound:,}"
         f"{' (optimal)' if result.is_optimal else ''}; utilization {result.utilization:.2%}"
     )
+
+
+def report_sharing(plan: packing.Packing | packing.Schedule, arguments: argparse.Namespace) -> None:
+    if arguments.share_prefixes:
+        tokens = int(plan.sizes.sum())
+        share = plan.saved_tokens / max(tokens, 1)
+        say(f"Sharing prefixes saves {plan.saved_tokens:,} of {tokens:,} tokens ({share:.1%}).")
+
+
+def limit_loads(plan: Any) -> dict[str, Any]:
+    return {name: loads.tolist() for name, loads in plan.limit_loads.items()}
 
 
 def report_losses(dropped: int, lost_tokens: int) -> None:
@@ -138,6 +171,7 @@ def _figures(
 def _as_json(result: packing.Packing, arguments: argparse.Namespace) -> dict[str, Any]:
     report = _figures(result, len(result), arguments.algorithm)
     report.update(dropped=result.dropped.tolist(), lost_tokens=result.lost_tokens)
+    report.update(saved_tokens=result.saved_tokens, limit_loads=limit_loads(result))
     if arguments.oversize not in ("truncate", "split"):
         return {**report, "bins": result.tolist()}
     pieces = [result.pieces(b) for b in range(len(result))]

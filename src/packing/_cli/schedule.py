@@ -7,110 +7,100 @@ from typing import Any
 import numpy as np
 
 import packing
-from packing._cli import plots, source
+from packing import _plots
+from packing._cli import source, stepping
 from packing._cli.compare import timed
 from packing._cli.display import duration, print_table, say
-from packing._cli.pack import report_losses
-from packing._core.options import WHOLE_POLICIES
-from packing._core.types import Floats, Int64s
+from packing._cli.pack import limit_loads, report_losses, report_sharing
+from packing._core.options import WHOLE_POLICIES, aligned
+from packing._core.types import FloatRows
 
-SUMMARY = "Plan balanced micro-batches for data-parallel ranks."
-BASELINE = "first-fit, dealt in turn"
+SUMMARY = "Plan the file as one step: balanced micro-batches for data-parallel ranks."
+_ONE_STEP = "The whole file was planned as one step; for steps of your size, run packing size."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_arguments(parser, policies=WHOLE_POLICIES)
-    parser.add_argument("--plot", metavar="IMAGE", help="also draw the ranks against time")
     group = parser.add_argument_group("schedule options")
-    for flag, meaning in (
-        ("--ranks", "data-parallel ranks"),
-        ("--multiple-of", "each rank's count of micro-batches is a multiple of this"),
-        ("--min-microbatches", "the fewest micro-batches a rank"),
-    ):
-        group.add_argument(flag, type=int, default=1, metavar="N", help=f"{meaning} (default: 1)")
     group.add_argument(
-        "--cost",
-        type=_cost,
-        default=packing.Cost(),
-        metavar="A,B",
-        help="an item of length L costs A*L + B*L**2 (default: 1,0)",
+        "--ranks", type=int, default=1, metavar="N", help="data-parallel ranks (default: 1)"
     )
-    group.add_argument(
-        "--objective",
-        choices=("lockstep", "total"),
-        default="lockstep",
-        help="whether ranks meet after each micro-batch (the default) or once a step",
-    )
-    group.add_argument(
-        "--shortfall",
-        choices=("error", "empty"),
-        default="error",
-        help="with too few items, fail (the default) or leave slots empty",
-    )
-
-
-def _cost(text: str) -> packing.Cost:
-    try:
-        linear, quadratic = map(float, text.split(","))
-        return packing.Cost(linear, quadratic)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not two numbers from 0 up, such as 24576,1"
-        ) from None
+    stepping.add_arguments(group)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.plot:
-        plots.check(arguments.plot)
-    given = source.load(arguments)
-    lengths = given.lengths()
-    names = ("ranks", "multiple_of", "min_microbatches", "cost", "objective", "shortfall")
-    settings = {name: getattr(arguments, name) for name in names}
+    settings = stepping.read_settings(arguments)
+    given = source.load(arguments, arguments.capacity)
+    planned = given.planned()
     with given.located_errors():
         plan, seconds = timed(
-            lambda: packing.schedule(lengths, given.capacity, **settings, **given.options)
+            lambda: stepping.plan_step(
+                planned, given.capacity, arguments.ranks, **settings, **given.options
+            )
         )
-    plans = {"schedule": plan.costs, BASELINE: _dealt_in_turn(lengths, given, arguments)}
+    plans = {"schedule": plan._timeline(_plots), **_baseline(plan, given, settings)}
 
     title = (
-        f"{given.name}: {len(lengths):,} items, capacity {given.capacity:,}, {plan.ranks:,} ranks"
+        f"{given.name}: {len(planned):,} items, capacity {given.capacity:,}, {plan.ranks:,} ranks"
     )
-    if arguments.json:
-        print(json.dumps(_as_json(plan)))
-    else:
-        say(title)
-        print_table(
-            ["plan", "micro-batches a rank", "lockstep", "imbalance"],
-            ([name, *_figures(costs)] for name, costs in plans.items()),
-        )
-        say(f"Lower bound: {plan.lower_bound:,} a rank. Planned in {duration(seconds)}.")
-        say("lockstep and imbalance are modelled step times; 1 is perfect.")
-        report_losses(len(plan.dropped), plan.lost_tokens)
     if arguments.plot:
-        plots.draw_timelines(arguments.plot, title, plans, arguments.objective == "lockstep")
+        figure = _plots.draw_timelines(title, plans, arguments.objective == "lockstep")
+        _plots.write(figure, arguments.plot)
+    if arguments.json:
+        print(json.dumps({**_as_json(plan), "read": [*given.notes, _ONE_STEP]}))
+        return
+    given.introduce(title)
+    print_table(
+        ["plan", "micro-batches a rank", "lockstep", "imbalance"],
+        ([name, *_figures(timeline.times)] for name, timeline in plans.items()),
+    )
+    say(f"Lower bound: {plan.lower_bound:,} a rank. Planned in {duration(seconds)}.")
+    say("lockstep and imbalance are modelled step times; 1 is perfect.")
+    say(_ONE_STEP)
+    report_sharing(plan, arguments)
+    report_losses(len(plan.dropped), plan.lost_tokens)
 
 
-def _dealt_in_turn(lengths: Int64s, given: source.Source, arguments: argparse.Namespace) -> Floats:
-    """The costs by [rank, slot] of the usual hand-made plan, with empty slots at the end."""
-    bins = packing.first_fit(lengths, given.capacity, **given.options)
-    costs = arguments.cost(-(-bins.sizes // arguments.align) * arguments.align)
-    slots = max(-(-len(bins) // arguments.ranks), arguments.min_microbatches)
-    slots += -slots % arguments.multiple_of
-    totals = np.bincount(bins.bin_of[bins.indices], costs, slots * arguments.ranks)
-    return totals.astype(np.float64).reshape(slots, arguments.ranks).T
+def _baseline(
+    plan: Any, given: source.Source, settings: dict[str, Any]
+) -> dict[str, _plots.Timeline]:
+    """The usual hand-made plan, where there is one."""
+    if "max_cp" in settings:
+        longest = int(plan.sizes.max(initial=0))
+        divisors = (size for size in plan.cp_sizes.ravel().tolist() if plan.ranks % size == 0)
+        size = min(
+            (each for each in divisors if each * plan.capacity >= longest), default=plan.ranks
+        )
+        fixed = {**settings, **given.options, "min_cp": size, "max_cp": size}
+        try:
+            static = stepping.plan_step(given.lengths(), plan.capacity, plan.ranks, **fixed)
+        except packing.PackingError:  # too few items for groups of one size
+            return {}
+        return {f"all groups of {size}": static._timeline(_plots)}
+    if "padded" in given.options:
+        return {}
+    bins = packing.first_fit(given.lengths(), given.capacity, **given.options)
+    costs = settings["cost"](aligned(bins.sizes, given.options["align"]))
+    slots = aligned(
+        max(-(-len(bins) // plan.ranks), settings["min_microbatches"]), settings["multiple_of"]
+    )
+    totals = np.bincount(bins.bin_of[bins.indices], costs, slots * plan.ranks)
+    times = totals.reshape(slots, plan.ranks).T / (plan._ideal() or 1)
+    return {"first-fit, dealt in turn": _plots.Timeline(times)}
 
 
-def _figures(costs: Floats) -> list[str]:
-    totals = costs.sum(axis=1)
-    times = (costs.max(axis=0).sum(), totals.max())
-    return [f"{costs.shape[1]:,}", *(f"{t / totals.mean() if t else 1:.4f}" for t in times)]
+def _figures(times: FloatRows) -> list[str]:
+    steps = (times.max(axis=0).sum(), times.sum(axis=1).max())
+    return [f"{times.shape[1]:,}", *(f"{step or 1:.4f}" for step in steps)]
 
 
-def _as_json(plan: packing.Schedule) -> dict[str, Any]:
-    names = ("num_microbatches", "lower_bound", "lockstep", "imbalance", "fingerprint")
+def _as_json(plan: Any) -> dict[str, Any]:
+    figures = ("num_microbatches", "lower_bound", "lockstep", "imbalance", "utilization")
+    totals = ("fingerprint", "total_tokens", "lost_tokens", "saved_tokens")
+    arrays = ("dropped", "loads", *["cp_sizes"] * hasattr(plan, "cp_sizes"))
     return {
-        **{name: getattr(plan, name) for name in (*names, "total_tokens", "lost_tokens")},
-        "dropped": plan.dropped.tolist(),
-        "loads": plan.loads.tolist(),
+        **{name: getattr(plan, name) for name in (*figures, *totals)},
+        **{name: getattr(plan, name).tolist() for name in arrays},
+        "limit_loads": limit_loads(plan),
         "ranks": plan.tolist(),
     }

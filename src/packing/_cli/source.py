@@ -2,36 +2,45 @@
 
 import argparse
 import contextlib
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from packing import MAX_ITEMS, OversizeError, PackingError
+from packing import MAX_ITEMS, OversizeError, PackingError, PrefixTree
+from packing._cli.display import on_a_terminal, say
 from packing._cli.reading import LengthsFile, read_file
 from packing._core.errors import stated
-from packing._core.options import POLICIES
+from packing._core.inputs import whole_number
+from packing._core.options import POLICIES, with_amounts
 from packing._core.types import Int64s
 
 GENERATED_CAPACITY = 20_480
 
 
 def add_arguments(
-    parser: argparse.ArgumentParser, optional: bool = False, policies: Sequence[str] = POLICIES
+    parser: argparse.ArgumentParser,
+    optional: bool = False,
+    policies: Sequence[str] = POLICIES,
+    capacity: Callable[[str], Any] = int,
 ) -> None:
     parser.add_argument(
         "file",
         nargs="?" if optional else None,
-        help="lengths as text, CSV, TSV, JSON, JSON Lines, .npy or Parquet; - reads standard input"
+        help="lengths or tokens as text, CSV, JSON, .npy, Parquet or Arrow; - is standard input"
         + ("; generated rollouts if left out" if optional else ""),
     )
     parser.add_argument(
-        "--capacity", type=int, required=not optional, metavar="N", help="the most tokens in a bin"
+        "--capacity",
+        type=capacity,
+        required=not optional,
+        metavar="N",
+        help="the most tokens in a bin",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--plot", metavar="IMAGE", help="also draw the result (PNG, SVG, PDF)")
 
     options = parser.add_argument_group("packing options")
     options.add_argument(
@@ -47,14 +56,53 @@ def add_arguments(
     options.add_argument(
         "--together", metavar="COLUMN", help="items with one value in this column share a bin"
     )
+    options.add_argument(
+        "--classes", metavar="COLUMN", help="items with different values in it share no bin"
+    )
+    options.add_argument(
+        "--limit",
+        type=_limit,
+        action="append",
+        default=[],
+        metavar="COLUMN=N",
+        help="a bin holds at most N of this column; may be repeated",
+    )
+    options.add_argument(
+        "--padded", action="store_true", help="a bin holds its rows times its longest item"
+    )
+    options.add_argument(
+        "--share-prefixes", action="store_true", help="count a prefix of token ids once a bin"
+    )
 
     reading = parser.add_argument_group("reading the file")
     reading.add_argument(
-        "--column", help="the lengths' column or field, by name or number from 1, or all"
+        "--column",
+        action="append",
+        default=[],
+        help="the lengths' column, by name or number from 1, or all; repeat it to add columns up",
     )
+    reading.add_argument(
+        "--lists",
+        choices=("count", "lengths"),
+        help="a list is one item's tokens (the default), or several items' lengths",
+    )
+    reading.add_argument("--skip", type=int, metavar="N", help="leave out the first N items")
     reading.add_argument(
         "--comma", choices=("separator", "thousands", "decimal"), help="what it means in 1,200"
     )
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, cap = text.rpartition("=")
+    if not name or not cap.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a column and a cap, such as tiles=14")
+    return name, int(cap)
+
+
+def refuse_flags(arguments: argparse.Namespace, beside: str, *names: str) -> None:
+    for name in names:
+        if getattr(arguments, name):
+            raise PackingError(f"--{name.replace('_', '-')} cannot be combined with {beside}")
 
 
 def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -64,8 +112,7 @@ def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def with_flags(error: Exception, align: int) -> str:
     """The library's message, naming the flag where it names an argument."""
     if isinstance(error, OversizeError) and error.field != "counts" and error.capacity >= align:
-        advice = "raise the capacity, or set --oversize to 'alone', 'drop' or another policy"
-        return str(stated(error, advice=advice))
+        return str(stated(error, advice="raise that cap, or set --oversize to 'alone' or 'drop'"))
     return str(error)
 
 
@@ -78,7 +125,7 @@ def add_effort(parser: argparse.ArgumentParser) -> None:
 def effort_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.effort != "thorough":
         return {}
-    return {"effort": "thorough", "progress": sys.stderr.isatty()}
+    return {"effort": "thorough", "progress": on_a_terminal()}
 
 
 @dataclass(frozen=True)
@@ -102,6 +149,28 @@ class Source:
             )
         return self.file.lengths.repeat(self.file.counts)
 
+    def planned(self) -> Int64s | PrefixTree:
+        return self.lengths() if self.file is None or self.file.tree is None else self.file.tree
+
+    def part(self, rows: slice) -> tuple[Int64s | PrefixTree, dict[str, Any]]:
+        """What `planned` and `options` are for these rows alone."""
+        assert self.file is not None
+        options = dict(self.options)
+        for name in options.keys() & {"together", "classes"}:
+            options[name] = options[name][rows]
+        if "limits" in options:
+            options["limits"] = with_amounts(options["limits"], lambda amounts, _: amounts[rows])
+        tree = self.file.tree
+        return self.file.lengths[rows] if tree is None else tree._take(rows), options
+
+    @property
+    def notes(self) -> list[str]:
+        return [] if self.file is None else self.file.notes
+
+    def introduce(self, title: str) -> None:
+        for line in (title, *self.notes):
+            say(line)
+
     def histogram(self) -> Counter[int]:
         assert self.file is not None and self.file.counts is not None
         counts: Counter[int] = Counter()
@@ -118,30 +187,70 @@ class Source:
             yield
         except PackingError as error:
             place = self.name
-            if isinstance(error, OversizeError) and self.file is not None:
+            if error.index is not None and self.file is not None:
                 row = error.index
-                if self.file.counts is not None:
+                if self.file.counts is not None and isinstance(error, OversizeError):
                     listed = (self.file.lengths == error.length) & (self.file.counts > 0)
                     row = int(listed.argmax())
                 place = self.file.where(row)
             raise PackingError(f"{place}: {with_flags(error, self.options['align'])}") from error
 
 
-def load(arguments: argparse.Namespace) -> Source:
-    options = packing_options(arguments)
-    capacity = arguments.capacity
+def load(arguments: argparse.Namespace, capacity: int | None) -> Source:
+    options = {**packing_options(arguments), **({"padded": True} if arguments.padded else {})}
     if arguments.file is None:
-        if arguments.together or arguments.column:
-            raise PackingError("--together and --column name columns, so they need a file")
+        by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip")
+        refuse_flags(arguments, "generated rollouts; name a file", *by_column)
         capacity = GENERATED_CAPACITY if capacity is None else capacity
         return Source("generated rollouts", None, capacity, options)
     if capacity is None:
         raise PackingError("give --capacity N, the most tokens in a bin")
+    caps = dict(arguments.limit)
+    if len(caps) < len(arguments.limit):
+        raise PackingError("--limit names one column twice; give each one cap")
     file = read_file(
-        arguments.file, column=arguments.column, together=arguments.together, comma=arguments.comma
+        arguments.file,
+        column=next(iter(arguments.column), None),
+        added=arguments.column[1:],
+        together=arguments.together,
+        classes=arguments.classes,
+        limits=list(caps),
+        comma=arguments.comma,
+        lists=arguments.lists or "count",
+        share_prefixes=arguments.share_prefixes,
+        skip=whole_number(arguments.skip or 0, "--skip", 0, MAX_ITEMS),
     )
     name = "standard input" if arguments.file == "-" else arguments.file
-    return Source(name, file, capacity, {**options, "together": file.labels})
+    if arguments.skip is None:
+        _look_for_a_preamble(file, name, capacity)
+    if file.counts is not None:
+        beside = f"{name}, which is a histogram; to take one item a row, pass --column"
+        refuse_flags(arguments, beside, "together", "classes", "limit", "share_prefixes")
+    by_item = {
+        "together": file.labels,
+        "classes": file.classes,
+        "limits": {column: (file.amounts[column], cap) for column, cap in caps.items()} or None,
+    }
+    options.update({option: each for option, each in by_item.items() if each is not None})
+    return Source(name, file, capacity, options)
+
+
+def _look_for_a_preamble(file: LengthsFile, name: str, capacity: int) -> None:
+    """A BPPLIB instance begins with its count of items and its capacity."""
+    numbers = file.lengths
+    if (
+        file.is_bare
+        and len(numbers) > 3
+        and numbers[0] == len(numbers) - 2
+        and numbers[1] >= numbers[2:].max()
+    ):
+        doubt = (
+            f"{name} begins like a BPPLIB instance, with a count of {numbers[0]} and a capacity of "
+            f"{numbers[1]}; pass --skip 2 to leave those out, or --skip 0 if they are lengths"
+        )
+        if numbers[1] == capacity:
+            raise PackingError(doubt)
+        file.notes.append(f"{doubt}.")
 
 
 def generated_rollouts(prompts: int = 512, responses: int = 8) -> Int64s:

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from packing._balance.cost import Cost
-from packing._balance.counting import MAX_RANKS, Counting, check_spare
+from packing._balance.counting import Counting, check_spare
 from packing._balance.selection import read_subset
 from packing._context.annealing import Grouping, annealed
 from packing._context.groups import Sharding, fill_slots, pack_groups
 from packing._core.errors import OversizeError, bad_argument, stated
 from packing._core.inputs import (
+    MAX_RANKS,
     MAX_TOTAL,
     check_one_each,
     check_total,

@@ -17,6 +17,7 @@ from packing._core.types import Floats, Int64s, Labels, Numbers
 MAX_ITEMS = 1_000_000_000
 MAX_LENGTH = 2**48
 MAX_SPARE_SLOTS = 10_000_000  # of a schedule, beyond one an item
+MAX_RANKS = 1_000_000
 MAX_TOTAL = 2**63 - 1
 MAX_AMOUNT = 1e200  # of a cost: no sum of them overflows
 
@@ -32,6 +33,10 @@ def show(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return f"a number of {value.bit_length()} bits"
     return reprlib.repr(value)
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _as_whole(value: Any) -> int | None:

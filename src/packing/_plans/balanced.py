@@ -5,13 +5,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from packing._core.inputs import MAX_TOTAL
+from packing._core.inputs import MAX_RANKS, MAX_TOTAL
 from packing._core.lazy import cached
 from packing._core.loads import max_by
-from packing._core.options import Options
+from packing._core.options import WHOLE_POLICIES, Options
 from packing._core.pieces import make_pieces
 from packing._core.types import Floats, Int64s, Rows
-from packing._plans.plan import Array, Bins, Plan, frozen, position, require, sum_runs
+from packing._plans.checks import require
+from packing._plans.plan import Array, Bins, Plan, frozen, position, sum_runs
 
 
 class _Balanced(Plan):
@@ -49,7 +50,17 @@ class _Balanced(Plan):
         """The tokens of the dropped items."""
         return int(self._lengths[self.dropped].sum())
 
+    def _validate_choice(self) -> None:
+        costs, count = self._item_costs, len(self._lengths)
+        require(len(costs) == count, "the costs do not match the items")
+        require(np.isfinite(costs) & (costs >= 0), "a cost is negative or no number")
+        require(self._options.oversize in WHOLE_POLICIES, "items are cut")
+        if (subset := self._subset) is not None:
+            require((subset >= 0) & (subset < count), "the subset is out of range")
+            require(np.diff(subset) > 0, "the subset does not ascend")
+
     def _validate_entries(self) -> None:
+        self._validate_choice()
         pieces = make_pieces(self._lengths, self.capacity or MAX_TOTAL, self._options, self._subset)
         items = np.arange(len(self._lengths)) if pieces.item_of is None else pieces.item_of
         require(np.array_equal(np.sort(self.indices), items), "an item is missing or repeated")
@@ -74,6 +85,23 @@ class Partition(_Balanced, Bins):
     def imbalance(self) -> float:
         """The costliest bin over the mean. 1.0 is perfect."""
         return _over(self.costs.max(), self.costs.mean())
+
+    def _figures(self) -> dict[str, Any]:
+        shape = {"ranks": len(self), "num_microbatches": 1, "lower_bound": 1}
+        return {
+            **super()._figures(),
+            **shape,
+            "lockstep": self.imbalance,
+            "imbalance": self.imbalance,
+        }
+
+    def _draw(self, plots: Any, title: str) -> Any:
+        times = self.costs[:, None] / (self.costs.mean() or 1)
+        return plots.draw_timelines(title, {"partition": plots.Timeline(times)})
+
+    def validate(self) -> None:
+        super().validate()
+        require(len(self) > 0, "there is no bin")
 
 
 class Ranked(_Balanced, Sequence[list[list[int]]]):
@@ -162,10 +190,26 @@ class Ranked(_Balanced, Sequence[list[list[int]]]):
         """The real tokens of the planned items, on all ranks."""
         return int(self.sizes.sum())
 
+    @property
+    def utilization(self) -> float:
+        """The real tokens that are computed, over the room in all ranks' micro-batches."""
+        return self._utilization(self.loads)
+
+    def _figures(self) -> dict[str, Any]:
+        names = ("ranks", "num_microbatches", "lower_bound", "lockstep", "imbalance")
+        return {**super()._figures(), **{name: getattr(self, name) for name in names}}
+
+    def _timeline(self, plots: Any) -> Any:
+        return plots.Timeline(self.costs / (self._ideal() or 1), getattr(self, "cp_sizes", None))
+
+    def _draw(self, plots: Any, title: str) -> Any:
+        return plots.draw_timelines(title, {"schedule": self._timeline(plots)})
+
     def _contents(self) -> tuple[Any, ...]:
         return *super()._contents(), self.ranks
 
     def validate(self) -> None:
+        require(self.capacity is not None, "there is no capacity")
         super().validate()
         require(0 <= self.lower_bound <= self.num_microbatches, "the bound is over the count")
 
@@ -209,7 +253,7 @@ class Schedule(Ranked):
 
     def validate(self) -> None:
         require(
-            self.ranks > 0 and (len(self.offsets) - 1) % self.ranks == 0,
+            0 < self.ranks <= MAX_RANKS and (len(self.offsets) - 1) % self.ranks == 0,
             "ranks have unequal counts",
         )
         super().validate()

@@ -1,14 +1,17 @@
 """`ContextSchedule`."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
-from packing._core.inputs import MAX_SPARE_SLOTS
+from packing._core.inputs import MAX_RANKS, MAX_SPARE_SLOTS
 from packing._core.lazy import cached
+from packing._core.options import Options
 from packing._core.types import Int64s, Rows
 from packing._plans.balanced import Partition, Ranked
-from packing._plans.plan import Array, frozen, position, require, sum_runs
+from packing._plans.checks import require
+from packing._plans.plan import Array, frozen, position, sum_runs
 from packing._rows import Layout, layout
 
 
@@ -112,7 +115,8 @@ class ContextSchedule(Ranked):
             len(sizes) == len(cells) == len(self.offsets) - 1, "the groups do not match the bins"
         )
         require(
-            self.ranks > 0 and np.all((sizes > 0) & (sizes <= self.ranks)), "a group has no size"
+            0 < self.ranks <= MAX_RANKS and np.all((sizes > 0) & (sizes <= self.ranks)),
+            "a group has no size",
         )
         require(sizes.sum() % self.ranks == 0, "ranks have unequal counts")
         require(sizes.sum() <= len(self._lengths) + MAX_SPARE_SLOTS, "there are too many slots")
@@ -128,6 +132,11 @@ class ContextSchedule(Ranked):
         require(np.diff(self.offsets) > 0, "a micro-batch is empty")
 
     def _validate_entries(self) -> None:
+        self._validate_choice()
+        times = (self._ideal_time, self._least_time)
+        require(all(0 <= time < np.inf for time in times), "a time is negative or no number")
+        plain = Options(self._options.oversize, self._options.align, self._options.max_items)
+        require(all(map(operator.is_, self._options, plain)), "an option does not apply")
         asked = np.arange(len(self._lengths)) if self._subset is None else self._subset
         require(np.diff(np.sort(self.indices)) > 0, "an item is repeated")
         require(np.isin(self.indices, asked), "an item is not in the subset")

@@ -10,7 +10,8 @@ from packing._core.lazy import cached
 from packing._core.options import Options
 from packing._core.pieces import Pieces, make_pieces
 from packing._core.types import Int64s
-from packing._plans.plan import NO_FILL, Bins, frozen, position, require
+from packing._plans.checks import require
+from packing._plans.plan import NO_FILL, Bins, frozen, position
 
 
 class Packing(Bins):
@@ -76,9 +77,7 @@ class Packing(Bins):
     @cached
     def utilization(self) -> float:
         """Real tokens over the sum of `max(capacity, load)`; 1.0 when there are no bins."""
-        excess = int(np.maximum(self.loads - self.capacity, 0).sum())
-        tokens = int(self.sizes.sum()) - self.saved_tokens
-        return tokens / (len(self) * self.capacity + excess) if len(self) else 1.0
+        return self._utilization(self.loads)
 
     @cached
     def lower_bound(self) -> int:
@@ -117,6 +116,19 @@ class Packing(Bins):
                 "stand for it more than once; use pieces(b), or starts and sizes beside indices"
             )
 
+    def _figures(self) -> dict[str, Any]:
+        return {
+            **super()._figures(),
+            "num_microbatches": len(self),
+            "lower_bound": self.lower_bound,
+        }
+
+    def _draw(self, plots: Any, title: str) -> Any:
+        fills = {"tokens": self.loads / self.capacity}
+        for limit in self._options.limits:
+            fills[f"limit: {limit.name}"] = self.limit_loads[limit.name] / max(limit.cap, 1)
+        return plots.draw_fills(title, fills)
+
     def _pieces(self) -> Pieces:
         return make_pieces(self._lengths, self.capacity, self._options)
 
@@ -127,6 +139,8 @@ class Packing(Bins):
         return slice(None) if self._cuts is None else self._cuts == 0
 
     def _validate_entries(self) -> None:
+        require(self.capacity is not None, "there is no capacity")
+        require(len(self.starts) == len(self.indices), "the cuts do not match the entries")
         pieces = self._pieces()
         order = np.lexsort((self.starts, self.indices))
         items = np.arange(len(self._lengths)) if pieces.item_of is None else pieces.item_of

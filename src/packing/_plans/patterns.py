@@ -5,15 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from packing._core.errors import PackingError
 from packing._core.inputs import MAX_ITEMS
+from packing._plans.checks import require
+from packing._plans.reported import Reported
 from packing._plans.schema import from_state, to_state
 
 Contents = tuple[tuple[int, int], ...]  # one bin as (length, copies), longest first
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Patterns:
+class Patterns(Reported):
     """Iterates `(lengths_in_one_bin, repeats)`: `repeats` bins hold those lengths, longest first.
 
     `len()` counts the distinct patterns, and `num_bins` the bins.
@@ -58,12 +62,38 @@ class Patterns:
     @property
     def utilization(self) -> float:
         """Real tokens over the bins' capacity; 1.0 when there are no bins."""
-        tokens = sum(
-            length * copies * repeats
+        return self._tokens() / (self.num_bins * self.capacity) if self._groups else 1.0
+
+    def _loads(self) -> list[int]:
+        return [sum(length * copies for length, copies in contents) for contents, _ in self._groups]
+
+    def _tokens(self) -> int:
+        return sum(load * group[1] for load, group in zip(self._loads(), self._groups, strict=True))
+
+    def _figures(self) -> dict[str, Any]:
+        return {
+            "samples": sum(n * repeats for contents, repeats in self._groups for _, n in contents),
+            "tokens": self._tokens(),
+            "num_microbatches": self.num_bins,
+            "lower_bound": self.lower_bound,
+            "max_load": max(self._loads(), default=0),
+            "utilization": self.utilization,
+        }
+
+    def _draw(self, plots: Any, title: str) -> Any:
+        repeats = np.array([repeats for _, repeats in self._groups], np.int64)
+        return plots.draw_fills(title, {"tokens": np.array(self._loads()) / self.capacity}, repeats)
+
+    def validate(self) -> None:
+        """Check the invariants, and raise `PackingError` if one is broken."""
+        require(bool(self.capacity), "there is no capacity")
+        require(max(self._loads(), default=0) <= self.capacity, "a bin is over the capacity")
+        filled = (
+            contents and repeats and all(n for _, n in contents)
             for contents, repeats in self._groups
-            for length, copies in contents
         )
-        return tokens / (self.num_bins * self.capacity) if self._groups else 1.0
+        require(all(filled), "a pattern is empty")
+        require(self.lower_bound <= self.num_bins, "the bound is over the count")
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {"groups": self._groups, "capacity": self.capacity, "bound": self.lower_bound}

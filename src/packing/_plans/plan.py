@@ -14,6 +14,8 @@ from packing._core.lazy import cached, imported
 from packing._core.loads import Rectangle, Tree
 from packing._core.options import Options, aligned
 from packing._core.types import Int64s
+from packing._plans.checks import check_stored, require
+from packing._plans.reported import Reported
 from packing._plans.schema import from_state, to_state
 
 NO_FILL: Any = type("NoFill", (), {"__repr__": lambda self: "..."})()
@@ -45,7 +47,7 @@ def digest(*parts: Any) -> str:
     return str(state.hexdigest()[:16])
 
 
-class Plan:
+class Plan(Reported):
     """Items assigned to bins: bin `b` is `indices[offsets[b]:offsets[b + 1]]`."""
 
     indices: Int64s
@@ -162,6 +164,26 @@ class Plan:
         """The tokens that were dropped or cut off."""
         return int(self._lengths.sum() - self.sizes.sum())
 
+    def _utilization(self, loads: Int64s) -> float:
+        room = np.maximum(loads, self.capacity or loads.max(initial=0)).sum(dtype=float)
+        return (int(self.sizes.sum()) - self.saved_tokens) / float(room) if room else 1.0
+
+    def _figures(self) -> dict[str, Any]:
+        loads = self._shaped(self._bin_loads)
+        figures = {
+            "samples": np.count_nonzero(self._bin_of >= 0),
+            "tokens": self.sizes.sum(),
+            "saved_tokens": self.saved_tokens,
+            "lost_tokens": self.lost_tokens,
+            "max_load": loads.max(initial=0),
+            "utilization": self._utilization(loads),
+        }
+        for limit in self._options.limits:
+            amounts = self.limit_loads[limit.name]
+            room = np.maximum(amounts, limit.cap).sum(dtype=float)
+            figures[f"utilization/{limit.name}"] = amounts.sum() / room if room else 1
+        return figures
+
     def _lists(self) -> list[list[int]]:
         flat = self.indices.tolist()
         return [flat[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
@@ -199,10 +221,12 @@ class Plan:
 
     def validate(self) -> None:
         """Check the invariants, and raise `PackingError` if one is broken."""
+        check_stored(self._lengths, self.capacity, self._options)
         indices, offsets = self.indices, self.offsets
         counts = np.diff(offsets)
-        require(offsets[0] == 0 and offsets[-1] == len(indices), "offsets do not span indices")
-        require(counts >= 0, "offsets fall")
+        spans = len(offsets) and offsets[0] == 0 and offsets[-1] == len(indices)
+        require(spans, "offsets do not span indices")
+        require(offsets[1:] >= offsets[:-1], "offsets fall")
         require((indices >= 0) & (indices < len(self._lengths)), "an index is out of range")
         bins = self._entry_bins()
         require((np.diff(indices) > 0) | (np.diff(bins) > 0), "indices do not ascend in a bin")
@@ -272,11 +296,6 @@ def position(index: int, count: int, what: str) -> int:
     if not -count <= index < count:
         raise IndexError(f"there is no {what} {index}; the plan has {count}")
     return index % count
-
-
-def require(holds: Any, fault: str) -> None:
-    if not np.all(holds):
-        raise PackingError(f"invalid plan: {fault}")
 
 
 def _append(values: Any, fill: Any, torch: Any) -> Any:

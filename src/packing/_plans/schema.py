@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packing._core.errors import PackingError
-from packing._core.inputs import check_format, show
+from packing._core.inputs import MAX_TOTAL, check_format, show
 from packing._core.options import Limit
 from packing._core.prefixes import Prefixes
 
@@ -61,7 +61,7 @@ FIELDS = {
     "ideal_time": Field(float, since=2),
     "least_time": Field(float, since=2),
     # Patterns
-    "groups": Field(tuple),
+    "groups": Field(tuple),  # of (((length, copies), ...), repeats)
     "bound": Field(int),
 }
 NEWEST = max(field.since for field in FIELDS.values())
@@ -97,7 +97,7 @@ def _read_fields(state: Mapping[str, Any], names: Iterable[str], what: str) -> d
             raise PackingError(f"{what} is damaged: it has no {name}; store it again")
         try:
             values[name] = _read(state[name], field, what) if name in state else field.default
-        except (TypeError, OverflowError):
+        except (TypeError, ValueError, OverflowError):
             raise PackingError(
                 f"{what} is damaged: its {name} is {show(state[name])}; store it again"
             ) from None
@@ -117,6 +117,22 @@ def _read(value: Any, field: Field, what: str) -> Any:
             return np.array(value, kind)
         if isinstance(value, np.ndarray) and value.dtype.type is kind and value.ndim == 1:
             return value
-    elif (kind is tuple and isinstance(value, list | tuple)) or type(value) is kind:
-        return value
+    elif kind is tuple and isinstance(value, list | tuple):
+        return tuple(
+            (
+                tuple((_whole(length), _whole(copies)) for length, copies in contents),
+                _whole(repeats),
+            )
+            for contents, repeats in value
+        )
+    elif type(value) is kind and not field.many:
+        return _whole(value) if kind is int else value
+    elif kind is float and type(value) is int:  # as other languages write a whole float
+        return float(value)
     raise TypeError
+
+
+def _whole(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= MAX_TOTAL:
+        raise TypeError
+    return value

@@ -74,6 +74,11 @@ class PrefixTree(Sequences):
         tree._grow(tokens)
         return tree
 
+    def _take(self, chosen: Any) -> "PrefixTree":
+        tree = PrefixTree.__new__(PrefixTree)
+        tree._hold(self.lengths[chosen], self._prefixes.take(chosen))
+        return tree
+
     def _grow(self, tokens: Tokens) -> None:
         count = len(tokens.lengths)
         table = np.full(2 << count.bit_length(), -1, np.int64)

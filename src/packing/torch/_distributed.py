@@ -131,7 +131,7 @@ def scatter(
         return [_dumps(Share(samples, made, each)) for each in range(size)]
 
     shares = on_all_ranks(divide, group)
-    received: list[Any] = [shares[0] if size == 1 else None]
+    received: list[Any] = [shares[0] if shares and size == 1 else None]
     if size > 1:
         dist.scatter_object_list(received, shares, group=group, group_src=src)
     share: Share = on_all_ranks(lambda: pickle.loads(received[0]), group)

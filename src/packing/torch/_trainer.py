@@ -65,6 +65,7 @@ class PackedTrainerMixin:
         self._timeline: Timeline | None = None
         self._served = (0, 0)  # the epoch, and how many of its batches
         self._weight_a_label: Any = None
+        self._logged = ""
         super().__init__(*args, **kwargs)
         if isinstance(self.data_collator, PackedCollator) and find_rope_index(self.model):
             self.data_collator = copy.copy(self.data_collator)
@@ -196,6 +197,10 @@ class PackedTrainerMixin:
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         self._correct_epoch()
+        if logs.keys() & {"loss", "train_loss"} and self._logged != self.batch_sampler.fingerprint:
+            plan = self.batch_sampler.plan  # once for each epoch's plan
+            logs.update({f"packing/{name}": value for name, value in plan.metrics().items()})
+            self._logged = plan.fingerprint
         self._trainer.log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -211,7 +216,7 @@ class PackedTrainerMixin:
         folder, sampler = resume_from_checkpoint, self.batch_sampler
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
-        self._timeline, self._served = None, (0, 0)
+        self._timeline, self._served, self._logged = None, (0, 0), ""
         if folder:
             self._timeline, position = load_position(
                 Path(folder), sampler, self._given_sampler, self.args

@@ -2,37 +2,33 @@
 
 import re
 import zlib
-from pathlib import PurePath
-from typing import BinaryIO
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
 from packing import PackingError
 from packing._cli.reading.json_files import looks_like_json, read_json
-from packing._cli.reading.model import Comma, Flags, LengthsFile, printable
+from packing._cli.reading.model import Flags, LengthsFile
 from packing._cli.reading.npy import read_npy
 from packing._cli.reading.opening import open_bytes, open_text
-from packing._cli.reading.parquet import read_parquet
 from packing._cli.reading.tables import read_table
+from packing._core.inputs import printable
 
 __all__ = ["LengthsFile", "read_file"]
 
-_READERS_BY_MAGIC = {b"\x93NUMPY": read_npy, b"PAR1": read_parquet}
+_ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 _NOT_TEXT = "not readable as text; save it as UTF-8 text, CSV, JSON or .npy"
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\ue000-\uf8ff]")
 
 
-def read_file(
-    path: str,
-    *,
-    column: str | None = None,
-    together: str | None = None,
-    comma: Comma | None = None,
-) -> LengthsFile:
-    """Read `path`, or standard input for "-". Every fault raises `PackingError`."""
+def read_file(path: str, **given: Any) -> LengthsFile:
+    """Read `path`, or standard input for "-", under `Flags`. A fault raises `PackingError`."""
     name = "standard input" if path == "-" else printable(path)
-    flags = Flags(name, column, together, comma)
+    flags = Flags(name=name, **given)
     suffix = PurePath(path.lower().removesuffix(".gz")).suffix
     try:
+        if path not in ("-", "") and Path(path).is_dir():
+            return _read_arrow(Path(path), flags)
         with open_bytes(path) as stream:
             return _read(stream, suffix, flags)
     except PackingError:
@@ -46,12 +42,19 @@ def read_file(
         raise flags.error(f"cannot be read ({reason}); check the path and the file") from None
 
 
+def _read_arrow(source: Path | BinaryIO, flags: Flags) -> LengthsFile:
+    from packing._cli.reading.arrow import read_arrow  # needs pyarrow
+
+    return read_arrow(source, flags)
+
+
 def _read(stream: BinaryIO, suffix: str, flags: Flags) -> LengthsFile:
     magic = stream.read(8)
     stream.seek(0)
-    for prefix, reader in _READERS_BY_MAGIC.items():
-        if magic.startswith(prefix):
-            return reader(stream, flags)
+    if magic.startswith(b"\x93NUMPY"):
+        return read_npy(stream, flags)
+    if magic.startswith(_ARROW_MAGIC):
+        return _read_arrow(stream, flags)
     text = open_text(stream)
     start = text.read(4096)
     text.seek(0)

@@ -13,10 +13,12 @@ _LENGTH = re.compile(
 _COUNT = re.compile(r"counts?|freq|frequency|frequencies|occurrences|(n|num)(samples|sequences)")
 _TOKEN_IDS = re.compile(r"inputids|tokenids")
 _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
+_CHAT, _TEXT = re.compile(r"messages|conversations?|chat"), re.compile(r"text|prompt|chosen")
 _IDENTIFIER = re.compile(r"id|idx|row|step|group|labels?|capacity")
 
 
-Roles = dict[str, int]  # where the "length" column is, and any "count" and "label"
+TREE_ROLES = ("parent", "shared")
+Roles = dict[str, int]  # where the "length" column is, any "count", and those of `Flags.others`
 
 
 def folded(name: str) -> str:
@@ -39,11 +41,17 @@ def names_token_ids(name: str) -> bool:
 
 def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> Roles:
     """Pick among `names`, where `numeric` marks the columns that could hold lengths."""
-    roles = {}
-    if flags.together is not None:
-        roles["label"] = find_column(names, flags.together, "--together", flags)
+    roles = {
+        role: find_column(names, name, flag, flags) for role, (flag, name) in flags.others.items()
+    }
+    if flags.share_prefixes and set(TREE_ROLES) <= set(names):
+        roles.update({role: names.index(role) for role in TREE_ROLES})
     if flags.column is not None:
-        return {"length": find_column(names, flags.column, "--column", flags), **roles}
+        roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
+        summed = [at for role, at in roles.items() if role.startswith("length")]
+        if len(set(summed)) < len(summed):
+            raise flags.error("--column names one column twice; name each once")
+        return roles
 
     free = {i: folded(name) for i, name in enumerate(names) if i not in roles.values()}
     named = [i for i in free if _LENGTH.fullmatch(free[i])]
@@ -55,6 +63,13 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
     if len(token_ids) == 1 and not named:
         return {"length": token_ids[0], **roles}
     choices = [i for i in free if numeric[i] and (i > 0 or not _SAVED_INDEX.fullmatch(free[i]))]
+    raw = [i for i in free if _CHAT.fullmatch(free[i]) or _TEXT.fullmatch(free[i])]
+    if raw and not named and not token_ids and all(_IDENTIFIER.fullmatch(free[i]) for i in choices):
+        held = "records" if _CHAT.fullmatch(free[raw[0]]) else "text"
+        raise flags.error(
+            f"column {shown(names[raw[0]])} holds {held}, not tokens; tokenize first and save "
+            "input_ids, or pass --column"
+        )
     if len(names) == 1:
         choices = list(free)
     if len(choices) == 1 and choices == counts:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from packing import PackingError
 from packing._cli.reading.columns import (
     choose_columns,
@@ -16,7 +18,7 @@ from packing._cli.reading.columns import (
 )
 from packing._cli.reading.model import Flags, LengthsFile, is_comment, shown
 from packing._cli.reading.numbers import is_number
-from packing._cli.reading.validator import Where, as_text, validated
+from packing._cli.reading.validator import LABEL_ROLES, Where, as_text, validated
 
 _SAMPLE_RECORDS = 20
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([-\d"'\[\]{.]|null|true|false|NaN|Inf|$))""")
@@ -120,6 +122,18 @@ def _items_of(root: Any, flags: Flags) -> tuple[Iterable[Any], Callable[[int], l
     ):
         return [root], lambda index: []
 
+    if (
+        flags.column is not None
+        and flags.lists == "lengths"
+        and all(
+            not _has_records(value)
+            and isinstance(value, list)
+            and not any(isinstance(each, list) for each in value)
+            for value in tables.values()
+        )
+    ):
+        return [root], lambda index: []
+
     columns = {key: _members(value) for key, value in tables.items()}
     records = [key for key in tables if _has_records(tables[key])]
     if len(records) == 1 and not any(map(names_lengths, tables)) and flags.column not in tables:
@@ -186,24 +200,42 @@ def _collect(values: Iterator[tuple[int, Any]], locate: Where, flags: Flags) -> 
     elif sample:
         flags.require_no_columns()
 
-    # Lengths and token lists never mix: a list among lengths is nested, and so an error.
-    firsts = (_field(record, keys["length"]) for _, record in sample)
-    holds_tokens = isinstance(next((v for v in firsts if v is not None), None), list)
-    holds_tokens = holds_tokens and not names_lengths(keys["length"] or "")
+    listed = [role for role, key in keys.items() if _holds_lists(sample, role, key, flags)]
     columns: dict[str, list[Any]] = {role: [] for role in keys}
     places = []
     for place, record in chain(sample, values):
         places.append(place)
         for role, key in keys.items():
-            columns[role].append(_field(record, key))
-        if holds_tokens and (tokens := columns["length"][-1]) is not None:
-            if not _is_token_list(tokens):
-                raise PackingError(
-                    f"{locate(place)}: {shown(as_text(tokens))} is nested or is not a list of "
-                    "tokens; give every item a flat token list, or every item a length"
-                )
-            columns["length"][-1] = len(tokens)
-    return validated(columns, lambda row: locate(places[row]), flags)
+            cell = _field(record, key)
+            if role in listed and cell is not None and flags.lists == "lengths":
+                cell = cell if isinstance(cell, list) else [cell]
+            elif role in listed and cell is not None:
+                if not _is_token_list(cell):
+                    raise PackingError(f"{locate(place)}: {_not_tokens(cell)}")
+                cell = _compact(cell) if flags.keeps_lists(role) else len(cell)
+            columns[role].append(cell)
+    names_used = {role: key for role, key in keys.items() if key is not None}
+    return validated(columns, lambda row: locate(places[row]), flags, names_used, listed)
+
+
+def _holds_lists(sample: list[tuple[int, Any]], role: str, key: str | None, flags: Flags) -> bool:
+    """Lengths and token lists never mix: a list among lengths is nested, and so an error."""
+    if role in LABEL_ROLES or (names_lengths(key or "") and flags.lists == "count"):
+        return False
+    firsts = (_field(record, key) for _, record in sample)
+    return isinstance(next((each for each in firsts if each is not None), None), list)
+
+
+def _not_tokens(cell: Any) -> str:
+    advice = "give every item a flat token list, or every item a length"
+    if _has_records(cell):
+        advice = "tokenize it first, and save input_ids"
+    return f"{shown(as_text(cell))} is nested or is not a list of tokens; {advice}"
+
+
+def _compact(tokens: list[Any]) -> Any:
+    ids = np.array(tokens)
+    return ids.astype(np.int64) if ids.dtype.kind == "f" else ids
 
 
 def _field(record: Any, key: str | None) -> Any:

@@ -14,7 +14,7 @@ _SEPARATOR = re.compile(r" ?[,;\t] ?| ")
 _SEPARATOR_BUT_COMMA = re.compile(r" ?[;\t] ?|,? ")
 
 
-def read_plain(text: str, flags: Flags) -> LengthsFile | None:
+def read_plain(text: str, flags: Flags, names: dict[str, str]) -> LengthsFile | None:
     """The fast path for digits alone on each line, or None for any other text."""
     if not _DIGITS_AND_NEWLINES.fullmatch(text) or not text.strip():
         return None
@@ -23,7 +23,7 @@ def read_plain(text: str, flags: Flags) -> LengthsFile | None:
     if digits.max() >= 15:  # It may pass MAX_LENGTH, which the general path reports.
         return None
     lengths = np.array(list(map(int, text.split())), np.int64)
-    return validated({"length": lengths}, flags.at_lines(np.flatnonzero(digits) + 1), flags)
+    return validated({"length": lengths}, flags.at_lines(np.flatnonzero(digits) + 1), flags, names)
 
 
 def read_list(lines: list[tuple[int, str]], flags: Flags) -> LengthsFile:

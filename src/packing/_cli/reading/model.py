@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from packing import PackingError
+from packing import PackingError, PrefixTree
+from packing._core.inputs import printable
 from packing._core.types import Int64s
 
 Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
@@ -13,24 +14,49 @@ Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
 _COMMENT = re.compile(r"\s*(//|```|#(?!N/A|[A-Z/0]+[!?]))")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LengthsFile:
-    """A file's lengths, with `counts` for a histogram and `labels` under `together`."""
+    """A file's lengths, and what the flags or its columns put beside them."""
 
     lengths: Int64s
-    counts: Int64s | None
-    labels: list[str] | None
     where: Callable[[int], str]  # an item came from: "data.csv, line 7" or "data.npy, item 6"
+    notes: list[str]  # how it was read
+    counts: Int64s | None = None  # of a histogram
+    labels: list[str] | None = None
+    classes: list[str] | None = None
+    amounts: dict[str, Int64s] = field(default_factory=dict)  # by limit
+    tree: PrefixTree | None = None
+    is_bare: bool = False  # numbers with no names
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Flags:
     """The file's name as messages show it, and the flags that say how to read it."""
 
     name: str
-    column: str | None
-    together: str | None
-    comma: Comma | None
+    column: str | None = None
+    added: Sequence[str] = ()  # to `column`
+    together: str | None = None
+    classes: str | None = None
+    limits: Sequence[str] = ()
+    comma: Comma | None = None
+    lists: Literal["count", "lengths"] = "count"
+    share_prefixes: bool = False
+    skip: int = 0
+
+    @property
+    def others(self) -> dict[str, tuple[str, str]]:
+        """By role: the flag and the name of each column that is asked for beside `column`."""
+        labels = {"label": ("--together", self.together), "class": ("--classes", self.classes)}
+        return {
+            **{f"length {at}": ("--column", name) for at, name in enumerate(self.added, 2)},
+            **{role: (flag, name) for role, (flag, name) in labels.items() if name is not None},
+            **{f"limit {name}": ("--limit", name) for name in self.limits},
+        }
+
+    def keeps_lists(self, role: str) -> bool:
+        """Otherwise a list is counted as it is read, and never held."""
+        return self.lists == "lengths" or (self.share_prefixes and role.startswith("length"))
 
     def at_line(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -43,18 +69,14 @@ class Flags:
 
     def require_no_columns(self) -> None:
         """Refuse the flags that make no sense for a bare list of lengths."""
-        if self.together is not None:
-            raise self.error("has no column of labels; add one, or leave out --together")
+        for flag, name in self.others.values():
+            raise self.error(f"has no column {shown(name)}; add one, or leave out {flag}")
         if self.column not in (None, "1", "all"):
             raise self.error(f"has no column {shown(self.column)}; leave out --column")
 
 
 def is_comment(line: str) -> bool:
     return _COMMENT.match(line) is not None
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def shown(value: object) -> str:

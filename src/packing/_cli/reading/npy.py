@@ -5,8 +5,9 @@ from typing import BinaryIO
 import numpy as np
 
 from packing._cli.reading.columns import choose_columns
-from packing._cli.reading.model import Flags, LengthsFile, printable, shown
+from packing._cli.reading.model import Flags, LengthsFile, shown
 from packing._cli.reading.validator import validated
+from packing._core.inputs import printable
 
 
 def read_npy(stream: BinaryIO, flags: Flags) -> LengthsFile:
@@ -21,11 +22,12 @@ def read_npy(stream: BinaryIO, flags: Flags) -> LengthsFile:
             f"holds {shown(values.dtype)} values in shape {values.shape}; save a flat integer array"
         )
     is_table = values.ndim == 2 and values.size > 0 and flags.column != "all"
-    if is_table and (1 not in values.shape or flags.column or flags.together):
+    if is_table and (1 not in values.shape or flags.column or flags.others):
         names = [str(i + 1) for i in range(values.shape[1])]
         roles = choose_columns(names, [True] * len(names), flags)
         columns = {role: values[:, at] for role, at in roles.items()}
     else:
         flags.require_no_columns()
-        columns = {"length": values.ravel()}
-    return validated(columns, lambda row: f"{flags.name}, item {row}", flags)
+        columns, roles = {"length": values.ravel()}, {}
+    chosen = {role: str(at + 1) for role, at in roles.items()}
+    return validated(columns, lambda row: f"{flags.name}, item {row}", flags, chosen)

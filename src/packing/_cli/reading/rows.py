@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from packing import PackingError
 from packing._cli.reading.columns import is_wanted
-from packing._cli.reading.model import Flags, is_comment, printable, shown
+from packing._cli.reading.model import Flags, is_comment, shown
 from packing._cli.reading.numbers import is_missing, is_number
+from packing._core.inputs import printable
 
 SAMPLE_ROWS = 200
 NO_DELIMITER = "\ud800"  # The csv module needs one, and no decoded text holds a lone surrogate.

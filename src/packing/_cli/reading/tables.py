@@ -74,13 +74,17 @@ def _read_lines(lines: list[str], flags: Flags) -> LengthsFile:
     roles = choose_columns(names, numeric, flags)
     if header and not folded(name := names[roles["length"]]) and flags.column is None:
         validated({"length": [name]}, flags.at_lines([header.line]), flags)  # A row with no length.
-    is_lone_column = len(names) == 1 and flags.together is None
-    if is_lone_column and (plain := read_plain("\n" * start + "\n".join(lines[start:]), flags)):
+    is_bare = header is None and len(names) == 1
+    chosen = {} if is_bare else {role: names[at] for role, at in roles.items()}
+    if len(names) == len(roles) == 1 and (
+        plain := read_plain("\n" * start + "\n".join(lines[start:]), flags, chosen)
+    ):
         return plain
     if header or body == sample:  # Look at the comments above the first row too: "#1" may be data.
         start = header.line if header else 0
     rows = split_rows(lines, delimiter, flags, start)
-    return _collect(rows, len(names), roles, numeric[0], flags)
+    columns, places = _collect(rows, len(names), roles, numeric[0], flags)
+    return validated(columns, flags.at_lines(places), flags, chosen)
 
 
 def _commented_header(above: list[str], delimiter: str, width: int, flags: Flags) -> Row | None:
@@ -106,7 +110,7 @@ def _has_saved_index(body: list[Row]) -> bool:
 
 def _is_list(body: list[Row], width: int, flags: Flags) -> bool:
     """Whether rows without a header are bare numbers, with no column to choose."""
-    if flags.column is not None or flags.together is not None or _has_saved_index(body):
+    if flags.column is not None or flags.others or _has_saved_index(body):
         return False
     if width == 1:
         return any(re.search(r"[,; \t]", row.cells[0].strip()) for row in body)
@@ -121,7 +125,7 @@ def _is_list(body: list[Row], width: int, flags: Flags) -> bool:
 
 def _collect(
     rows: Iterable[Row], width: int, roles: Roles, starts_numeric: bool, flags: Flags
-) -> LengthsFile:
+) -> tuple[dict[str, list[str]], list[int]]:
     columns: dict[str, list[str]] = {role: [] for role in roles}
     lines: list[int] = []
     summed = "count" if "count" in roles else "length"
@@ -156,7 +160,7 @@ def _collect(
             )
     if held:
         add(held, last=True)
-    return validated(columns, flags.at_lines(lines), flags)
+    return columns, lines
 
 
 def _is_footer(row: Row, summed: int, above: list[str], last: bool, flags: Flags) -> bool:

@@ -2,29 +2,138 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from packing import MAX_ITEMS, MAX_LENGTH, PackingError
+from packing import MAX_ITEMS, MAX_LENGTH, PackingError, PrefixTree
+from packing._cli.reading.columns import names_token_ids
 from packing._cli.reading.model import Flags, LengthsFile, shown
-from packing._cli.reading.numbers import POINT_THOUSANDS, parse_whole
+from packing._cli.reading.numbers import POINT_THOUSANDS, SPACE_THOUSANDS, parse_whole
+from packing._core.errors import stated
 from packing._core.types import Int64s
 
 Where = Callable[[int], str]
+LABEL_ROLES = ("label", "class")
 _NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null"}
 _WHOLE_WITH_POINT = re.compile(r"-?\d+\.0*")
 
 
-def validated(columns: Mapping[str, Any], where: Where, flags: Flags) -> LengthsFile:
-    """`columns` has a list or an array of cells for each role."""
-    lengths = _whole_numbers(columns["length"], "length", where, flags)
-    counts = _whole_numbers(columns["count"], "count", where, flags) if "count" in columns else None
+def validated(
+    columns: Mapping[str, Any],
+    where: Where,
+    flags: Flags,
+    names: Mapping[str, str] | None = None,
+    listed: Collection[str] = (),
+) -> LengthsFile:
+    """`columns` has a list or an array of cells for each role, and `names` their columns' names.
+
+    The `listed` roles had a list a row. They hold its size, unless `flags` keep lists.
+    """
+    notes = [_how(columns, names or {}, listed, flags)]
+    if flags.skip:
+        columns = {role: cells[flags.skip :] for role, cells in columns.items()}
+        where = _through(where, range(flags.skip, MAX_ITEMS))
+    if flags.lists == "lengths" and listed:
+        columns, rows = _spread(columns, listed, where)
+        where, listed = _through(where, rows), ()
+
+    def numbers(role: str, noun: str) -> Int64s:
+        cells = columns.get(role, [])
+        if role in listed and flags.keeps_lists(role):
+            cells = [None if cell is None else len(cell) for cell in cells]
+        return _whole_numbers(cells, noun, where, flags, notes)
+
+    summed = [role for role in columns if role.startswith("length")]
+    lengths = np.sum([numbers(role, "length") for role in summed], axis=0)
+    counts = numbers("count", "count") if "count" in columns else None
     if max(len(lengths), 0 if counts is None else counts.sum(dtype=float)) > MAX_ITEMS:
         raise flags.error(f"holds more than {MAX_ITEMS:,} items; split the file")
-    labels = None if flags.together is None else _labels(columns.get("label", []), where)
-    return LengthsFile(lengths, counts, labels, where)
+    labels = {
+        role: _labels(columns.get(role, []), where, flag)
+        for role, (flag, _) in flags.others.items()
+        if role in LABEL_ROLES
+    }
+    tree = None
+    if flags.share_prefixes and "parent" in columns:
+        roots = np.array([as_text(cell).strip() == "-1" for cell in columns["parent"]], bool)
+        others = [0 if root else cell for root, cell in zip(roots, columns["parent"], strict=True)]
+        parents = _whole_numbers(others, "parent", where, flags, notes) - roots
+        tree = _tree(where, PrefixTree.from_parents, lengths, parents, numbers("shared", "count"))
+    elif flags.share_prefixes:
+        if len(lengths) and not set(summed) <= set(listed):
+            raise flags.error(
+                "--share-prefixes needs lists of token ids, or the columns parent and shared"
+            )
+        parts = zip(*(columns[role] for role in summed), strict=True)
+        tree = _tree(
+            where,
+            PrefixTree,
+            [each[0] if len(each) == 1 else np.concatenate(each) for each in parts],
+        )
+    return LengthsFile(
+        lengths=lengths,
+        where=where,
+        notes=notes,
+        counts=counts,
+        labels=labels.get("label"),
+        classes=labels.get("class"),
+        amounts={name: numbers(f"limit {name}", f"{shown(name)} amount") for name in flags.limits},
+        tree=tree,
+        is_bare=not names and not listed,
+    )
+
+
+def _how(
+    columns: Collection[str], names: Mapping[str, str], listed: Collection[str], flags: Flags
+) -> str:
+    def source(role: str) -> str:
+        if role not in listed:
+            return f"column {shown(names[role])}" if role in names else "the file's numbers"
+        lists = f"the lists in {shown(names[role])}" if role in names else "the file's lists"
+        return f"the numbers in {lists}" if flags.lists == "lengths" else f"the sizes of {lists}"
+
+    text = "Lengths are " + " plus ".join(source(r) for r in columns if r.startswith("length"))
+    if "count" in columns:
+        text += f", each as often as {source('count')} says"
+    if (
+        "length" in listed
+        and flags.lists == "count"
+        and not names_token_ids(names.get("length", ""))
+    ):
+        text += " (the lists were counted; if they hold lengths, pass --lists lengths)"
+    return f"{text}."
+
+
+def _through(where: Where, rows: Sequence[int] | Int64s) -> Where:
+    return lambda item: where(int(rows[item]))
+
+
+def _spread(
+    columns: Mapping[str, Any], listed: Collection[str], where: Where
+) -> tuple[dict[str, Any], Int64s]:
+    """An item for each number in a row's lists. The row's other cells go to each."""
+    lists = {role: [[None] if cell is None else cell for cell in columns[role]] for role in listed}
+    sizes = np.array([list(map(len, cells)) for cells in lists.values()], np.int64)
+    for row in np.flatnonzero((sizes != sizes[0]).any(axis=0))[:1].tolist():
+        raise PackingError(f"{where(row)}: the lists differ in size; give each one entry an item")
+    rows = np.arange(sizes.shape[1]).repeat(sizes[0])
+    spread = {
+        role: list(chain.from_iterable(lists[role]))
+        if role in lists
+        else [cells[row] for row in rows]
+        for role, cells in columns.items()
+    }
+    return spread, rows
+
+
+def _tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -> PrefixTree:
+    try:
+        return make(*columns)
+    except PackingError as error:
+        raise stated(error, place=f"{where(error.index or 0)}: ") from None
 
 
 def as_text(cell: Any) -> str:
@@ -42,19 +151,21 @@ def as_text(cell: Any) -> str:
         return "[...]"
 
 
-def _whole_numbers(cells: Any, noun: str, where: Where, flags: Flags) -> Int64s:
+def _whole_numbers(cells: Any, noun: str, where: Where, flags: Flags, notes: list[str]) -> Int64s:
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf":
         with np.errstate(invalid="ignore", over="ignore"):
             numbers = cells.astype(np.int64)
             if np.all((numbers == cells) & (numbers >= 0) & (numbers <= MAX_LENGTH)):
                 return numbers
     numbers = np.empty(len(cells), np.int64)
-    pointed, has_bare_number = [], False
+    pointed, spaced, has_bare_number = [], [], False
     for row, text in enumerate(map(as_text, cells)):
         try:
             numbers[row] = parse_whole(text, flags.comma, noun)
         except PackingError as error:
             raise PackingError(f"{where(row)}: {error}") from None
+        if not text.isdecimal() and SPACE_THOUSANDS.fullmatch(text.strip()):
+            spaced.append(row)
         if "." not in text:
             has_bare_number = True
         elif flags.comma is None and POINT_THOUSANDS.fullmatch(text.strip()):
@@ -65,15 +176,20 @@ def _whole_numbers(cells: Any, noun: str, where: Where, flags: Flags) -> Int64s:
             f"{where(pointed[0])}: {shown(cells[pointed[0]])} is ambiguous; pass "
             "--comma decimal if the point marks thousands, or else --comma thousands"
         )
+    for row in spaced[:1]:
+        alike = f", and {len(spaced) - 1:,} more like it" * (len(spaced) > 1)
+        notes.append(
+            f"{where(row)}: {shown(cells[row])} was read as one number, {numbers[row]}{alike}."
+        )
     return numbers
 
 
-def _labels(cells: Any, where: Where) -> list[str]:
+def _labels(cells: Any, where: Where, flag: str) -> list[str]:
     """As text, in which 1 and 1.0 are one label."""
     labels = [as_text(cell).strip() for cell in cells]
     for row, label in enumerate(labels):
         if label in _NO_LABEL:
-            raise PackingError(f"{where(row)}: the label for --together is missing; fill it in")
+            raise PackingError(f"{where(row)}: the label for {flag} is missing; fill it in")
         if _WHOLE_WITH_POINT.fullmatch(label):
             labels[row] = label.partition(".")[0]
     return labels

@@ -1,0 +1,159 @@
+"""Reads Parquet and Arrow, from a file or a folder. Needs the extra `datasets`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from packing import MAX_ITEMS, PackingError
+from packing._cli.reading.columns import choose_columns, names_lengths
+from packing._cli.reading.model import Flags, LengthsFile, shown
+from packing._cli.reading.opening import open_bytes
+from packing._cli.reading.validator import LABEL_ROLES, validated
+from packing._core.inputs import printable
+from packing._extras import needs_extra
+
+with needs_extra("datasets", "Parquet or Arrow"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    from packing._arrow.columns import holds_numbers, is_list
+    from packing._arrow.plain import plain_schema, with_plain_types
+
+_ROWS_AT_ONCE = 512
+
+
+class Shards:
+    """Files that make one table, which is read a batch at a time."""
+
+    def __init__(self, files: Sequence[Path | BinaryIO]) -> None:
+        self.files = files
+        with _opened(files[0]) as first:
+            schema = first.schema_arrow if isinstance(first, pq.ParquetFile) else first.schema
+        # pandas saves its unnamed index as a column.
+        fields = [each for each in schema if not each.name.startswith("__index_level_")]
+        self.schema = plain_schema(pa.schema(fields, schema.metadata))
+
+    def batches(self, names: list[str]) -> Iterator[Any]:
+        wanted = pa.schema([self.schema.field(name) for name in names])
+        for file in self.files:
+            with _opened(file) as reader:
+                for batch in _batches(reader, names):
+                    if missing := set(names) - set(batch.schema.names):
+                        raise PackingError(
+                            f"{file} has no column {shown(min(missing))}, unlike the first"
+                        )
+                    yield from (
+                        with_plain_types(pa.table(batch.select(names))).cast(wanted).to_batches()
+                    )
+
+
+@contextmanager
+def _opened(file: Path | BinaryIO) -> Iterator[Any]:
+    if isinstance(file, Path):
+        with open_bytes(str(file)) as stream, _opened(stream) as reader:
+            yield reader
+        return
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    if magic == b"ARRO":
+        yield pa.ipc.open_file(file)
+    elif magic == b"\xff\xff\xff\xff":
+        yield pa.ipc.open_stream(file)
+    else:  # Buffered reads, or a whole row group of tokens is loaded at once.
+        yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+def _batches(reader: Any, names: list[str]) -> Any:
+    if isinstance(reader, pa.RecordBatchFileReader):
+        return map(reader.get_batch, range(reader.num_record_batches))
+    if not isinstance(reader, pq.ParquetFile):
+        return reader
+    if reader.metadata.num_rows > MAX_ITEMS:
+        raise PackingError(f"holds more than {MAX_ITEMS:,} rows; split the file")
+    # By row group: a batch cannot span two whose dictionaries differ.
+    groups = range(reader.num_row_groups)
+    return (b for at in groups for b in reader.iter_batches(_ROWS_AT_ONCE, [at], names))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of a `save_to_disk` folder, or else the Parquet shards in the order of their names."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = ", ".join(sorted(shown(each.name) for each in folder.iterdir() if each.is_dir()))
+        raise PackingError(f"holds several splits; name the folder of one: {splits}")
+    if (state := folder / "state.json").is_file():
+        try:
+            files = [
+                folder / each["filename"] for each in json.loads(state.read_bytes())["_data_files"]
+            ]
+        except (ValueError, LookupError, TypeError):
+            raise PackingError("its state.json lists no data files; save it again") from None
+    else:
+        found = (each.relative_to(folder) for each in folder.rglob("*.parquet") if each.is_file())
+        files = sorted(folder / each for each in found if not any(p[0] in "._" for p in each.parts))
+    if not files:
+        raise PackingError("cannot be read: the folder has no Parquet files or saved dataset")
+    return files
+
+
+def read_arrow(source: Path | BinaryIO, flags: Flags) -> LengthsFile:
+    """`source` is a folder or an open file."""
+    try:
+        shards = Shards(files_in(source) if isinstance(source, Path) else [source])
+    except PackingError as error:
+        raise flags.error(str(error)) from None
+    except pa.ArrowException as error:
+        raise _unreadable(error, flags) from None
+    schema = shards.schema
+    numeric = [holds_numbers(pa.list_(kind)) for kind in schema.types]
+    names = {
+        role: schema.names[at] for role, at in choose_columns(schema.names, numeric, flags).items()
+    }
+    listed = [
+        role
+        for role in names
+        if role not in LABEL_ROLES and is_list(schema.field(names[role]).type)
+    ]
+    for role in listed:
+        _check_lists(schema.field(names[role]), flags)
+    parts: dict[str, list[Any]] = {role: [] for role in names}
+    try:
+        for batch in shards.batches(list(dict.fromkeys(names.values()))):
+            for role, name in names.items():
+                counted = role in listed and not flags.keeps_lists(role)
+                parts[role].append(pc.list_value_length(batch[name]) if counted else batch[name])
+    except (PackingError, pa.ArrowException) as error:
+        raise _unreadable(error, flags) from None
+    columns = {role: _cells(chunks) for role, chunks in parts.items()}
+    found = validated(columns, lambda row: f"{flags.name}, row {row}", flags, names, listed)
+    if isinstance(source, Path):
+        first, last = (shown(Path(str(shards.files[at])).relative_to(source)) for at in (0, -1))
+        found.notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
+    return found
+
+
+def _unreadable(error: Exception, flags: Flags) -> PackingError:
+    return flags.error(f"cannot be read ({printable(str(error))}); save it again")
+
+
+def _check_lists(field: Any, flags: Flags) -> None:
+    if pa.types.is_struct(field.type.value_type):
+        raise flags.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
+    if is_list(field.type.value_type):
+        raise flags.error(f"column {shown(field.name)} is nested; save one flat list a row")
+    if names_lengths(field.name) and flags.lists == "count":
+        raise flags.error(
+            f"column {shown(field.name)} is nested; pass --column with the tokens', or "
+            "--lists lengths"
+        )
+
+
+def _cells(chunks: list[Any]) -> Any:
+    if chunks and all(pa.types.is_integer(each.type) and not each.null_count for each in chunks):
+        return pa.chunked_array(chunks).to_numpy()
+    if chunks and holds_numbers(chunks[0].type):
+        return [cell for chunk in chunks for cell in chunk.to_numpy(zero_copy_only=False)]
+    return [cell for chunk in chunks for cell in chunk.to_pylist()]

@@ -1,0 +1,130 @@
+"""`packing size`."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import packing
+from packing import _plots
+from packing._cli import source, stepping
+from packing._cli.display import print_table, progress_bar, say
+from packing._core.errors import stated
+from packing._core.inputs import whole_number
+from packing._core.options import WHOLE_POLICIES
+
+SUMMARY = "Cut the file into steps, and try each capacity with each number of ranks."
+_MEANS = ("num_microbatches", "utilization", "lockstep", "imbalance", "lost_tokens")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source.add_arguments(parser, policies=WHOLE_POLICIES, capacity=_numbers)
+    group = parser.add_argument_group("steps", "--capacity and --ranks take lists, such as 8,16,32")
+    group.add_argument("--step-size", type=int, required=True, metavar="N", help="items in a step")
+    group.add_argument(
+        "--ranks", type=_numbers, default=[1], metavar="N", help="data-parallel ranks (default: 1)"
+    )
+    group.add_argument("--max-steps", type=int, metavar="N", help="try only the first N steps")
+    stepping.add_arguments(group)
+
+
+def _numbers(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    # A leading zero is most likely a thousands mark, as in 8,000.
+    if not all(part.isdecimal() and part[0] != "0" for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 8192,16384")
+    return sorted(set(map(int, parts)))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = stepping.read_settings(arguments)
+    size = whole_number(arguments.step_size, "--step-size")
+    given = source.load(arguments, arguments.capacity[0])
+    assert given.file is not None
+    if given.file.counts is not None:
+        raise packing.PackingError(
+            f"{given.name} is a histogram, which has no steps; list the items"
+        )
+    items = len(given.file.lengths)
+    if items < size:
+        raise packing.PackingError(
+            f"{given.name} has {items:,} items, less than one step; lower --step-size"
+        )
+    count = items // size
+    if arguments.max_steps is not None:
+        count = min(count, whole_number(arguments.max_steps, "--max-steps"))
+    steps = [given.part(slice(at * size, (at + 1) * size)) for at in range(count)]
+
+    pairs = list(itertools.product(arguments.capacity, arguments.ranks))
+    with progress_bar("Planning", len(pairs) * count) as advance, given.located_errors():
+        rows = [_try(steps, capacity, ranks, settings, advance) for capacity, ranks in pairs]
+    base = next((row["speed"] for row in rows if row["fits"]), None)
+    for row in rows:
+        row["speed"] = row["speed"] and row["speed"] / base
+
+    title = f"{given.name}: {count:,} steps of {size:,} items, of {items:,} in all"
+    if arguments.plot:
+        _plots.write(_plots.draw_sizes(title, rows), arguments.plot)
+    if arguments.json:
+        print(json.dumps({"steps": count, "step_size": size, "results": rows, "read": given.notes}))
+    else:
+        given.introduce(title)
+        _print(rows)
+
+
+def _try(
+    steps: list[tuple[Any, dict[str, Any]]],
+    capacity: int,
+    ranks: int,
+    settings: dict[str, Any],
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    """The means over the steps. `speed` is the work that is done in a unit of time."""
+    row, figures, work, time = {"capacity": capacity, "ranks": ranks}, [], 0.0, 0.0
+    for at, (planned, options) in enumerate(steps):
+        try:
+            plan = stepping.plan_step(planned, capacity, ranks, **settings, **options)
+        except (packing.OversizeError, packing.InfeasibleError) as error:
+            advance(len(steps) - at)
+            if error.index is not None:
+                error = stated(error, index=at * len(planned) + error.index)
+            reason = f"in step {at}, {source.with_flags(error, options['align'])}"
+            return {**row, "fits": False, "reason": reason, **dict.fromkeys([*_MEANS, "speed"])}
+        advance(1)
+        figures.append([getattr(plan, name) for name in _MEANS])
+        work += settings["cost"](plan.sizes).sum()
+        by_rank = settings.get("objective") == "total"
+        time += plan.costs.sum(axis=1).max() if by_rank else plan.costs.max(axis=0).sum()
+    means = dict(zip(_MEANS, np.mean(figures, axis=0).tolist(), strict=True))
+    return {**row, "fits": True, **means, "speed": float(work / time) if work else 1.0}
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        if not row["fits"]:
+            return ["does not fit", "", "", ""]
+        formats = {
+            "num_microbatches": "{:,.1f}",
+            "utilization": "{:.1%}",
+            "lockstep": "{:.3f}",
+            "speed": "{:.2f}x",
+        }
+        return [each.format(row[name]) for name, each in formats.items()]
+
+    print_table(
+        ["capacity", "ranks", "micro-batches a rank", "utilization", "lockstep", "speed"],
+        ([f"{row['capacity']:,}", f"{row['ranks']:,}", *cells(row)] for row in rows),
+    )
+    say("Figures are means over the steps. speed is modelled, against the first setting that fits.")
+    told = set()
+    for row in rows:
+        setting = f"Capacity {row['capacity']:,} on {row['ranks']:,} ranks"
+        fault = row.get("reason") or (
+            row["lost_tokens"] and f"--oversize loses {row['lost_tokens']:,.0f} tokens a step"
+        )
+        if fault and fault not in told:
+            say(f"{setting}: {fault}.")
+            told.add(fault)
