@@ -46,7 +46,7 @@ def test_deep_trees_and_heaps(name, capacity, max_items):
     lengths = [rng.randint(0, capacity // rng.choice([1, 1, 3])) for _ in range(300)]
     for order in (lengths, sorted(lengths)):
         result = ALGORITHMS[name](order, capacity, max_items=max_items)
-        assert all_pieces(result) == naive.pack(name, order, capacity, max_items)
+        assert all_pieces(result) == naive.pack(name, order, capacity, max_items=max_items)
 
 
 @pytest.mark.parametrize("name", GREEDY)

@@ -116,8 +116,9 @@ def draw_comparison(title: str, rows: Sequence[Mapping[str, Any]], times: Sequen
     figure = _figure(title, 1.4 + 0.36 * len(rows), 2, sharey=True)
     left, right = figure.axes
     names, gaps = [row["algorithm"] for row in rows], [row["gap"] for row in rows]
-    left.bar_label(left.barh(names, gaps, color=BLUE), [f"{gap:+,}" for gap in gaps], padding=3)
-    left.set(xlabel="bins over the lower bound", xlim=(0, max(*gaps, 1) * 1.15))
+    labels = [f"{row['gap']:+,} ({row['num_bins']:,} bins)" for row in rows]
+    left.bar_label(left.barh(names, gaps, color=BLUE), labels, padding=3)
+    left.set(xlabel="bins over the lower bound", xlim=(0, max(*gaps, 1) * 1.4))
     left.locator_params(axis="x", integer=True)
     left.invert_yaxis()
     bars = right.barh(names, [row["seconds"] * 1e3 for row in rows], color=ORANGE)
@@ -133,17 +134,23 @@ def draw_sizes(title: str, rows: Sequence[Mapping[str, Any]]) -> Any:
     fitting = [row for row in rows if row["fits"]]
     ranks = sorted({row["ranks"] for row in rows})
     for axes, figure_name in zip(figure.axes, ("speed", "lockstep"), strict=True):
-        for capacity in sorted({row["capacity"] for row in fitting}):
+        for at, capacity in enumerate(sorted({row["capacity"] for row in fitting})):
             own = [
                 (row["ranks"], row[figure_name]) for row in fitting if row["capacity"] == capacity
             ]
-            axes.plot(*zip(*own, strict=True), marker="o", label=f"capacity {capacity:,}")
+            axes.plot(
+                *zip(*own, strict=True),
+                marker="osD^v"[at % 5],
+                ms=9 - at % 2 * 3,
+                mfc="none",
+                label=f"capacity {capacity:,}",
+            )
         axes.set(xlabel="ranks", xscale="log")
         axes.set_xticks(ranks, map(str, ranks))
         axes.minorticks_off()
     left, right = figure.axes
     if fitting:
-        perfect = np.geomspace(ranks[0], ranks[-1])
+        perfect = np.array(ranks)
         left.plot(perfect, perfect / fitting[0]["ranks"], ":", color="grey", label="in proportion")
         left.legend(frameon=False)
     left.set(ylabel="modelled speed", ylim=(0, None))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -56,6 +57,10 @@ def validated(
         for role, (flag, _) in flags.others.items()
         if role in LABEL_ROLES
     }
+    if "class" in labels:
+        kinds = list(dict.fromkeys(labels["class"]))
+        more = f" and {len(kinds) - 8:,} more" * (len(kinds) > 8)
+        notes.append(f"The classes are {', '.join(map(shown, kinds[:8]))}{more}.")
     tree = None
     if flags.share_prefixes and "parent" in columns:
         roots = np.array([as_text(cell).strip() == "-1" for cell in columns["parent"]], bool)
@@ -186,7 +191,7 @@ def _whole_numbers(cells: Any, noun: str, where: Where, flags: Flags, notes: lis
 
 def _labels(cells: Any, where: Where, flag: str) -> list[str]:
     """As text, in which 1 and 1.0 are one label."""
-    labels = [as_text(cell).strip() for cell in cells]
+    labels = [unicodedata.normalize("NFC", as_text(cell).strip()) for cell in cells]
     for row, label in enumerate(labels):
         if label in _NO_LABEL:
             raise PackingError(f"{where(row)}: the label for {flag} is missing; fill it in")
