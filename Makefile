@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
-UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py
-CORE := balance cli fewest inputs jit layout packers parquet reading result stream tune
+UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py tests/test_lists.py
+CORE := balance cli fewest context inputs jit layout lists packers parquet reading reports result \
+	rules stream trees tune
 
 .PHONY: demo test test-oldest lint bench report clean
 

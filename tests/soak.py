@@ -9,8 +9,22 @@ import sys
 from hypothesis.errors import UnsatisfiedAssumption
 
 from packing import Cost
-from tests import test_balance, test_fewest, test_packers, test_stream
+from tests import (
+    test_balance,
+    test_context,
+    test_fewest,
+    test_packers,
+    test_rules,
+    test_stream,
+    test_trees,
+)
 from tests.strategies import POLICIES, feasible_labels
+
+SEEDED = [*test_rules.PROPERTIES, *test_trees.PROPERTIES, test_context.plans_keep_the_contract]
+
+
+def from_seed(holds, seed):
+    holds(random.Random(seed))
 
 
 def problem(rng, most, policies=POLICIES):
@@ -35,6 +49,8 @@ def problem(rng, most, policies=POLICIES):
 def case(rng):
     """A property test and its arguments, most often a quick one."""
     draw, cost = rng.random(), rng.choice([None, Cost(0, 1), Cost(0, 0)])
+    if draw < 0.15:
+        return from_seed, rng.choice(SEEDED), rng.getrandbits(48)
     if draw < 0.9:
         most = 12 if draw < 0.88 else 60
         return (
@@ -65,7 +81,7 @@ def main(cases, seed=0):
     for _ in range(cases):
         test, *arguments = case(rng)
         try:
-            test.hypothesis.inner_test(*arguments)
+            (test if test is from_seed else test.hypothesis.inner_test)(*arguments)
         except UnsatisfiedAssumption:
             continue
         except Exception as error:

@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
 from packing import PackingError, schedule
@@ -228,3 +230,18 @@ def test_a_sample_with_no_loss_can_be_left_out_of_the_mean():
     assert total * loss_scale(
         schedule(lengths, 32, subset=np.flatnonzero(counted)), "sample"
     ) == pytest.approx(1)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([-100, 0, 7, 2**40]), max_size=4), max_size=4),
+    st.sampled_from([list, lambda row: torch.tensor(row, dtype=torch.long)]),
+    st.booleans(),
+)
+def test_the_short_cut_changes_nothing(rows, form, labelled):
+    samples = [{"input_ids": form(row)} for row in rows]
+    if labelled:
+        samples = [{**s, "labels": form(row[::-1])} for s, row in zip(samples, rows, strict=True)]
+    quick, general = PackedCollator()(samples), PackedCollator()(tuple(samples))
+    assert list(quick) == list(general)
+    torch.testing.assert_close(quick, general, rtol=0, atol=0)
+    assert [torch.as_tensor(each["input_ids"]).tolist() for each in samples] == rows

@@ -1,5 +1,6 @@
 """The JIT policy, tried on copies of the package in fresh processes."""
 
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -142,7 +143,7 @@ def test_one_specialisation_a_kernel_and_no_gil():
             packer(form(LENGTHS), np.int32(110), max_items=np.uint8(2))
     for each in KERNELS:
         assert len(each.compiled.signatures) == 1
-        assert each.compiled.targetoptions["nogil"]
+        assert each.compiled.targetoptions["nogil"] != each.function.__module__.endswith("lists")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -184,3 +185,45 @@ if not os.fork():
 assert os.waitstatus_to_exitcode(os.wait()[1]) == 16
 """
     assert cold.run(code)[0] == ANSWER
+
+
+@pytest.mark.parametrize(
+    ("names", "call"),
+    [
+        ("first_fit_decreasing", "first_fit_decreasing(lengths, 1000, align=2)"),
+        ("best_fit_decreasing limits", "best_fit_decreasing(lengths, 1000, limits=limits)"),
+        ("fewest_bins thorough", "fewest_bins(lengths, 1000, effort='thorough')"),
+        ("pack_histogram", "pack_histogram(dict.fromkeys(lengths, 3), 1000, max_items=3)"),
+        ("schedule", "schedule(lengths, 1000, ranks=4, seed=1, objective='total')"),
+        ("schedule padded", "schedule(lengths, 1000, ranks=4, padded=True, max_items=3)"),
+        (
+            "schedule PrefixTree",
+            "schedule(PrefixTree([[n % 3] * n for n in lengths]), 999, ranks=4)",
+        ),
+        ("context_schedule", "context_schedule(lengths, 400, ranks=4)"),
+    ],
+)
+def test_warmup_takes_what_a_job_needs_and_not_all(names, call):
+    code = f"""
+from packing import *
+from packing._kernels.jit import KERNELS
+count = lambda: sum(each.compiled is not None for each in KERNELS)
+warmup(*{names.split()})
+ready = count()
+lengths = [250 + 37 * n * n % 251 for n in range(60)]
+limits = dict(tiles=([n % 5 for n in lengths], 6))
+{call}.validate()
+assert count() == ready, [each.function for each in KERNELS if each.compiled]
+warmup()
+assert ready < count() == len(KERNELS)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_warmup_knows_every_kernel_and_refuses_other_names():
+    for path in (Path(packing.__file__).parent / "_kernels").glob("[a-z]*.py"):
+        importlib.import_module(f"packing._kernels.{path.stem}")
+    packing.warmup()
+    assert all(each.compiled for each in KERNELS)
+    with pytest.raises(packing.PackingError, match=r"'shedule'.*schedule"):
+        packing.warmup("shedule")

@@ -12,9 +12,12 @@ import packing
 from packing._cli.main import build_parser
 
 STORED = Path(__file__).parent / "promises"
-FRAMEWORKS = ("areal", "nemo_rl", "openrlhf", "slime", "verl")
+FRAMEWORKS = ("areal", "megatron", "nemo_rl", "openrlhf", "slime", "verl")
 MODULES = ("", ".torch", ".datasets", ".ray", *(f".compat.{name}" for name in FRAMEWORKS))
-NOT_BUILT_BY_USERS = {"Layout", "Packing", "Partition", "Patterns", "Schedule", "Share", "Tuning"}
+NOT_BUILT_BY_USERS = {
+    *("ContextSchedule", "Layout", "Microbatches", "Packing", "Partition", "Patterns"),
+    *("Schedule", "Share", "TreeLayout", "Tuning"),
+}
 
 
 def parameters(name, function):

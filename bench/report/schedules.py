@@ -8,7 +8,7 @@ from bench.test_schedule import COST, GROWTH, JOBS, OBJECTIVES, PLANNERS
 from bench.workloads import load
 from packing import schedule
 from packing._cli.display import duration
-from packing._cli.plots import draw_timelines
+from packing._plots import Timeline, draw_timelines, write
 
 
 @section
@@ -78,8 +78,10 @@ def objectives(results: Results) -> str:
     for objective, when in zip(OBJECTIVES, ("after every micro-batch", "once a step"), strict=True):
         plan = schedule(lengths, capacity, ranks=8, cost=COST, objective=objective)
         title = f'objective="{objective}": ranks meet {when}'
+        ideal = costs.sum() / 8
         plans = {"schedule": plan.costs, "first-fit, round-robin": baseline}
+        timelines = {name: Timeline(times / ideal) for name, times in plans.items()}
         path = f"images/{objective}.png"
-        draw_timelines(str(ROOT / "docs" / path), title, plans, objective == "lockstep")
+        write(draw_timelines(title, timelines, objective == "lockstep"), ROOT / "docs" / path)
         images.append(f"![Ranks against time when they meet {when}]({path})")
     return "\n\n".join(images)

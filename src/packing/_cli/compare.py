@@ -37,7 +37,7 @@ def timed(call: Callable[[], Result]) -> tuple[Result, float]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = source.load(arguments, arguments.capacity)
+    given = source.read_source(arguments, arguments.capacity)
     lengths = given.lengths()
     names = ["fewest_bins"] if arguments.padded else list(packing.ALGORITHMS)
     rows, result = _measure(names, lengths, given, arguments)

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         _report_corpus(arguments, options)
         return
-    given = source.load(arguments, arguments.capacity)
+    given = source.read_source(arguments, arguments.capacity)
     if given.file is not None and given.file.counts is not None:
         pack_histogram(given, arguments)
         return

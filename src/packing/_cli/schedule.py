@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = stepping.read_settings(arguments)
-    given = source.load(arguments, arguments.capacity)
+    given = source.read_source(arguments, arguments.capacity)
     planned = given.planned()
     with given.located_errors():
         plan, seconds = timed(

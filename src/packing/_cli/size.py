@@ -42,7 +42,7 @@ def _numbers(text: str) -> list[int]:
 def run(arguments: argparse.Namespace) -> None:
     settings = stepping.read_settings(arguments)
     size = whole_number(arguments.step_size, "--step-size")
-    given = source.load(arguments, arguments.capacity[0])
+    given = source.read_source(arguments, arguments.capacity[0])
     assert given.file is not None
     if given.file.counts is not None:
         raise packing.PackingError(

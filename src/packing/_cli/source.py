@@ -196,7 +196,7 @@ class Source:
             raise PackingError(f"{place}: {with_flags(error, self.options['align'])}") from error
 
 
-def load(arguments: argparse.Namespace, capacity: int | None) -> Source:
+def read_source(arguments: argparse.Namespace, capacity: int | None) -> Source:
     options = {**packing_options(arguments), **({"padded": True} if arguments.padded else {})}
     if arguments.file is None:
         by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip")

@@ -7,6 +7,7 @@ import numpy as np
 
 Int64s: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 Rows: TypeAlias = Annotated[Int64s, "two dimensions"]
+Frozen: TypeAlias = Annotated[Int64s, "read-only"]
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 UInt32s: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]

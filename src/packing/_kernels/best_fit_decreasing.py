@@ -12,7 +12,7 @@ more than the items. A block's node is its first bin plus one; node 0 is "none".
 import numpy as np
 
 from packing._core.types import Int64s, UInt32s
-from packing._kernels.bins import most_bins
+from packing._kernels.bins import all_fit, group, most_bins
 from packing._kernels.heap import merge
 from packing._kernels.jit import allocating_kernel, kernel, signed
 from packing._kernels.sort import look_up, rank_decreasing
@@ -120,4 +120,18 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
                 heaps[target] = merge(rooms, left, right, heaps[target], signed(node))
 
     look_up(bin_by_rank, bin_of)
+    return bins
+
+
+@allocating_kernel
+def pack_in_place(block: Int64s, count: int, capacity: int) -> int:
+    """All of a small call at once. `block` has the sizes, and then room for indices and offsets.
+
+    Gives the number of bins, or 0 if a size is out of range.
+    """
+    sizes, bin_of = block[:count], np.empty(count, np.uint32)
+    if not all_fit(sizes, capacity):
+        return 0
+    bins = best_fit_decreasing(sizes, capacity, count, bin_of)
+    group(bin_of, block[count : 2 * count], block[2 * count : 2 * count + bins + 1])
     return bins

@@ -1,20 +1,24 @@
 """Compiles a kernel. All here is numba's public API; `tuned` holds what is not."""
 
+import ctypes
+import gc
 import inspect
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba.extending import lower_builtin, type_callable, typeof_impl
 
-from packing._core.types import Bools, FloatRows, Floats, Int32s, Int64s, Rows, UInt32s
-from packing._kernels.jit import Kernel, count_bits, word_at
+from packing._core.types import Bools, FloatRows, Floats, Frozen, Int32s, Int64s, Rows, UInt32s
+from packing._kernels.jit import C_API, Kernel, count_bits, word_at
 
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _TYPES: dict[object, Any] = {
     int: numba.int64,
     float: numba.float64,
     bool: numba.boolean,
     Int64s: numba.int64[::1],
+    Frozen: numba.types.Array(numba.int64, 1, "C", readonly=True),
     Rows: numba.int64[:, ::1],
     Int32s: numba.int32[::1],
     UInt32s: numba.uint32[::1],
@@ -29,33 +33,72 @@ def _type_kernel(kernel: Kernel, _: Any) -> Any:
     return numba.typeof(kernel.load())
 
 
-@type_callable(count_bits)  # type: ignore[untyped-decorator]
-@type_callable(word_at)  # type: ignore[untyped-decorator]
-def _type_on_a_word(_: Any) -> Any:
-    return lambda word: numba.int64(numba.int64)
+def _take_words(function: Any, count: int) -> Any:
+    """Let kernels call `function` on int64s. Returns the decorator for what emits its code."""
+    words = [numba.int64] * count
+
+    def typer(*_: Any) -> Any:
+        return numba.int64(*words)
+
+    typer.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(f"word{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(count)]
+    )
+    type_callable(function)(lambda _: typer)
+    return lower_builtin(function, *words)
 
 
-@lower_builtin(count_bits, numba.int64)  # type: ignore[untyped-decorator]
+@_take_words(count_bits, 1)  # type: ignore[untyped-decorator]
 def _emit_count_bits(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.ctpop(arguments[0])
 
 
-@lower_builtin(word_at, numba.int64)  # type: ignore[untyped-decorator]
+@_take_words(word_at, 2)  # type: ignore[untyped-decorator]
 def _emit_word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    pointer = builder.inttoptr(arguments[0], context.get_value_type(numba.int32).as_pointer())
-    return builder.sext(builder.load(pointer, align=1), arguments[0].type)
+    array = builder.inttoptr(arguments[0], ir.IntType(32).as_pointer())
+    return builder.sext(builder.load(builder.gep(array, arguments[1:]), align=1), _WORD)
+
+
+def _machine_type(c_type: Any) -> Any:
+    if c_type is ctypes.c_void_p:
+        return _POINTER
+    return ir.IntType(8 * ctypes.sizeof(c_type)) if c_type else ir.VoidType()
+
+
+def _declare(function: Any, name: str, c_types: tuple[Any, ...]) -> None:
+    result, *parameters = map(_machine_type, c_types)
+
+    @_take_words(function, len(parameters))  # type: ignore[untyped-decorator]
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(result, parameters)
+        callee = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+        pairs = zip(arguments, parameters, strict=True)
+        value = builder.call(
+            callee, [builder.inttoptr(a, p) if p is _POINTER else a for a, p in pairs]
+        )
+        if result is _POINTER:
+            return builder.ptrtoint(value, _WORD)
+        return builder.sext(value, _WORD) if c_types[0] else _WORD(0)
 
 
 def compile_kernel(kernel: Kernel) -> Any:
     if numba.config.DISABLE_JIT:
         return kernel.function
+    while C_API:
+        function, declaration = C_API.popitem()
+        _declare(function, *declaration)
     signature = _signature(kernel.function)
+    options = {"nogil": not kernel.holds_gil, "error_model": "numpy"}
+    was_collecting = gc.isenabled()
+    gc.disable()  # numba makes millions of objects, and each collection walks torch's too
     try:
         from packing._kernels.tuned import compile_tuned
 
-        return compile_tuned(kernel, signature, _OPTIONS)
+        return compile_tuned(kernel, signature, options)
     except Exception:  # numba has changed, or there is nowhere to keep a cache
-        return numba.njit(signature, **_OPTIONS)(kernel.function)
+        return numba.njit(signature, **options)(kernel.function)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _signature(function: Any) -> tuple[Any, ...]:

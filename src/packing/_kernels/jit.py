@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from packing._core.errors import bad_argument
 from packing._core.lazy import LOADING, imported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,9 +23,23 @@ def count_bits(word: int) -> int:
     return int(word).bit_count()
 
 
-def word_at(address: int) -> int:
-    """The four bytes at `address`, whose owner must outlive the call. In a kernel, one load."""
-    return ctypes.c_int32.from_address(int(address)).value
+def word_at(address: int, index: int) -> int:
+    """An int32 of the array at `address`, which must outlive the call. In a kernel, one load."""
+    return ctypes.c_int32.from_address(int(address) + 4 * int(index)).value
+
+
+# Functions of CPython's stable ABI, by the C types of their result and arguments.
+C_API: dict[Callable[..., int], tuple[str, tuple[Any, ...]]] = {}
+
+
+def c_api(name: str, *types: Any) -> Callable[..., int]:
+    """For a kernel that holds the GIL. An object is its address, and 0 is NULL."""
+
+    def call(*arguments: int) -> int:
+        return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))(*map(int, arguments)) or 0
+
+    C_API[call] = name, types
+    return call
 
 
 class Kernel(functools.partial[Any]):
@@ -35,6 +50,7 @@ class Kernel(functools.partial[Any]):
 
     function: Callable[..., Any]
     allocates: bool
+    holds_gil: bool
     compiled: Any = None
 
     def load(self) -> Any:
@@ -49,14 +65,14 @@ KERNELS: list[Kernel] = []
 SOURCES: dict[Path, bytes] = {}  # as they were when imported
 
 
-def kernel(function: Function, allocates: bool = False) -> Function:
+def kernel(function: Function, allocates: bool = False, holds_gil: bool = False) -> Function:
     """Compile `function` on first use, for the one signature that its annotations give.
 
     Kernels are serial, release the GIL, and return at most a number. Results go into arrays that
     the caller owns, because Ctrl-C turns into a SystemError while numba boxes a returned array.
     """
     lazy: Kernel = Kernel(lambda *arguments: lazy.load()(*arguments))
-    lazy.function, lazy.allocates = function, allocates
+    lazy.function, lazy.allocates, lazy.holds_gil = function, allocates, holds_gil
     KERNELS.append(lazy)
     if (path := Path(function.__code__.co_filename)) not in SOURCES:
         with contextlib.suppress(OSError):
@@ -69,13 +85,46 @@ def allocating_kernel(function: Function) -> Function:
     return kernel(function, allocates=True)
 
 
-def warmup() -> None:
-    """Compile every kernel now, or load it from the disk cache, so that no later call waits.
+def object_kernel(function: Function) -> Function:
+    """A kernel that calls `c_api` functions. It keeps the GIL, so no other thread runs."""
+    return kernel(function, holds_gil=True)
 
-    Call it before forking workers, and they inherit the compiled code.
+
+_PACKERS = "next_fit first_fit best_fit worst_fit best_fit_decreasing"
+_SEARCH = f"{_PACKERS} bin_search exact_fill histogram_fit windows"
+_BALANCE = f"{_SEARCH} chance differencing exchange spread"
+# The modules whose kernels a function or an option may call, beside the few that all do.
+_NEEDS = {
+    **{name: name for name in _PACKERS.split()},
+    "first_fit_decreasing": "first_fit",
+    "worst_fit_decreasing": "worst_fit",
+    "fewest_bins": _SEARCH,
+    "pack_histogram": f"{_SEARCH} knapsack simplex",
+    "thorough": "knapsack simplex",
+    "partition": _BALANCE,
+    "schedule": _BALANCE,
+    "context_schedule": f"{_BALANCE} regrouping",
+    "limits": "vector_fit",
+    "padded": "cuts vector_fit",
+    "PrefixTree": f"{_SEARCH} forks grafting trie",
+}
+
+
+def warmup(*names: str) -> None:
+    """Compile kernels now, or load them from the disk cache, so that no later call waits.
+
+    With no `names` it takes them all. Otherwise give the functions that a job calls, such as
+    `"first_fit"` or `"schedule"` (which the sampler and `microbatches` use), and any of `"limits"`,
+    `"padded"`, `"thorough"` and `"PrefixTree"`. Call it before forking workers, and they inherit
+    the compiled code.
     """
-    for module in imported("pkgutil").iter_modules(imported("packing._kernels").__path__):
-        if module.name != "tuned":
-            imported(f"packing._kernels.{module.name}")
+    for name in names:
+        if not isinstance(name, str) or name not in _NEEDS:
+            raise bad_argument("names", f"has {name!r}", f"give any of {', '.join(_NEEDS)}")
+    needs = " ".join(_NEEDS[name] for name in names or _NEEDS)
+    modules = {f"packing._kernels.{name}" for name in f"bins heap lists sort {needs}".split()}
+    for module in sorted(modules):
+        imported(module)
     for each in KERNELS:
-        each.load()
+        if each.function.__module__ in modules:
+            each.load()

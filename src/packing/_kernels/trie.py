@@ -9,7 +9,7 @@ import numpy as np
 from packing._core.types import Int64s
 from packing._kernels.jit import allocating_kernel, kernel, word_at
 
-_BLOCK = 64  # words that are compared without a branch
+_BLOCK = 256  # words that are compared without a branch
 
 
 @kernel
@@ -18,11 +18,11 @@ def _equal_words(a: int, b: int, most: int) -> int:
     while at + _BLOCK <= most:
         different = 0
         for word in range(at, at + _BLOCK):
-            different |= word_at(a + 4 * word) ^ word_at(b + 4 * word)
+            different |= word_at(a, word) ^ word_at(b, word)
         if different:
             break
         at += _BLOCK
-    while at < most and word_at(a + 4 * at) == word_at(b + 4 * at):
+    while at < most and word_at(a, at) == word_at(b, at):
         at += 1
     return at
 
@@ -46,7 +46,7 @@ def find_parents(
         parent, depth = -1, 0
         while depth < lengths[s]:
             token = addresses[s] + depth * width
-            key = word_at(token) * 1_000_003 + word_at(token + width - 4) * 8191
+            key = word_at(token, 0) * 1_000_003 + word_at(token, words - 1) * 8191
             key = (key + parent * 524_287 + depth * 131_071) & 0x7FFFFFFF
             slot = key * 1_540_483_477 >> 24 & mask
             branch = table[slot]

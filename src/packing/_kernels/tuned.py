@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, compiler, serialize
 
 from packing._kernels.jit import SOURCES, Kernel
 
 
 def compile_tuned(kernel: Kernel, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    flags = {"no_cfunc_wrapper": True, "_nrt": kernel.allocates}
+    flags = {"no_cfunc_wrapper": True, "_nrt": kernel.allocates, "pipeline_class": _Pipeline}
     dispatcher = numba.njit(**options, **flags)(kernel.function)
     # After an upgrade under a running process, the files no longer say what is compiled.
     path = Path(kernel.function.__code__.co_filename)
@@ -24,6 +24,18 @@ def compile_tuned(kernel: Kernel, signature: tuple[Any, ...], options: dict[str,
     dispatcher.compile(signature)
     dispatcher.disable_compile()
     return dispatcher
+
+
+class _Pipeline(compiler.Compiler):  # type: ignore[misc]
+    """Skips a round of LLVM's passes that two later rounds repeat."""
+
+    def define_pipelines(self) -> Any:
+        codegen = self.state.targetctx.codegen()
+        layout = codegen._data_layout
+        library = self.state.library = codegen.create_library(self.state.func_id.func_qualname)
+        library.enable_object_caching()
+        library._optimize_functions = lambda module: setattr(module, "data_layout", layout)
+        return super().define_pipelines()
 
 
 @functools.cache

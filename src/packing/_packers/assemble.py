@@ -8,7 +8,7 @@ from packing._core.options import Options
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment, pick
 from packing._core.types import Int64s
-from packing._kernels.bins import group
+from packing._kernels.bins import group_any
 from packing._plans.packed import Packing
 
 
@@ -42,7 +42,7 @@ def list_entries(
     if spare is None or len(spare) != len(bin_of):
         spare = np.empty(len(bin_of), np.int64)
     offsets = np.empty(found.bins + 1, np.int64)
-    group(bin_of, spare, offsets)
+    group_any(bin_of, spare, offsets)
     return spare, offsets
 
 

@@ -1,16 +1,26 @@
 """One call of a greedy packer, from the caller's values to the result."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, as_int64, check_lengths, whole_number
+from packing._core.inputs import (
+    MAX_ITEMS,
+    MAX_LENGTH,
+    MAX_TOTAL,
+    as_int64,
+    check_lengths,
+    whole_number,
+)
 from packing._core.lazy import imported
 from packing._core.options import PLAIN, Limits, read_options
 from packing._core.pieces import make_pieces
 from packing._core.prefixes import Sequences
-from packing._core.types import Labels
-from packing._kernels.bins import all_fit, group
+from packing._core.types import Int64s, Labels
+from packing._kernels.best_fit_decreasing import pack_in_place
+from packing._kernels.bins import all_fit, group_any
+from packing._kernels.lists import FEW, read_ints
 from packing._packers.assemble import add_alone, assemble
 from packing._packers.placement import GREEDY
 from packing._plans.packed import Packing
@@ -32,38 +42,29 @@ def pack_greedily(
     limits: Limits | None,
     classes: Labels | None,
 ) -> Packing:
-    greedy = GREEDY[name]
-    prefixes = None
+    if (
+        max_items is None
+        and together is None
+        and limits is None
+        and classes is None
+        and align is _ONE
+        and oversize is _ERROR
+        and type(capacity) is int
+    ):
+        is_ready = type(lengths) is list or (
+            type(lengths) is np.ndarray and lengths.dtype is _INT64 and lengths.ndim == 1
+        )
+        if not is_ready and not isinstance(lengths, Sequences):
+            lengths = as_int64(lengths)
+        if (packed := _pack_plainly(name, lengths, capacity)) is not None:
+            return packed
+    greedy, prefixes = GREEDY[name], None
     if name == "best_fit_decreasing" and isinstance(lengths, Sequences):
         lengths, prefixes = lengths.lengths, lengths._prefixes
     given = as_int64(lengths)
     count = len(given)
-    if count < _LARGE:
-        sizes, indices = given.copy(), np.empty(count, _INT64)
-    else:
-        # Page faults rival the packing itself, and one large block takes far fewer than two.
-        sizes, indices = np.empty((2, count), _INT64)
-        sizes[:] = given
-    if (
-        count
-        and type(capacity) is int
-        and max_items is None
-        and together is None
-        and limits is None
-        and classes is None
-        and prefixes is None
-        and align is _ONE
-        and oversize is _ERROR
-        and 0 < capacity <= MAX_LENGTH
-        and count * capacity <= MAX_TOTAL
-        and all_fit(sizes, capacity)
-    ):
-        # All is plainly well, and items are their own pieces. On a small batch, the general
-        # steps below would cost more than the packing.
-        bin_of = np.empty(count, _UINT32)
-        offsets = np.empty(greedy.place(sizes, capacity, count, bin_of) + 1, _INT64)
-        group(bin_of, indices, offsets)
-        return Packing(sizes, capacity, PLAIN, indices, offsets)
+    sizes, indices = _two_arrays(count)
+    sizes[:] = given
     check_lengths(sizes)
     capacity = whole_number(capacity, "capacity")
     options = read_options(
@@ -83,3 +84,51 @@ def pack_greedily(
         found, bound = imported("packing._packers.trees").fit_decreasing(pieces)
     found = add_alone(pieces, found, greedy.decreasing)
     return assemble(sizes, capacity, options, pieces, found, bound, spare=indices)
+
+
+def _pack_plainly(name: str, lengths: Any, capacity: int) -> Packing | None:
+    """None unless all is plainly well. On a small batch, the general steps cost more than this."""
+    is_list = type(lengths) is list
+    count = len(lengths) if is_list or type(lengths) is np.ndarray else 0
+    if not (
+        0 < count <= MAX_ITEMS and 0 < capacity <= MAX_LENGTH and count * capacity <= MAX_TOTAL
+    ):
+        return None
+    at_once = count < _LARGE and name == "best_fit_decreasing"
+    if at_once:
+        sizes = np.empty(3 * count + 1, _INT64)
+    else:
+        sizes, indices = _two_arrays(count)
+    if not is_list:
+        sizes[:count] = lengths
+    elif count < FEW or not read_ints(lengths, count, sizes):
+        return _pack_plainly(name, as_int64(lengths), capacity)
+
+    if at_once:
+        if not (bins := pack_in_place(sizes, count, capacity)):
+            return None
+        end = 2 * count
+        return Packing(
+            sizes[:count], capacity, PLAIN, sizes[count:end], sizes[end : end + bins + 1]
+        )
+    if not all_fit(sizes, capacity):
+        return None
+    bin_of = np.empty(count, _UINT32)
+    offsets = np.empty(GREEDY[name].place(sizes, capacity, count, bin_of) + 1, _INT64)
+    group_any(bin_of, indices, offsets)
+    return Packing(sizes, capacity, PLAIN, indices, offsets)
+
+
+def _two_arrays(count: int) -> tuple[Int64s, Int64s]:
+    if count < _LARGE:
+        return np.empty(count, _INT64), np.empty(count, _INT64)
+    # Page faults rival the packing itself, and one large block takes far fewer than two.
+    _keep_pages(min(count.bit_length() + 6, 25))
+    block = np.empty((2, count), _INT64)
+    return block[0], block[1]
+
+
+@functools.cache
+def _keep_pages(bits: int) -> None:
+    """glibc hands freed memory back at once, until it has seen a larger block than that freed."""
+    np.empty(2**bits - 2**16, np.uint8)

@@ -243,7 +243,7 @@ class Schedule(Ranked):
 
     def tolist(self) -> list[list[list[int]]]:
         """The ranks as new lists, which the caller may change."""
-        bins, slots = self._lists(), self.num_microbatches
+        bins, slots = self._lists(0, len(self.offsets) - 1), self.num_microbatches
         return [bins[rank * slots : (rank + 1) * slots] for rank in range(self.ranks)]
 
     @cached

@@ -10,6 +10,7 @@ from packing._core.lazy import cached
 from packing._core.options import Options
 from packing._core.pieces import Pieces, make_pieces
 from packing._core.types import Int64s
+from packing._kernels.lists import list_bins
 from packing._plans.checks import require
 from packing._plans.plan import NO_FILL, Bins, frozen, position
 
@@ -101,9 +102,10 @@ class Packing(Bins):
         self._refuse_if_split()
         return super().restore(values, fill=fill)
 
-    def _lists(self) -> list[list[int]]:
-        self._refuse_if_split()
-        return super()._lists()
+    def _lists(self, start: int, stop: int) -> list[list[int]]:
+        if self._cuts is not None:
+            self._refuse_if_split()
+        return list_bins(self.indices, self.offsets, start, stop)
 
     def _bin(self, b: int) -> list[int]:
         self._refuse_if_split()

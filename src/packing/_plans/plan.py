@@ -14,10 +14,12 @@ from packing._core.lazy import cached, imported
 from packing._core.loads import Rectangle, Tree
 from packing._core.options import Options, aligned
 from packing._core.types import Int64s
+from packing._kernels.lists import list_bins
 from packing._plans.checks import check_stored, require
 from packing._plans.reported import Reported
 from packing._plans.schema import from_state, to_state
 
+_BINS_AT_ONCE = 512  # too few to wake the garbage collector
 NO_FILL: Any = type("NoFill", (), {"__repr__": lambda self: "..."})()
 
 
@@ -184,9 +186,8 @@ class Plan(Reported):
             figures[f"utilization/{limit.name}"] = amounts.sum() / room if room else 1
         return figures
 
-    def _lists(self) -> list[list[int]]:
-        flat = self.indices.tolist()
-        return [flat[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
+    def _lists(self, start: int, stop: int) -> list[list[int]]:
+        return list_bins(self.indices, self.offsets, start, stop)
 
     def _bin(self, b: int) -> list[int]:
         items: list[int] = self.indices[self.offsets[b] : self.offsets[b + 1]].tolist()
@@ -280,11 +281,17 @@ class Bins(Plan, Sequence[list[int]]):
         return self._bin(position(b, len(self), "bin"))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._bin, range(len(self)))
+        count = len(self.offsets) - 1
+        if count <= _BINS_AT_ONCE:
+            return iter(self._lists(0, count))
+        return itertools.chain.from_iterable(map(self._some_lists, range(0, count, _BINS_AT_ONCE)))
+
+    def _some_lists(self, start: int) -> list[list[int]]:
+        return self._lists(start, min(start + _BINS_AT_ONCE, len(self.offsets) - 1))
 
     def tolist(self) -> list[list[int]]:
         """The bins as new lists, which the caller may change."""
-        return self._lists()
+        return self._lists(0, len(self.offsets) - 1)
 
     def validate(self) -> None:
         super().validate()

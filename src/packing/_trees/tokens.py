@@ -47,12 +47,14 @@ def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
     kinds = {row.dtype for row in rows}
     kind = kinds.pop() if len(kinds) == 1 and kinds <= set(_IN_PLACE) else _IN_PLACE[0]
     rows = [np.ascontiguousarray(row, kind) for row in rows]
-    addresses = np.array([row.__array_interface__["data"][0] for row in rows], np.int64)
+    addresses = np.array([row.ctypes.data for row in rows], np.int64)
     lengths = np.array([len(row) for row in rows], np.int64)
     return Tokens(addresses=addresses, lengths=lengths, width=kind.itemsize, owners=rows)
 
 
 def _as_array(row: Any, index: int) -> Any:
+    if type(row) is np.ndarray and row.ndim == 1 and row.dtype.kind in "iu":
+        return row
     tokens = row
     try:
         if isinstance(row, list | tuple | range):

@@ -14,7 +14,7 @@ from packing._core.types import Int64s
 from packing.torch._distributed import all_gather, on_all_ranks
 
 
-class Request(NamedTuple):
+class Asked(NamedTuple):
     rows: Int64s | PrefixTree
     capacity: int
     settings: dict[str, Any]
@@ -34,7 +34,7 @@ class Request(NamedTuple):
             ) from error
 
 
-def agreed(request: Request, group: Any) -> Schedule:
+def agreed(request: Asked, group: Any) -> Schedule:
     """A plan with as many micro-batches as the other ranks', and with their classes."""
     if request.settings["classes"] is None:
         made = on_all_ranks(request.plan, group)
@@ -60,7 +60,7 @@ def agreed(request: Request, group: Any) -> Schedule:
     return on_all_ranks(lambda: request.plan(min_microbatches=by_class or least), group)
 
 
-def _needs(request: Request) -> tuple[Counter[Any], Counter[Any], Any]:
+def _needs(request: Asked) -> tuple[Counter[Any], Counter[Any], Any]:
     """This rank's micro-batches and rows by class, and its seed."""
     settings = request.settings
     whole_number(settings.get("multiple_of", 1), "multiple_of", 1, MAX_SPARE_SLOTS)

@@ -11,10 +11,17 @@ import torch
 from packing import Layout, PackingError, layout
 from packing._core.inputs import read_lengths
 from packing._core.types import Int64s
-from packing.torch._fields import Sample, is_number, is_numeric_sequence, join, read_samples
+from packing.torch._fields import (
+    IGNORED,
+    Sample,
+    is_number,
+    is_numeric_sequence,
+    join,
+    read_samples,
+)
 from packing.torch._images import MEDIA_FIELDS, TOKEN_KINDS, join_media, own_axes
+from packing.torch._plain import plain_batch
 
-IGNORED = -100
 _SHORTEST_TABLE = 32
 # A sample's own would describe it alone, and the row gets new ones.
 _REPLACED = ("attention_mask", "position_ids")
@@ -57,6 +64,7 @@ class PackedCollator:
     _image_token_ids: tuple[int, ...] = ()
     _vision_positions: bool | None = None
     _fixed_shape: tuple[int, int] | None = None
+    _is_plain = False
 
     def __init__(
         self,
@@ -90,8 +98,13 @@ class PackedCollator:
         self._image_token_ids = tuple(read_lengths(ids, "image_token_ids").tolist())
         self._vision_positions = vision_positions
         self._fixed_shape = fixed_shape and (int(fixed_shape[0]), int(fixed_shape[1]))
+        self._is_plain = self._align == self._pad_to_multiple == 1 and not (
+            named or media or ids or vision_positions or fixed_shape
+        )
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
+        if self._is_plain and (batch := plain_batch(samples)) is not None:
+            return batch
         samples = self._read(samples)
         lengths = [len(sample["input_ids"]) for sample in samples]
         row = layout(

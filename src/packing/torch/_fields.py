@@ -11,6 +11,7 @@ from packing import PackingError
 from packing._core.inputs import read_lengths
 from packing.torch._images import TOKEN_KINDS, has_axes
 
+IGNORED = -100  # a label with no loss
 Sample = Mapping[str, Any]
 _OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)
 

@@ -13,9 +13,9 @@ from packing._core.inputs import check_one_each, read_lengths
 from packing._core.options import with_amounts
 from packing._core.types import Int64s, Numbers
 from packing._plans.plan import NO_FILL
-from packing.torch._agreeing import Request, agreed
-from packing.torch._collator import IGNORED
+from packing.torch._agreeing import Asked, agreed
 from packing.torch._distributed import all_gather, on_all_ranks
+from packing.torch._fields import IGNORED
 from packing.torch._loss import By, loss_scale
 from packing.torch._padded import check_rows, read_field, read_mask, read_tree, take_rows
 
@@ -113,7 +113,7 @@ def microbatches(
     [['a'], ['b', 'c']]
     """
 
-    def read() -> Request:
+    def read() -> Asked:
         for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
             "ranks",
             "owners",
@@ -129,7 +129,7 @@ def microbatches(
             "loss_tokens": _count_loss_tokens(batch, loss_tokens, len(mask)),
         }
         planned = read_tree(batch, mask) if share_prefixes else mask.sum(axis=1)
-        return Request(planned, capacity, settings)
+        return Asked(planned, capacity, settings)
 
     request = read() if group is None else on_all_ranks(read, group)
     made = request.plan() if group is None else agreed(request, group)

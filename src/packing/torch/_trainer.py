@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing.torch._accelerate import without_sharding
-from packing.torch._collator import IGNORED, PackedCollator
+from packing.torch._collator import PackedCollator
 from packing.torch._evaluation import by_sample, padded_rows
+from packing.torch._fields import IGNORED
 from packing.torch._images import find_rope_index
 from packing.torch._resuming import Timeline, load_position, save_position
 from packing.torch._sampler import PackedBatchSampler

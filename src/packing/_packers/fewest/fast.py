@@ -42,7 +42,7 @@ def search_fast(
         start = filled(problem, SEED) if problem.is_plain else _best_greedy(problem, best, goal)
         # With several caps a swap is harder to find, and a long search gains little.
         work = fast_work(
-            len(problem) if problem.is_plain else min(len(problem), 500 + len(problem) // 16)
+            len(problem) if problem.is_plain else min(len(problem), 500 + len(problem) // 4)
         )
         best = shrink(problem, fewer(best, start), goal, work, SEED)
     if problem.is_plain:
