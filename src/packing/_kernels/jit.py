@@ -92,7 +92,7 @@ def object_kernel(function: Function) -> Function:
 
 _PACKERS = "next_fit first_fit best_fit worst_fit best_fit_decreasing"
 _SEARCH = f"{_PACKERS} bin_search exact_fill histogram_fit windows"
-_BALANCE = f"{_SEARCH} chance differencing exchange spread"
+_BALANCE = f"{_SEARCH} differencing exchange spread"
 # The modules whose kernels a function or an option may call, beside the few that all do.
 _NEEDS = {
     **{name: name for name in _PACKERS.split()},
@@ -122,7 +122,7 @@ def warmup(*names: str) -> None:
         if not isinstance(name, str) or name not in _NEEDS:
             raise bad_argument("names", f"has {name!r}", f"give any of {', '.join(_NEEDS)}")
     needs = " ".join(_NEEDS[name] for name in names or _NEEDS)
-    modules = {f"packing._kernels.{name}" for name in f"bins heap lists sort {needs}".split()}
+    modules = {f"packing._kernels.{name}" for name in f"bins chance heap lists sort {needs}".split()}
     for module in sorted(modules):
         imported(module)
     for each in KERNELS:
