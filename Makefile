@@ -7,7 +7,7 @@ UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py tes
 CORE := balance cli fewest context inputs jit layout lists packers parquet reading reports result \
 	rules stream trees tune
 
-.PHONY: demo test test-oldest lint bench report clean
+.PHONY: demo test test-oldest lint bench bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
@@ -33,6 +33,9 @@ lint: $(VENV)/.test
 bench: $(VENV)/.test
 	mkdir -p .benchmarks
 	$(BIN)/pytest bench --benchmark-json=.benchmarks/latest.json $(ARGS)
+
+bench-quick: $(VENV)/.test
+	$(BIN)/pytest -q bench/test_packers.py -m quick --benchmark-quiet
 
 report: $(VENV)/.test
 	$(BIN)/python -m bench.report .benchmarks/latest.json

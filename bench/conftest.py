@@ -1,8 +1,13 @@
 import gc
+import itertools
 
 import pytest
 
+from bench.measure import QUALITIES
 from packing import warmup
+from packing._cli.display import duration
+
+_ROW = "{:28}{:>10}{:>9}{:>13}{:>9}{:>11}"
 
 
 def pytest_addoption(parser):
@@ -14,6 +19,20 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "slow" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    by_input = itertools.groupby(QUALITIES, lambda case: (case["workload"], case["items"]))
+    for (workload, items), cases in by_input:
+        terminalreporter.section(f"{workload}, {items:,} items", "-")
+        terminalreporter.line(_ROW.format("", "bins", "gap", "utilization", "spread", "time"))
+        for case in cases:
+            counts = (f"{case[name]:,}" for name in ("bins", "gap"))
+            shares = (f"{case[name]:.2%}" for name in ("utilization", "utilization_std"))
+            terminalreporter.line(
+                _ROW.format(case["method"], *counts, *shares, duration(case["seconds"]))
+            )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-_TURNS, _TURN = 8, 0.05  # and its seconds
+_TURN = 0.05  # seconds
+QUALITIES: list[dict[str, Any]] = []  # for the table at the end of a run
 
 
 def run_timed(benchmark: Any, call: Callable[[], Any], seconds: float = 0.25, **info: Any) -> Any:
@@ -24,7 +25,9 @@ def run_timed(benchmark: Any, call: Callable[[], Any], seconds: float = 0.25, **
     return benchmark.pedantic(call, rounds=rounds, iterations=iterations)
 
 
-def run_in_turns(benchmark: Any, calls: dict[str, Callable[[], Any]], **info: Any) -> None:
+def run_in_turns(
+    benchmark: Any, calls: dict[str, Callable[[], Any]], turns: int = 8, **info: Any
+) -> None:
     """Record each call's least time as `least`. Taking turns, all meet the same slow spells."""
     least = dict.fromkeys(calls, math.inf)
     iterations = {}
@@ -40,7 +43,7 @@ def run_in_turns(benchmark: Any, calls: dict[str, Callable[[], Any]], **info: An
                 seconds = timeit.timeit(call, gc.enable, number=iterations[name])
                 least[name] = min(least[name], seconds / iterations[name])
 
-    benchmark.pedantic(take_turns, rounds=_TURNS)
+    benchmark.pedantic(take_turns, rounds=turns)
     benchmark.extra_info.update(info, least=least)
 
 
@@ -57,3 +60,5 @@ def record_quality(benchmark: Any, loads: Any, capacity: int, bound: int) -> Non
         utilization=float(fills.mean()),
         utilization_std=float(fills.std()),
     )
+    if benchmark.stats:
+        QUALITIES.append({**benchmark.extra_info, "seconds": benchmark.stats["min"]})

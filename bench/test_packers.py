@@ -30,7 +30,9 @@ def cases():
             if quadratic and items > (250_000 if workload == "uniform" else 4096):
                 continue
             slow = items >= (250_000 if quadratic else 1_000_000)
-            yield pytest.param(workload, items, method, marks=[pytest.mark.slow] * slow)
+            quick = items == 4096 or (items == 40_000 and workload == "uniform")
+            marks = [pytest.mark.slow] * slow + [pytest.mark.quick] * quick
+            yield pytest.param(workload, items, method, marks=marks)
 
 
 @pytest.mark.parametrize(("workload", "items", "method"), list(cases()))
@@ -71,14 +73,16 @@ def test_rivals(benchmark, workload, items):
         result = packer(lengths, capacity)
         return result.indices, result.offsets
 
+    def loop():
+        for _ in plan:
+            pass
+
     others = {name: peer(name) for name in PEERS if find_spec(name.split(".")[0])}
     others[LISTS] = pack_lists
-    if workload == "uniform" and items <= 250_000:
-        others["bisect_bfd"] = BASELINES["bisect_bfd"]
     calls = {name: partial(function, listed, capacity) for name, function in others.items()}
-    run_in_turns(
-        benchmark, {"arrays": arrays, **calls}, kind="rivals", workload=workload, items=items
-    )
+    plan = packer(lengths, capacity)
+    calls.update(arrays=arrays, loop=loop, tolist=plan.tolist)
+    run_in_turns(benchmark, calls, kind="rivals", workload=workload, items=items)
     assert len(arrays()[0]) == items
 
 

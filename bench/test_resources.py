@@ -62,6 +62,10 @@ def test_awkward_input(benchmark, shape, method, items):
 
 ONE_LINER = "import numba\n@numba.njit(cache=True)\ndef f(x): return x + 1\nf(1)"
 FIRST_CALL = "import packing; packing.best_fit_decreasing([3, 2, 1], 4)"
+FIRST_SCHEDULE = (
+    "from packing import Cost, schedule\n"
+    "schedule(range(1, 769), 12_288, ranks=8, cost=Cost(24_576, 1))"
+)
 SCRIPTS = {
     "import numpy": "import numpy",
     "import packing": "import packing",
@@ -69,6 +73,8 @@ SCRIPTS = {
     "first call, warm": FIRST_CALL,
     "one-liner, cold": ONE_LINER,
     "first call, cold": FIRST_CALL,
+    "first schedule, warm": FIRST_SCHEDULE,
+    "first schedule, cold": FIRST_SCHEDULE,
 }
 
 
@@ -86,20 +92,50 @@ def test_start_up(benchmark, tmp_path):
         environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
         assert subprocess.run([sys.executable, script], env=environment).returncode == 0
 
-    run_in_turns(benchmark, {method: partial(run, method) for method in SCRIPTS}, kind="start")
+    run_in_turns(benchmark, {method: partial(run, method) for method in SCRIPTS}, 4, kind="start")
 
 
-@pytest.mark.parametrize("method", ["copy", "one thread", "two threads"])
-def test_threads_and_floor(benchmark, method):
-    """Twenty packings of 250,000 items, against only copying as many bytes in and out."""
+NEW_PROCESS = """
+import resource, timeit, numpy, packing
+lengths = numpy.random.default_rng(0).integers(512, 4097, 40_000)
+timer = timeit.Timer(lambda: packing.best_fit_decreasing(lengths, 32_768))
+def least():
+    return min(timer.repeat(500, 1))
+packing.warmup("best_fit_decreasing")
+before = resource.getrusage(0).ru_minflt
+fresh = least()
+faults = (resource.getrusage(0).ru_minflt - before) / 500
+numpy.ones(3_000_000)
+print(fresh, least(), faults)
+"""
+
+
+def test_a_new_process(benchmark):
+    """Until it has freed a large block, glibc gives memory back after each call."""
+
+    def run():
+        return subprocess.check_output([sys.executable, "-c", NEW_PROCESS]).split()
+
+    runs = run_once(benchmark, lambda: np.array([run() for _ in range(5)], float))
+    fresh, later, faults = runs.min(axis=0)
+    benchmark.extra_info.update(kind="new process", ratio=fresh / later, faults=faults)
+    assert later > 0
+
+
+def test_threads(benchmark):
+    """The same two threads make the same packings, one after the other and then at once."""
     lengths, capacity = load("uniform", 250_000)
 
-    def work(_):
-        if method == "copy":
-            return len(lengths.copy().copy())
-        return len(best_fit_decreasing(lengths, capacity).indices)
+    def work():
+        return sum(len(best_fit_decreasing(lengths, capacity).indices) for _ in range(20))
 
-    with ThreadPoolExecutor(2 if method == "two threads" else 1) as pool:
-        info = {"kind": "threads", "method": method}
-        total = run_timed(benchmark, lambda: sum(pool.map(work, range(20))), 1, **info)
-    assert total == 20 * len(lengths)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+
+        def in_turn():
+            return [pool.submit(work).result() for pool in (first, second)]
+
+        def at_once():
+            return [job.result() for job in (first.submit(work), second.submit(work))]
+
+        run_in_turns(benchmark, {"in turn": in_turn, "at once": at_once}, 20, kind="threads")
+        assert in_turn() == at_once() == [20 * len(lengths)] * 2

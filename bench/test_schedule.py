@@ -8,7 +8,7 @@ import pytest
 from bench.baselines import scan_first_fit
 from bench.measure import run_timed
 from bench.planners import figures, first_fit_round_robin, uncapped_karmarkar_karp
-from bench.workloads import load
+from bench.workloads import load, load_steps
 from packing import Cost, schedule
 
 COST = Cost(24_576, 1)
@@ -42,7 +42,7 @@ PLANNERS = {
 
 def real_batches(name):
     items, count, _, _ = JOBS[name]
-    return load(name)[0][: items * count].reshape(count, items).tolist()
+    return load_steps(name, items, count).tolist()
 
 
 @pytest.mark.parametrize("method", PLANNERS)

@@ -1,5 +1,6 @@
-"""The collator beside transformers' own, and the sampler on a million samples."""
+"""The collator beside transformers' own, and the sampler's speed and mix."""
 
+import numpy as np
 import pytest
 
 from bench.measure import run_once, run_timed
@@ -11,6 +12,12 @@ transformers = pytest.importorskip("transformers")
 from packing.torch import PackedBatchSampler, PackedCollator  # noqa: E402
 
 ROWS = {"2 x 16 tokens": [16] * 2, "8 x 256 tokens": [256] * 8, "14 x 2,300 tokens": [2300] * 14}
+MIXES = (
+    ("log-normal", 2000),
+    ("log-normal", 20_000),
+    ("azure_2023_conv", 100_000),
+    ("azure_2023_conv", 1_000_000),
+)
 FORMS = ("lists", "tensors")
 COLLATORS = {
     "ours": PackedCollator(),
@@ -48,3 +55,29 @@ def test_sampler(benchmark, step):
             benchmark, lambda: next(batches) and sampler.state_dict(), kind="sampler", method=step
         )
         assert state["position"]
+
+
+@pytest.mark.parametrize(("name", "items"), MIXES)
+def test_mix(benchmark, name, items):
+    """How evenly steps hold samples, beside the same batches dealt at random."""
+    rng = np.random.default_rng(0)
+    if name == "log-normal":
+        lengths, capacity = rng.lognormal(np.log(600), 1, items).clip(1, 2048).astype(int), 2048
+    else:
+        lengths, capacity = load(name)
+        lengths = rng.choice(lengths, items)
+    info = {"kind": "mix", "workload": name, "items": items}
+    plan = run_once(
+        benchmark,
+        lambda: PackedBatchSampler(lengths, capacity, num_replicas=8, rank=0).plan,
+        **info,
+    )
+    counts = np.diff(plan.offsets)
+
+    def spread(batches):
+        steps = batches.reshape(8, -1).sum(axis=0)
+        return steps.std() / steps.mean()
+
+    dealt = np.mean([spread(rng.permutation(counts)) for _ in range(20)])
+    benchmark.extra_info.update(spread=spread(counts), dealt=dealt, lockstep=plan.lockstep)
+    assert counts.sum() == items

@@ -8,6 +8,7 @@ import pytest
 
 from packing._core.types import Int64s
 
+STEPS = 5
 GENERATED = {"uniform": 32_768, "long tail": 20_480, "short": 512}
 REAL = {
     "rl_deepcoder_14b_16k": 24_576,
@@ -41,6 +42,22 @@ def load(workload: str, items: int = 0, seed: int = 0) -> tuple[Int64s, int]:
     else:
         lengths = rng.lognormal(np.log(3000), 1, items).clip(1, 16_384).astype(np.int64)
     return lengths, GENERATED[workload]
+
+
+def load_steps(workload: str, items: int, steps: int = STEPS) -> Int64s:
+    """The first steps of a real file, one a row."""
+    return load(workload)[0][: items * steps].reshape(steps, items)
+
+
+def load_images(name: str, capacity: int, cap: int) -> Int64s:
+    """The samples that fit both caps: a row of their tokens, and one of tiles or image tokens."""
+    table = np.genfromtxt(data_path(f"multimodal/{name}.csv"), np.int64, delimiter=",", names=True)
+    if "tiles" in table.dtype.names:  # stored source by source
+        table = table[np.random.default_rng(0).permutation(len(table))]
+        pairs = np.stack([table["tokens"], table["tiles"]])
+    else:
+        pairs = np.stack([table["text_tokens"] + table["image_tokens"], table["image_tokens"]])
+    return pairs[:, (pairs[0] <= capacity) & (pairs[1] <= cap)]
 
 
 def load_tree(name: str, step: int = 0) -> dict[str, Int64s]:

@@ -20,3 +20,12 @@ def loading(results: Results) -> str:
         f"{table(['Row', *(f'From {form}' for form in FORMS)], rows)}\n\nFor a million long-tailed "
         f"samples on 8 ranks, the sampler plans an epoch in {plan}, and `state_dict` takes {state}."
     )
+
+
+@section
+def mix(results: Results) -> str:
+    rows = [
+        [c.workload, f"{c.items:,}", f"{c.spread:.3f}", f"{c.dealt:.3f}", f"{c.lockstep:.4f}"]
+        for c in results.all("mix")
+    ]
+    return table(["Lengths", "Samples", "Spread", "Dealt at random", "Lockstep"], rows)

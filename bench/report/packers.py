@@ -1,5 +1,7 @@
 """The sections on the packers' speed, quality and resources."""
 
+from collections.abc import Callable
+
 from bench.baselines import BASELINES, PEERS
 from bench.report.results import NotMeasuredError, Results, new_figure, save, section, table, times
 from bench.test_packers import LISTS, PULL_REQUEST_SIZES, SIZES
@@ -7,8 +9,6 @@ from bench.test_resources import GREEDY, SHAPES
 from bench.workloads import GENERATED, REAL
 from packing import ALGORITHMS
 from packing._cli.display import duration
-
-BFD = "best_fit_decreasing"
 
 
 def _speedup(results: Results, ours: str, theirs: object, workload: str, items: int) -> float:
@@ -39,21 +39,33 @@ def machine(results: Results) -> str:
 @section
 def headline(results: Results) -> str:
     rows = []
-    for items in (4096, 40_000, 250_000):
+    for items in (512, 4096, 40_000, 250_000):
         least = _rivals(results, "uniform", items)
-        ratios = (times(least[other] / least["arrays"]) for other in ("bisect_bfd", "peer"))
-        rows.append([f"{items:,}", duration(least["arrays"]), *ratios])
-    return table(["Items", f"`{BFD}`", "Against Python with `bisect`", "Against C++"], rows, 0)
+        rows.append([f"{items:,}", *(times(least["peer"] / least[n]) for n in (LISTS, "arrays"))])
+    return table(
+        ["Items", "Lists in and out, on both sides", "Our arrays against its lists"], rows, 0
+    )
+
+
+def _by_size(results: Results, cell: Callable[[dict[str, float]], str]) -> str:
+    rows = [
+        [f"{items:,}", *(cell(_rivals(results, name, items)) for name in GENERATED)]
+        for items in SIZES[:-1]
+    ]
+    return table(["Items", *GENERATED], rows, 0)
 
 
 @section
 def peers(results: Results) -> str:
-    def cell(workload: str, items: int) -> str:
-        least = _rivals(results, workload, items)
-        return " / ".join(times(least["peer"] / least[ours]) for ours in ("arrays", LISTS))
+    return _by_size(
+        results,
+        lambda least: " / ".join(times(least["peer"] / least[n]) for n in (LISTS, "arrays")),
+    )
 
-    rows = [[f"{items:,}", *(cell(name, items) for name in GENERATED)] for items in SIZES[:-1]]
-    return table(["Items", *GENERATED], rows, 0)
+
+@section
+def looping(results: Results) -> str:
+    return _by_size(results, lambda least: f"{least['loop'] / least['tolist']:.2f}")
 
 
 @section
@@ -133,6 +145,8 @@ def start_up(results: Results) -> str:
         ("import packing", "import numpy"),
         ("first call, warm", "one-liner, warm"),
         ("first call, cold", "one-liner, cold"),
+        ("first schedule, warm", "one-liner, warm"),
+        ("first schedule, cold", "one-liner, cold"),
     ):
         own, other = (results.one("start").least[name] for name in (ours, theirs))
         rows.append([ours, theirs, duration(own), f"{own / other:.2f}x"])
@@ -140,12 +154,18 @@ def start_up(results: Results) -> str:
 
 
 @section
-def threads(results: Results) -> str:
-    copy, one, two = (
-        results.one("threads", method=name).seconds
-        for name in ("copy", "one thread", "two threads")
-    )
+def new_process(results: Results) -> str:
+    case = results.one("new process")
     return (
-        f"Two threads packing at once get through {times(one / two)} the work of one. A packing of "
-        f"250,000 items takes {times(one / copy)} as long as copying its input and output."
+        f"In a new process, a call on 40,000 items takes {case.ratio:.2f} times as long as after a "
+        f"large block was freed, with {case.faults:.1f} page faults a call."
+    )
+
+
+@section
+def threads(results: Results) -> str:
+    least = results.one("threads").least
+    return (
+        f"Two threads that each pack 250,000 items twenty times finish "
+        f"{least['in turn'] / least['at once']:.2f} times as fast at once as one after the other."
     )
