@@ -21,7 +21,7 @@ CONTEXTS = (
     ("mooncake_conversation", 4096, 256, 16_384),
 )
 PRICES = (0, 1024, 4096)
-STAGES = (4, 8)
+PIPELINES = ((2, 4), (2, 8), (4, 4), (4, 8))  # data-parallel ranks, stages
 
 
 def static_lockstep(lengths, capacity, ranks, price):
@@ -76,13 +76,13 @@ def one_forward_one_backward(costs, stages):
     return max(clocks)
 
 
-@pytest.mark.parametrize("stages", STAGES)
-def test_pipeline_order(benchmark, stages):
+@pytest.mark.parametrize(("ranks", "stages"), PIPELINES)
+def test_pipeline_order(benchmark, ranks, stages):
     assert one_forward_one_backward([1] * 10, stages) == 3 * (10 + stages - 1)
     steps = load_steps("mooncake_conversation", 512)
 
     def step_time(lengths, order):
-        costs = schedule(lengths, 131_072, ranks=2, cost=COST, order=order).costs
+        costs = schedule(lengths, 131_072, ranks=ranks, cost=COST, order=order).costs
         slowest = max(one_forward_one_backward(rank, stages) for rank in costs)
         return slowest / (3 * costs.sum(axis=1).mean())
 
@@ -90,4 +90,6 @@ def test_pipeline_order(benchmark, stages):
         orders = ("costliest", "pipeline")
         return {order: np.mean([step_time(step, order) for step in steps]) for order in orders}
 
-    benchmark.extra_info.update(run_once(benchmark, simulate, kind="pipeline", stages=stages))
+    benchmark.extra_info.update(
+        run_once(benchmark, simulate, kind="pipeline", ranks=ranks, stages=stages)
+    )

@@ -1,7 +1,7 @@
 """The sections on prefix trees, several capacities, padded batches and long contexts."""
 
 from bench.report.results import Results, section, table, times
-from bench.test_context import CONTEXTS, PRICES, STAGES
+from bench.test_context import CONTEXTS, PRICES
 from bench.test_rules import LIMITED, PADDED
 from bench.test_trees import SCALES, TREES
 from bench.workloads import STEPS
@@ -90,6 +90,6 @@ def context(results: Results) -> str:
 
 @section
 def pipeline(results: Results) -> str:
-    cases = (results.one("pipeline", stages=stages) for stages in STAGES)
-    rows = [[case.stages, f"{case.costliest:.3f}", f"{case.pipeline:.3f}"] for case in cases]
-    return table(["Stages", '`order="costliest"`', '`order="pipeline"`'], rows, 0)
+    cases = results.all("pipeline")
+    rows = [[c.ranks, c.stages, f"{c.costliest:.3f}", f"{c.pipeline:.3f}"] for c in cases]
+    return table(["Ranks", "Stages", '`order="costliest"`', '`order="pipeline"`'], rows, 0)

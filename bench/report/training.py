@@ -46,16 +46,6 @@ def steps(results: Results) -> str:
 
 
 @section
-def training_headline(results: Results) -> str:
-    cases = [results.one("steps", items=count) for count in REPEATS]
-    gains = [(_column(c, OURS, "rate") / _column(c, PADDED, "rate")).mean() for c in cases]
-    return (
-        f"A small model on two CPU ranks trains {min(gains):.1f} to {max(gains):.1f} times as fast "
-        "as on padded batches ([method](docs/training.md))."
-    )
-
-
-@section
 def projection(results: Results) -> str:
     case = results.one("cost model")
     errors = np.abs(np.divide(case.predicted, case.measured) - 1)

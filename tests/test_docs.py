@@ -1,0 +1,81 @@
+"""The docs say what the code does."""
+
+import re
+
+import pytest
+
+import packing
+from packing.torch import PackedBatchSampler
+from tests import reference
+
+DOCS = reference.PAGE.parent
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+SEQUENCES = [[1] * 3, [1] * 4, [2] * 2, [3] * 5, [2], [4] * 2, [4] * 3, [1]]
+LENGTHS = list(map(len, SEQUENCES))
+CALLS = {
+    "`best_fit_decreasing`": packing.best_fit_decreasing,
+    "The other greedy packers": packing.first_fit,
+    "`fewest_bins`": packing.fewest_bins,
+    "`lower_bound`": packing.lower_bound,
+    "`partition`": lambda lengths, cap, **rest: packing.partition(lengths, 4, capacity=cap, **rest),
+    "`schedule`": lambda *arguments, **rest: packing.schedule(*arguments, ranks=2, **rest),
+    "The sampler": PackedBatchSampler,
+    "`context_schedule`": lambda *given, **rest: packing.context_schedule(*given, ranks=2, **rest),
+}
+OPTIONS = {
+    "`PrefixTree`": {"lengths": packing.PrefixTree(SEQUENCES)},
+    "`limits`": {"limits": {"tiles": ([1] * 8, 3)}},
+    "`classes`": {"classes": "a a a a b b b b".split()},  # noqa: SIM905
+    "`padded`": {"padded": True},
+    "`align`": {"align": 2},
+    "`max_items`": {"max_items": 3},
+    "`together`": {"together": [0, 0, 1, 2, 3, 4, 5, 6]},
+    '`"alone"`': {"oversize": "alone"},
+    '`"drop"`': {"oversize": "drop"},
+    '`"split"`': {"oversize": "split"},
+    "`cost` as a list": {"cost": [1] * 8},
+    "`equal_size`": {"equal_size": True},
+}
+
+
+def combinations():
+    text = (DOCS / "rules.md").read_text(encoding="utf-8").split("## What combines")[1]
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", text)
+    )
+    for name, *cells in rows:
+        for column, cell in zip(header[1:], cells, strict=True):
+            if cell:
+                yield name, column, cell
+
+
+@pytest.mark.parametrize(("row", "column", "cell"), list(combinations()))
+def test_what_combines(row, column, cell):
+    options = {"lengths": LENGTHS, **OPTIONS.get(row, {}), **OPTIONS[column]}
+    usual = "`schedule`" if "cost" in options else "`fewest_bins`"
+    call = CALLS.get(row, CALLS["`partition`" if "equal_size" in options else usual])
+    lengths = options.pop("lengths")
+    if cell == "yes":
+        plan = call(lengths, 16, **options)
+        assert isinstance(plan, int) or getattr(plan, "plan", plan).validate() is None
+    else:
+        assert cell == "no"
+        with pytest.raises(
+            (packing.PackingError, TypeError), match=column.split("`")[1].strip('"')
+        ):
+            call(lengths, 16, **options)
+
+
+def test_the_reference_is_current():
+    stored = reference.PAGE.read_text(encoding="utf-8")
+    assert stored == reference.page(), "run python -m tests.reference"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
