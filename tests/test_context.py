@@ -89,6 +89,18 @@ def test_dividing_a_long_sample_shortens_the_step():
     assert divided.lockstep < 1.2 < 2 < whole.lockstep
 
 
+@jitted_only
+def test_groups_of_thousands_are_even():
+    lengths = np.random.default_rng(0).integers(1, 90, 20_000)
+    assert context_schedule(lengths, 400_000, ranks=8).lockstep < 1.001
+
+
+def test_a_miss_is_not_called_a_proof():
+    """Three slots would do, with 37 and 45 together on all ranks."""
+    with pytest.raises(InfeasibleError, match="none found"):
+        context_schedule([57, 37, 6, 69, 45], 9, ranks=12, multiple_of=3)
+
+
 def test_subset_and_loss_tokens():
     plan = context_schedule([16, 3, 8, 8], 8, ranks=4, subset=[0, 2, 3], loss_tokens=[1, 2, 4, 8])
     assert (plan.total_loss_tokens, plan.rank_of.tolist()) == (13, [0, -1, 2, 3])
@@ -103,7 +115,10 @@ def test_subset_and_loss_tokens():
         ([1], {"ranks": 12, "max_cp": 8}, PackingError, "max_cp is 8, but must divide"),
         ([1], {"min_cp": 4, "max_cp": 2}, PackingError, "max_cp is 2"),
         ([1], {"max_cp": 2}, InfeasibleError, "proven impossible: there are 1 items"),
-        ([1], {"communication": -1}, PackingError, "communication is -1"),
+        ([1], {"multiple_of": 9_000_000}, InfeasibleError, "proven impossible: there are 1 items"),
+        ([1], {"min_cp": 8, "max_cp": 4}, PackingError, "min_cp is 8, but must divide"),
+        ([1], {"ranks": 2**19, "align": 2**48 - 1}, PackingError, "align is .* int64"),
+        ([1], {"communication": -1}, PackingError, "^communication is -1"),
         ([1], {"cost": [1.0]}, PackingError, "give a Cost"),
     ],
 )

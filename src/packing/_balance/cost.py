@@ -54,6 +54,8 @@ class Cost:
             object.__setattr__(self, name, value.item() if isinstance(value, np.generic) else value)
         if self.window is not None:
             object.__setattr__(self, "window", whole_number(self.window, "Cost's window"))
+        elif self.window_share != 1:
+            raise PackingError("Cost's window_share needs a window; give one, or leave both out")
 
     def __repr__(self) -> str:
         windowed = f", window={self.window}, window_share={self.window_share}" * bool(self.window)
@@ -139,7 +141,7 @@ def with_costs(pieces: Pieces, cost: Cost | Numbers | None, costs: Floats) -> Pi
         values = load.price(problem.sizes)
     else:
         padded = isinstance(load, Rectangle)
-        values = np.ldexp(own, shift).astype(np.int64) if padded else _fixed_point(own)
+        values = np.ldexp(own, shift).astype(np.int64) if padded else fixed_point(own)
         if pieces.piece_of is not None:
             values = (max_by if padded else sum_by)(pieces.piece_of, values, len(problem))
     return replace(pieces, problem=replace(problem, load=load, costs=values))
@@ -162,7 +164,7 @@ def costs_in_bins(
     return costs
 
 
-def _fixed_point(costs: Floats) -> Int64s:
+def fixed_point(costs: Floats) -> Int64s:
     """Costs as integers, which every machine adds alike. Whole costs stay exact if they can."""
     if not costs.any():
         return np.zeros(len(costs), np.int64)

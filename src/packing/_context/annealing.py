@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packing._context.groups import Group, Sharding
+from packing._context.groups import CROWD, Group, Sharding
 from packing._core.loads import max_by
 from packing._core.types import Int64s
 from packing._kernels.chance import PERIOD
@@ -62,6 +62,8 @@ def annealed(sharding: Sharding, plan: list[list[Group]], best_possible: float) 
             best = Grouping((used.cumsum() - 1)[group_of], groups[used, LEVEL], groups[used, SLOT])
         if best_time <= _CLOSE_ENOUGH or turn == rounds:
             break
-        anneal(board, budget // rounds, heat, 48_271 * (turn + 1) ** 3 % PERIOD, held)
+        mates = int(groups[group_of, COUNT].sum()) // count  # a move may walk a whole group
+        moves = budget // rounds // (1 + mates // CROWD)
+        anneal(board, moves, heat, 48_271 * (turn + 1) ** 3 % PERIOD, held)
         heat *= 1 - _COOLING * _ROUNDS / rounds
     return best

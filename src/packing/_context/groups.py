@@ -3,16 +3,20 @@
 import heapq
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packing._balance.cost import fixed_point
+from packing._balance.starts import by_spreading
 from packing._core.errors import InfeasibleError
 from packing._core.loads import members
 from packing._core.problem import Cap, Problem
 from packing._core.types import FloatRows, Int64s, Rows
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import GREEDY
+
+CROWD = 256  # items in a group, from which annealing is slow to move them
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +48,10 @@ class Sharding:
                 slots = max(slots, -(-used // (self.ranks // size * size)))
         return whole + slots
 
+    def problem(self, items: Int64s, level: int) -> Problem:
+        sizes, caps = self.loads[items, level], (Cap(self.max_items),)
+        return Problem(sizes=sizes, capacity=self.capacity, caps=caps).simplified()
+
     def fits(self, items: list[int], level: int) -> bool:
         return len(items) <= self.max_items and self.loads[items, level].sum() <= self.capacity
 
@@ -63,10 +71,7 @@ def pack_groups(sharding: Sharding, riding: bool) -> list[Group]:
         own = np.flatnonzero(left & ((levels == level) | (riding & fitting[:, level])))
         if not (levels[own] == level).any():
             continue
-        caps = (Cap(sharding.max_items),)
-        problem = Problem(
-            sizes=sharding.loads[own, level], capacity=sharding.capacity, caps=caps
-        ).simplified()
+        problem = sharding.problem(own, level)
         is_mixed = (levels[own] != level).any()
         found = (
             GREEDY["first_fit_decreasing"].assign(problem) if is_mixed else search_fast(problem)[0]
@@ -81,6 +86,8 @@ def pack_groups(sharding: Sharding, riding: bool) -> list[Group]:
 def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list[Group]]:
     """Groups by slot, with no rank left over."""
     groups = _with_more_groups(sharding, groups, slots)
+    for level in {group.level for group in groups if len(group.items) > CROWD}:
+        _even_out(sharding, [group for group in groups if group.level == level])
     plan: list[list[Group]] = [[] for _ in range(slots)]
     free = [sharding.ranks] * slots
     # Slow groups belong in one slot. But with ranks to spare, each slot needs groups to widen.
@@ -119,6 +126,16 @@ def _with_more_groups(sharding: Sharding, groups: list[Group], slots: int) -> li
     ]
 
 
+def _even_out(sharding: Sharding, groups: list[Group]) -> None:
+    """Deal the items of these groups, which have one size, anew by their times."""
+    items, level = np.concatenate([group.items for group in groups]), groups[0].level
+    costs = fixed_point(sharding.times[items, level])
+    dealt = by_spreading(replace(sharding.problem(items, level), costs=costs), len(groups))
+    if dealt is not None and len(shares := members(dealt)) == len(groups):
+        for group, own in zip(groups, shares, strict=True):
+            group.items = items[own].tolist()
+
+
 def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> list[Group]:
     """Double the slowest groups until the slot is full, or else make one group of all ranks."""
     sizes = sharding.sizes
@@ -138,10 +155,13 @@ def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> 
     everything = [item for group in groups for item in group.items]
     if everything and sizes[-1] == sharding.ranks and sharding.fits(everything, len(sizes) - 1):
         return [Group(len(sizes) - 1, everything)]
-    count = len(sharding.loads)
-    verdict = "proven impossible" if count * sizes[-1] < slots * sharding.ranks else "none found"
-    raise InfeasibleError(
-        f"{verdict}: there are {count:,} items, too few to fill {sharding.ranks:,} ranks x "
-        f"{slots:,} micro-batches in groups of at most {sizes[-1]}; add items, raise max_cp, or "
-        "lower multiple_of or min_microbatches"
+    raise too_few(sharding, slots, proven=False)
+
+
+def too_few(sharding: Sharding, slots: int, proven: bool) -> InfeasibleError:
+    return InfeasibleError(
+        f"{'proven impossible' if proven else 'none found'}: there are {len(sharding.loads):,} "
+        f"items, too few to fill {sharding.ranks:,} ranks x {slots:,} micro-batches in groups of "
+        f"at most {sharding.sizes[-1]}; add items, raise max_cp, or lower multiple_of or "
+        "min_microbatches"
     )

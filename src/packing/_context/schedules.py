@@ -10,8 +10,8 @@ from packing._balance.cost import Cost
 from packing._balance.counting import Counting, check_spare
 from packing._balance.selection import read_subset
 from packing._context.annealing import Grouping, annealed
-from packing._context.groups import Sharding, fill_slots, pack_groups
-from packing._core.errors import OversizeError, bad_argument, stated
+from packing._context.groups import Sharding, fill_slots, pack_groups, too_few
+from packing._core.errors import OversizeError, PackingError, bad_argument, stated
 from packing._core.inputs import (
     MAX_RANKS,
     MAX_TOTAL,
@@ -77,7 +77,7 @@ def context_schedule(
     )
     if not (cost is None or isinstance(cost, Cost)):
         raise bad_argument("cost", f"is {show(cost)}", "give a Cost, which can price padding too")
-    cost, price = cost or Cost(), float(read_amounts([communication], "communication")[0])
+    cost, price = cost or Cost(), _read_price(communication)
     chosen = np.arange(len(checked)) if subset is None else read_subset(subset, len(checked))
     if len(chosen) > MAX_CONTEXT_ITEMS:
         reason = f"has {len(chosen):,} items, past the limit of {MAX_CONTEXT_ITEMS:,} for one step"
@@ -86,9 +86,11 @@ def context_schedule(
         loss_tokens = read_lengths(loss_tokens, "loss_tokens")
         check_one_each(loss_tokens, len(checked), "loss_tokens")
 
-    padded = np.stack(
-        [aligned(checked[chosen], sharding_unit(options.align, size)) for size in sizes], axis=1
-    )
+    units = [sharding_unit(options.align, size) for size in sizes]
+    if max(units) > MAX_TOTAL:
+        reason = f"is {options.align}, which in the largest groups pads past the int64 limit"
+        raise bad_argument("align", reason, "lower align or max_cp")
+    padded = np.stack([aligned(checked[chosen], unit) for unit in units], axis=1)
     check_total(padded.max(axis=1), "the padded lengths")
     fitting = (padded // sizes <= capacity).any(axis=1)
     if oversize == "error" and not fitting.all():
@@ -133,10 +135,17 @@ def context_schedule(
     )
 
 
+def _read_price(communication: Any) -> float:
+    try:
+        return float(read_amounts([communication], "communication")[0])
+    except PackingError as error:  # no item is at fault
+        raise bad_argument("communication", error.reason, error._advice) from None
+
+
 def _group_sizes(ranks: int, min_cp: Any, max_cp: Any) -> list[int]:
     sizes = sorted({ranks, *(1 << power for power in range(ranks.bit_length()))})
     low = whole_number(min_cp, "min_cp")
-    high = ranks if max_cp is None else whole_number(max_cp, "max_cp", low)
+    high = ranks if max_cp is None else whole_number(max_cp, "max_cp", min(low, ranks))
     for name, size in (("min_cp", low), ("max_cp", high)):
         if size not in sizes or ranks % size:
             choices = ", ".join(str(each) for each in sizes if ranks % each == 0)
@@ -173,7 +182,10 @@ def _plan(sharding: Sharding, counting: Counting, bound: int, best_possible: flo
         if slots <= bound:
             break
     slots, groups = min(tried, key=lambda each: each[0])
-    check_spare(len(sharding.loads), slots * sharding.ranks)
+    count, width = len(sharding.loads), sharding.sizes[-1]
+    if count * width < slots * sharding.ranks:
+        raise too_few(sharding, slots, proven=count * width < bound * sharding.ranks)
+    check_spare(count, slots * sharding.ranks)
     if not slots:
         return Grouping(*np.empty((3, 0), np.int64))
     return annealed(sharding, fill_slots(sharding, groups, slots), best_possible)
