@@ -1,7 +1,7 @@
 """Counts a transformer's forward FLOPs from its config."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from packing._core.errors import PackingError
@@ -25,6 +25,7 @@ _KNOWN = """
 _WINDOWED = ("sliding_attention", "chunked_attention")
 _FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
 _NOT_ATTENDING = ("linear_attention", "mamba", "conv")
+_MOST_LAYERS = 100_000
 
 
 class _Config:
@@ -49,6 +50,12 @@ class _Config:
         stored = getattr(self._config, "__dict__", {})
         return stored[name] if name in stored else getattr(self._config, name, None)
 
+    def of_type(self, name: str, kind: Any, what: str) -> Any:
+        value = self.get(name)
+        if not (value is None or isinstance(value, kind)):
+            raise PackingError(f"the config's {name} is {show(value)}; give {what}")
+        return value
+
     def number(self, *names: str, default: int | None = None) -> int:
         value = self.get(*names)
         if value is None and default is None:
@@ -64,7 +71,8 @@ def forward_flops(given: Any) -> dict[str, Any]:
     config = _Config(given)
     hidden = config.number("hidden_size", "n_embd", "d_model")
     layers = config.number("num_hidden_layers", "n_layer", "n_layers")
-    if (name := config.get("model_type")) and name not in _KNOWN.split():
+    whole_number(layers, "the config's num_hidden_layers", 0, _MOST_LAYERS)
+    if (name := config.of_type("model_type", str, "a name")) and name not in _KNOWN.split():
         warnings.warn(
             f"the architecture {show(name)} is unknown, so it is counted as a plain transformer; "
             "Cost.fit takes measured times",
@@ -92,7 +100,7 @@ def forward_flops(given: Any) -> dict[str, Any]:
 
 
 def _layer_kinds(config: _Config, layers: int) -> list[str]:
-    if kinds := config.get("layer_types"):
+    if kinds := config.of_type("layer_types", Iterable, "a list"):
         return list(kinds)
     if config.get("linear_num_value_heads"):
         every = max(config.number("full_attention_interval", default=4), 1)
@@ -154,6 +162,6 @@ def _feed_forward(config: _Config, hidden: int, layers: int) -> int:
     width = active * width + config.number("shared_expert_intermediate_size", default=0)
     step = max(config.number("decoder_sparse_step", "interleave_moe_layer_step", default=1), 1)
     first = config.number("first_k_dense_replace", default=0)
-    only_dense = config.get("mlp_only_layers") or ()
+    only_dense = config.of_type("mlp_only_layers", list | tuple | set | range, "a list") or ()
     sparse = sum((i + 1) % step == 0 and i not in only_dense for i in range(first, layers))
     return sparse * hidden * (matrices * width + experts) + (layers - sparse) * dense

@@ -24,7 +24,7 @@ def balance_any(
 ) -> UInt32s:
     """Bins numbered rank by rank, and slot by slot."""
     problem = pieces.problem
-    if not len(problem):
+    if not len(problem) or ranks * slots == 1:
         return packed.bin_of
     if isinstance(problem.load, Sum):
         return balance_sums(pieces, packed, ranks, slots, objective, seed)

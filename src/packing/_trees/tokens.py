@@ -35,14 +35,16 @@ def from_flat(values: Any, offsets: Int64s) -> Tokens:
 
 
 def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
-    if isinstance(sequences, str | bytes | Mapping) or not isinstance(sequences, Iterable):
+    if not _is_series(sequences):
         raise bad_argument(
             "sequences", f"is {show(sequences)}", "give one list of token ids a sample"
         )
-    if hasattr(sequences, "__len__") and len(sequences) > MAX_ITEMS:  # type: ignore[arg-type]
+    if hasattr(sequences, "__len__") and len(sequences) > MAX_ITEMS:
         raise bad_argument("sequences", f"has over {MAX_ITEMS:,} items", "plan them in parts")
     rows = [_as_array(row, index) for index, row in enumerate(sequences)]
     if marks is not None:
+        if not _is_series(marks):
+            raise bad_argument("marks", f"is {show(marks)}", "give one mapping, or None, a sample")
         _apply(list(marks), rows)
     kinds = {row.dtype for row in rows}
     kind = kinds.pop() if len(kinds) == 1 and kinds <= set(_IN_PLACE) else _IN_PLACE[0]
@@ -50,6 +52,18 @@ def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
     addresses = np.array([row.ctypes.data for row in rows], np.int64)
     lengths = np.array([len(row) for row in rows], np.int64)
     return Tokens(addresses=addresses, lengths=lengths, width=kind.itemsize, owners=rows)
+
+
+def _is_series(values: Any) -> bool:
+    is_flat = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
+    return isinstance(values, Iterable) and not is_flat
+
+
+def _hashes_by_value(key: Any) -> bool:
+    """A tensor would hash by identity, and nothing would be shared."""
+    if isinstance(key, tuple | frozenset):
+        return all(map(_hashes_by_value, key))
+    return isinstance(key, Hashable) and not hasattr(key, "detach")
 
 
 def _as_array(row: Any, index: int) -> Any:
@@ -92,7 +106,6 @@ def _apply(marks: list[Mapping[int, Hashable] | None], rows: list[Any]) -> None:
         rows[index] = row = rows[index].astype(np.int64)
         for position, key in own.items():
             at = whole_number(position, f"a position in item {index} of marks", 0, len(row) - 1)
-            # A tensor would hash by identity, and nothing would be shared.
-            if not isinstance(key, Hashable) or hasattr(key, "detach"):
+            if not _hashes_by_value(key):
                 raise bad_item(index, "marks", f"has the key {show(key)}", "give a name or a hash")
             row[at] = ids.setdefault((int(row[at]), key), _FIRST_MARK - len(ids))
