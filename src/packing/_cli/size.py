@@ -13,7 +13,7 @@ from packing import _plots
 from packing._cli import source, stepping
 from packing._cli.display import print_table, progress_bar, say
 from packing._core.errors import stated
-from packing._core.inputs import whole_number
+from packing._core.inputs import MAX_RANKS, whole_number
 from packing._core.options import WHOLE_POLICIES
 
 SUMMARY = "Cut the file into steps, and try each capacity with each number of ranks."
@@ -42,6 +42,8 @@ def _numbers(text: str) -> list[int]:
 def run(arguments: argparse.Namespace) -> None:
     settings = stepping.read_settings(arguments)
     size = whole_number(arguments.step_size, "--step-size")
+    whole_number(arguments.capacity[-1], "--capacity")
+    whole_number(arguments.ranks[-1], "--ranks", high=MAX_RANKS)
     given = source.read_source(arguments, arguments.capacity[0])
     assert given.file is not None
     if given.file.counts is not None:
@@ -87,10 +89,12 @@ def _try(
     for at, (planned, options) in enumerate(steps):
         try:
             plan = stepping.plan_step(planned, capacity, ranks, **settings, **options)
-        except (packing.OversizeError, packing.InfeasibleError) as error:
-            advance(len(steps) - at)
+        except packing.PackingError as error:
             if error.index is not None:
                 error = stated(error, index=at * len(planned) + error.index)
+            if not isinstance(error, packing.OversizeError | packing.InfeasibleError):
+                raise error from None
+            advance(len(steps) - at)
             reason = f"in step {at}, {source.with_flags(error, options['align'])}"
             return {**row, "fits": False, "reason": reason, **dict.fromkeys([*_MEANS, "speed"])}
         advance(1)

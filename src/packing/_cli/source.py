@@ -112,7 +112,8 @@ def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def with_flags(error: Exception, align: int) -> str:
     """The library's message, naming the flag where it names an argument."""
     if isinstance(error, OversizeError) and error.field != "counts" and error.capacity >= align:
-        return str(stated(error, advice="raise that cap, or set --oversize to 'alone' or 'drop'"))
+        alone = "'alone' or " * ("'alone'" in error._advice)  # groups of ranks do not offer it
+        return str(stated(error, advice=f"raise that cap, or set --oversize to {alone}'drop'"))
     return str(error)
 
 
@@ -198,8 +199,10 @@ class Source:
 
 def read_source(arguments: argparse.Namespace, capacity: int | None) -> Source:
     options = {**packing_options(arguments), **({"padded": True} if arguments.padded else {})}
+    if arguments.share_prefixes:
+        refuse_flags(arguments, "--share-prefixes", "padded", "together")
     if arguments.file is None:
-        by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip")
+        by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip", "lists")
         refuse_flags(arguments, "generated rollouts; name a file", *by_column)
         capacity = GENERATED_CAPACITY if capacity is None else capacity
         return Source("generated rollouts", None, capacity, options)
