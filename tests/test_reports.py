@@ -169,6 +169,13 @@ def test_plots_and_tables_keep_labels_as_text(name, tmp_path):
     assert ("&lt;b&gt;" in table) == (name in ("limits", "padded"))
 
 
+def test_a_plot_draws_no_more_than_it_can_show():
+    (axes,) = packing.schedule([5, 3], 8, ranks=10_000, shortfall="empty").plot().axes
+    assert (len(axes.patches), len(axes.collections[0].get_paths())) == (1, 2)
+    limits = {name: ([1], 1) for name in "abcde"}
+    assert len(packing.first_fit([1], 1, limits=limits).plot().axes) == 6
+
+
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     def fail(_):
         raise OSError("the disk is full")

@@ -17,8 +17,12 @@ from packing._files import written_whole
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 BLUE, ORANGE = "#3b6ea8", "#d9822b"
-_GROUP_COLOURS = (BLUE, "#4fa3a5", "#6f9f4a", "#8264ab", "#b5527d", "#444444")
+_GROUP_COLOURS = (
+    *(BLUE, "#4fa3a5", "#6f9f4a", "#8264ab", "#b5527d", "#444444"),
+    *("#9cc3e6", "#1f5f3f", "#e3a6c4", "#7a5230", "#a8a8a8"),
+)
 _MOST_STEPS = 2000  # of a curve: a picture has no more pixels
+_MOST_BOXES, _MOST_BARS, _PANELS_A_ROW = 50_000, 256, 4
 
 
 class Timeline(NamedTuple):
@@ -51,10 +55,13 @@ def _figure(title: str, height: float, panels: int = 1, **sharing: bool) -> Any:
             self.savefig(picture := io.BytesIO(), format="png")
             return picture.getvalue()
 
-    figure = Shown(figsize=(10, height), dpi=120, layout="constrained")
+    rows, columns = -(-panels // _PANELS_A_ROW), min(panels, _PANELS_A_ROW)
+    figure = Shown(figsize=(10, height * (rows + 1) / 2), dpi=120, layout="constrained")
     figure.suptitle(textwrap.fill(printable(title), 110), parse_math=False, fontsize=11)
-    for axes in figure.subplots(1, panels, squeeze=False, **sharing)[0]:  # type: ignore[call-overload]
+    for axes in figure.subplots(rows, columns, squeeze=False, **sharing).flat:  # type: ignore[call-overload]
         axes.spines[["top", "right"]].set_visible(False)
+    for axes in figure.axes[panels:]:
+        axes.remove()
     return figure
 
 
@@ -81,6 +88,7 @@ def draw_timelines(title: str, plans: Mapping[str, Timeline], lockstep: bool = T
     """One panel a plan, and all share one axis of time."""
     figure = _figure(title, 4.2, len(plans), sharex=True, sharey=True)
     from matplotlib.collections import PolyCollection
+    from matplotlib.colors import to_rgba_array
 
     grouped = [each.group_sizes.ravel() for each in plans.values() if each.group_sizes is not None]
     sizes = np.unique(np.concatenate(grouped)) if grouped else np.ones(1, np.int64)
@@ -89,13 +97,17 @@ def draw_timelines(title: str, plans: Mapping[str, Timeline], lockstep: bool = T
         steps = np.broadcast_to(widths.max(axis=0), widths.shape) if lockstep else widths
         starts, end = steps.cumsum(axis=1) - steps, steps.sum(axis=1).max()
         groups = np.ones(widths.shape, np.int64) if groups is None else groups
-        leads = np.arange(len(widths))[:, None] % groups == 0
+        ranks = len(widths)
+        leads = (np.arange(ranks)[:, None] % groups == 0) & (widths > 0)
         left, right, top = starts[leads], (starts + widths)[leads], np.nonzero(leads)[0] - 0.4
         bottom = top + groups[leads] - 0.2
         boxes = np.stack([left, top, right, top, right, bottom, left, bottom], -1).reshape(-1, 4, 2)
-        axes.barh(range(len(widths)), end, color=ORANGE, linewidth=0)
-        faces, edge = colours[np.searchsorted(sizes, groups[leads])], 0.5 * (widths.size < 4000)
-        axes.add_collection(PolyCollection(list(boxes), fc=list(faces), ec="white", lw=edge))
+        middles, height = (range(ranks), 0.8) if ranks <= _MOST_BARS else ((ranks - 1) / 2, ranks)
+        axes.barh(middles, end, height, color=ORANGE, linewidth=0)
+        faces, edge = np.searchsorted(sizes, groups[leads]), 0.5 * (widths.size < 4000)
+        drawn = PolyCollection(boxes, fc=to_rgba_array(colours)[faces], ec="white", lw=edge)  # type: ignore[arg-type]
+        drawn.set_rasterized(len(boxes) > _MOST_BOXES)
+        axes.add_collection(drawn, autolim=False)
         axes.set_title(f"{name}: {widths.shape[1]} micro-batches, time {end:.3f}", fontsize=10)
         axes.set(xlabel="modelled time (1 is perfect)", ylim=(len(widths) - 0.5, -0.5))
         axes.locator_params(axis="y", integer=True)
@@ -109,7 +121,7 @@ def _add_key(figure: Any, colours: Mapping[str, str]) -> None:
     from matplotlib.patches import Patch
 
     keys = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 6), frameon=False)
 
 
 def draw_comparison(title: str, rows: Sequence[Mapping[str, Any]], times: Sequence[str]) -> Any:
