@@ -146,3 +146,45 @@ def test_packed_file_of_format_1(tmp_path):
     assert written.select(stored.schema.names).equals(stored)
     assert written.schema.field("seq_lengths").metadata[b"packing_format"] == b"2"
     assert written["position_ids"].to_pylist() == [[0, 1, 2, 0], [0, 1]]
+
+
+def test_packed_file_of_format_2():
+    batch = PackedCollator()(pq.read_table(STORED / "packed-2.parquet").to_pylist())
+    assert batch["input_ids"].tolist() == [[3, 4, 5, 6, 1, 2]]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
+
+
+@pytest.fixture
+def later_objects():
+    return pickle.loads((STORED / "objects-2.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("limits", [[0, 4], [1], [2, 6], [3], [5], [7]]),
+        ("padded", [[[3, 5], [2, 4, 7]], [[1], [0, 6]]]),
+        ("tree", [[[0, 1]], [[2, 3]]]),
+        ("context", [[[0, 2], [1], [4, 6]], [[3, 7], [1], [5]]]),
+        ("partition", [[0, 1, 4, 7], [2, 3, 5, 6]]),
+        ("patterns", [((4, 3, 3), 20)]),
+    ],
+)
+def test_plans_saved_and_pickled_by_0_2(later_objects, name, contents):
+    saved, pickled = packing.load(STORED / "plans-2" / f"{name}.json"), later_objects["plans"][name]
+    assert list(saved) == list(pickled) == contents
+    assert saved.metrics() == pickled.metrics()
+    if name == "tree":
+        assert saved.loads.tolist() == [[5], [2]]
+
+
+def test_objects_pickled_by_0_2(later_objects):
+    assert (later_objects["tree"].tokens(), later_objects["tree"].tokens([0, 1])) == (7, 5)
+    assert later_objects["tree layout"].position_ids.tolist() == [0, 1, 2, 2, 3]
+    assert later_objects["cost"]([10]).tolist() == [112]
+    assert later_objects["collator"]([[1, 7, 2]])["labels"].tolist() == [
+        [-100, -100, 2, -100, -100, -100]
+    ]
+    sampler = later_objects["sampler"]
+    sampler.load_state_dict(later_objects["sampler state"])
+    assert joined([later_objects["sampler served"], *sampler]) == [0, 1, 2, 3]
