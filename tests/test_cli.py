@@ -140,6 +140,7 @@ def report_of(run, command, text, name="in.csv"):
     return json.loads(output)
 
 
+TREE = "parent,shared,length\n-1,0,3\n0,2,3\n"
 RULES = "length,tiles,kind\n5,2,a\n2,2,b\n8,0,a\n4,1,a\n"
 
 
@@ -167,6 +168,7 @@ def test_what_a_bin_may_hold(run, flags, bins):
         ("[[1, 2, 3], [1, 2, 4], [1, 2, 5]]", ""),
         ("".join(f'{{"p": [1, 2], "r": [{n}.0]}}\n' for n in (3, 4, 5)), "--column p --column r"),
         ("parent,shared,length\n-1,0,3\n0,2,3\n0,2,3\n", ""),
+        ("parent,shared,length\n-1,0,9\n-1,0,3\n1,2,3\n1,2,3\n", "--skip 1"),
     ],
 )
 def test_shared_prefixes(run, text, flags):
@@ -278,6 +280,8 @@ def test_the_output_says_how_the_file_was_read(run, name, text, flags, lengths, 
         ("pack --capacity 9 --share-prefixes", '[["a"], ["b"]]', "item 0 .* token ids"),
         ("pack --capacity 9 --share-prefixes --align 2", "[[1]]", "align cannot be combined"),
         ("schedule --capacity 9 --max-cp 1 --padded", "5", "--padded cannot be combined"),
+        ("pack --capacity 9 --share-prefixes --skip 1", TREE, "line 3: --skip leaves out its"),
+        ("pack --capacity 9 --share-prefixes", f"{TREE}0,4,5\n", "line 4: .* of the whole file"),
         ("compare --capacity 9 --share-prefixes --padded", "[[1]]", "--padded cannot be combined"),
         ("schedule --capacity 1 --max-cp 1", "5", "set --oversize to 'drop'"),
         ("size --capacity 9 --step-size 1 --ranks 1,9999999", "5", "--ranks is 9999999"),

@@ -19,6 +19,7 @@ from packing._core.types import Int64s
 Where = Callable[[int], str]
 LABEL_ROLES = ("label", "class")
 _NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null"}
+_PARENT = "a parent is a row of the whole file, counted from 0"
 _WHOLE_WITH_POINT = re.compile(r"-?\d+\.0*")
 
 
@@ -63,9 +64,7 @@ def validated(
         notes.append(f"The classes are {', '.join(map(shown, kinds[:8]))}{more}.")
     tree = None
     if flags.share_prefixes and "parent" in columns:
-        roots = np.array([as_text(cell).strip() == "-1" for cell in columns["parent"]], bool)
-        others = [0 if root else cell for root, cell in zip(roots, columns["parent"], strict=True)]
-        parents = _whole_numbers(others, "parent", where, flags, notes) - roots
+        parents = _parents(columns["parent"], where, flags, notes)
         tree = _tree(where, PrefixTree.from_parents, lengths, parents, numbers("shared", "count"))
     elif flags.share_prefixes:
         if len(lengths) and not set(summed) <= set(listed):
@@ -134,11 +133,25 @@ def _spread(
     return spread, rows
 
 
+def _parents(cells: Any, where: Where, flags: Flags, notes: list[str]) -> Int64s:
+    """The rows that the cells name, counted among those that `--skip` leaves."""
+    roots = np.array([as_text(cell).strip() == "-1" for cell in cells], bool)
+    others = [flags.skip if root else cell for root, cell in zip(roots, cells, strict=True)]
+    parents = _whole_numbers(others, "parent", where, flags, notes) - flags.skip
+    for row in np.flatnonzero(parents < 0)[:1].tolist():
+        raise PackingError(f"{where(row)}: --skip leaves out its parent; skip whole trees")
+    notes.append(f"Prefixes are from the columns 'parent' and 'shared'; {_PARENT}.")
+    parents[roots] = -1
+    return parents
+
+
 def _tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -> PrefixTree:
     try:
         return make(*columns)
     except PackingError as error:
-        raise stated(error, place=f"{where(error.index or 0)}: ") from None
+        hint = f" ({_PARENT})" * (error.field in ("parents", "shared"))
+        place = f"{where(error.index or 0)}: "
+        raise stated(error, place=place, advice=error._advice + hint) from None
 
 
 def as_text(cell: Any) -> str:
