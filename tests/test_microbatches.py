@@ -1,4 +1,8 @@
+import collections
+
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from tensordict import TensorDict
@@ -125,3 +129,38 @@ def test_limits_classes_and_rectangles():
         parts = microbatches(batch, 60, limits={"tiles": ("tiles", 8)}, classes="kind", **options)
         assert all(part["tiles"].sum() <= 8 and len(set(part["kind"])) == 1 for part in parts)
     assert all(len(p["kind"]) * p["attention_mask"].sum(1).max() <= 60 for p in parts)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        range(ROWS),
+        collections.deque(range(ROWS)),
+        pd.Series(range(ROWS), range(ROWS, 0, -1)),
+        pa.array(range(ROWS)),
+    ],
+)
+def test_other_columns_follow_their_rows(column):
+    parts = microbatches({**padded_batch(), "reward": column}, 45)
+    assert [np.asarray(part["reward"]).tolist() for part in parts] == parts.plan[0]
+
+
+def test_loss_tokens_are_counted_only_from_what_counts_them():
+    batch = {**padded_batch(), "counts": torch.arange(ROWS), "labels": torch.ones(ROWS, 1)}
+    assert microbatches(batch, 45, loss_tokens="counts").total_loss_tokens == 28
+    assert microbatches(batch, 45).total_loss_tokens is None
+    with pytest.raises(PackingError, match="no mask"):
+        microbatches({**batch, "ids": torch.full((ROWS, 24), -100)}, 45, loss_tokens="ids")
+
+
+def test_a_tensordict_keeps_rows_first_with_as_many_rows_as_axes():
+    ones = torch.ones(3, 5, dtype=torch.long)
+    positions = torch.arange(5) + torch.arange(3)[:, None, None].expand(3, 3, 1)
+    batch = TensorDict({"input_ids": ones, "attention_mask": ones, "position_ids": positions}, 3)
+    assert microbatches(batch, 15, share_prefixes=True).plan.saved_tokens == 0
+
+
+def test_images_in_a_mapping_of_their_own():
+    batch = padded_images([image_sample("llava", image) for image in (1, 2, 1, 2)])
+    batch["multi_modal_inputs"] = {"pixel_values": batch.pop("pixel_values")}
+    assert sorted(microbatches(batch, 9, share_prefixes=True).plan[0]) == [[0, 2], [1, 3]]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from packing import PackingError, Schedule, schedule
+from packing._core.errors import bad_argument
 from packing._core.inputs import check_one_each, read_lengths
 from packing._core.options import with_amounts
 from packing._core.types import Int64s, Numbers
@@ -102,8 +103,8 @@ def microbatches(
             lists have one entry a row. Any other value goes to every micro-batch as it is.
         share_prefixes: count a shared prefix once, as `enable_packing` then computes it.
         group: a process group. All its ranks must call, and get the same count or the same error.
-        loss_tokens: for `loss_weights`: the key of the loss mask, or one count a row. By default
-            the `labels` that a causal model predicts, if there are any.
+        loss_tokens: for `loss_weights`: one count a row, or the key of those or of the loss mask.
+            By default the `labels` that a causal model predicts, if there is one a token.
         options: those of `packing.schedule`, but for `ranks` and `owners`. A key of the batch may
             stand for `together`, `classes` and the amounts in `limits`.
 
@@ -126,7 +127,7 @@ def microbatches(
             **options,
             **{name: by_key(options.get(name), name) for name in ("together", "classes")},
             "limits": with_amounts(options.get("limits"), by_key),
-            "loss_tokens": _count_loss_tokens(batch, loss_tokens, len(mask)),
+            "loss_tokens": _count_loss_tokens(batch, loss_tokens, mask.shape),
         }
         planned = read_tree(batch, mask) if share_prefixes else mask.sum(axis=1)
         return Asked(planned, capacity, settings)
@@ -142,15 +143,28 @@ def microbatches(
     return Microbatches(batch, made, request.settings["loss_tokens"], plans)
 
 
-def _count_loss_tokens(batch: Any, given: str | Numbers | None, rows: int) -> Int64s | None:
+def _count_loss_tokens(
+    batch: Any, given: str | Numbers | None, shape: tuple[int, ...]
+) -> Int64s | None:
     keys = list(batch.keys())
-    if given is None and "labels" in keys and getattr(batch["labels"], "ndim", 0) == 2:
+    if given is None and "labels" in keys and getattr(batch["labels"], "shape", None) == shape:
         given = "labels"
     if isinstance(given, str):
-        values = torch.as_tensor(read_field(batch, given, "loss_tokens")).reshape(rows, -1)
-        given = (values[:, 1:] != IGNORED if given == "labels" else values != 0).sum(dim=1)
+        given = _count_field(torch.as_tensor(read_field(batch, given, "loss_tokens")), given)
     if given is None:
         return None
     counts = read_lengths(given, "loss_tokens")
-    check_one_each(counts, rows, "loss_tokens")
+    check_one_each(counts, shape[0], "loss_tokens")
     return counts
+
+
+def _count_field(values: torch.Tensor, key: str) -> torch.Tensor:
+    if values.ndim < 2:
+        return values.long() if values.dtype is torch.bool else values
+    if key == "labels":
+        return (values[:, 1:] != IGNORED).flatten(1).sum(dim=1)
+    if ((values < 0) | (values > 1)).any():
+        raise bad_argument(
+            "loss_tokens", f"is {key!r}, which is no mask of zeros and ones", "give one count a row"
+        )
+    return (values != 0).flatten(1).sum(dim=1)

@@ -1,7 +1,7 @@
 """Reads a padded batch, and takes rows from it."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -51,16 +51,17 @@ def read_tree(batch: Any, real: Bools) -> PrefixTree:
         batch["position_ids"] if "position_ids" in keys else torch.arange(width).expand(rows, -1)
     )
     if getattr(positions, "ndim", 0) == 3:
-        axes_first = _row_axis("position_ids", positions, rows)
+        axes_first = not _is_tensordict(batch) and _row_axis("position_ids", positions, rows)
         positions = torch.as_tensor(positions).movedim(0 if axes_first else 1, 2)
     traits["position_ids"] = positions
     for name, trait in traits.items():
         if np.shape(trait)[:2] != real.shape:
             raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
-    media = [batch[name] for name in _MEDIA if name in keys and np.iterable(batch[name])]
+    media = {name: batch[name] for name in _MEDIA if name in keys}
     kinds: dict[Hashable, int] = {}
     numbers = [
-        kinds.setdefault(_identity([m[row] for m in media]), len(kinds)) for row in range(rows)
+        kinds.setdefault(_identity(take_rows(media, [row], rows)), len(kinds))
+        for row in range(rows)
     ]
     traits["media"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
     offsets = np.append(0, real.sum(axis=1).cumsum())
@@ -83,13 +84,14 @@ def _identity(value: Any) -> Hashable:
 
 def _row_axis(name: Any, value: Any, rows: int) -> int | None:
     """None for a value that all rows have in common."""
-    if isinstance(value, list | tuple):
-        return 0
-    if not isinstance(value, torch.Tensor | np.ndarray) or not value.ndim:
+    if isinstance(value, Sequence):
+        return None if isinstance(value, str | bytes) else 0
+    is_array = hasattr(value, "__array__") and isinstance(value, Sized)
+    if not is_array or getattr(value, "ndim", 1) == 0:
         return None
     # A vision model's positions are [axes, rows, tokens], but for frameworks that keep rows first.
-    axes_first = name == "position_ids" and value.ndim == 3 and value.shape[0] in (3, 4)
-    return int(axes_first and value.shape[1] == rows)
+    shape: Any = getattr(value, "shape", ()) if name == "position_ids" else ()
+    return int(len(shape) == 3 and shape[0] in (3, 4) and shape[1] == rows)
 
 
 def _is_tensordict(batch: Any) -> bool:
@@ -122,9 +124,13 @@ def take_rows(batch: Any, chosen: list[int], rows: int) -> Any:
         axis = _row_axis(name, value, rows)
         if isinstance(value, Mapping):
             taken[name] = take_rows(value, chosen, rows)
-        elif isinstance(value, list | tuple):
+        elif axis is None:
+            taken[name] = value
+        elif isinstance(value, Sequence):
             taken[name] = [value[row] for row in chosen]
+        elif hasattr(value, "iloc") or hasattr(value, "to_pylist"):  # pandas and Arrow
+            taken[name] = value.take(np.array(chosen, np.int64))
         else:
-            taken[name] = value if axis is None else value[:, chosen] if axis else value[chosen]
+            taken[name] = value[:, chosen] if axis else value[chosen]
     # A BatchEncoding or BatchFeature keeps its type, for the sake of `.to`.
     return type(batch)(taken) if hasattr(batch, "convert_to_tensors") else taken
