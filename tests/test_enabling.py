@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -15,6 +16,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
+from transformers.integrations.neftune import activate_neftune
 
 from packing import PackingError
 from packing.torch import (
@@ -341,3 +343,75 @@ def test_a_ready_mask_runs_unpacked_and_says_so():
     expected = model(tokens, mask).logits
     with pytest.warns(UserWarning, match="runs unpacked"):
         assert enable_packing(model, share_prefixes=True)(tokens, mask).logits.equal(expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"align": 4}, {"align": 4, "fixed_shape": (32, 5)}])
+@pytest.mark.parametrize("samples", [[[5, 6, 7]], [[5, 6, 7, 8, 9], [], [10, 11]]])
+def test_an_encoder_on_collated_rows(samples, options):
+    model, collate = small("roberta", AutoModel), PackedCollator(**options)
+    alone = [model(torch.tensor([each]))[0][0] for each in samples if each]
+    batch = collate(samples)
+    found = torch.cat(collate.split(enable_packing(model)(**batch)[0], batch))
+    torch.testing.assert_close(found, torch.cat(alone), atol=1e-4, rtol=1e-4)
+
+
+def test_a_loss_that_reads_padding_is_told():
+    batch, model = padded_batch(), enable_packing(small("llama"))
+    labels = batch["input_ids"].where(batch["attention_mask"] > 0, -100)
+    with pytest.warns(UserWarning, match="reads outputs at padding"):
+        model(**batch, labels=labels).loss.backward()
+
+
+def test_adapters_that_differ_by_row_run_unpacked():
+    batch = {key: rows[1:2] for key, rows in padded_batch().items()}
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        init_lora_weights=False,
+        alora_invocation_tokens=batch["input_ids"][0, 9:11].tolist(),
+    )
+    model = peft.get_peft_model(small("llama"), config)
+    expected = model(**batch).logits
+    with pytest.warns(UserWarning, match="runs unpacked, because it has adapters"):
+        assert enable_packing(model)(**batch).logits.equal(expected)
+
+
+def test_neftune_keeps_its_strength():
+    batch, model = padded_batch(), enable_packing(small("llama")).train()
+    clean = model.model.embed_tokens(batch["input_ids"])
+    activate_neftune(model, 5.0)
+    noise = model(**batch, output_hidden_states=True).hidden_states[0] - clean
+    most = noise[batch["attention_mask"] > 0].abs().max().item()
+    assert most == pytest.approx(5 / (24 * 32) ** 0.5, rel=0.01)
+    assert model.model.embed_tokens.neftune_noise_alpha == 5
+
+
+def test_embeddings_that_retain_their_gradient_are_not_merged():
+    batch, model = padded_batch(), enable_packing(small("llama"), share_prefixes=True)
+    embeddings = model.model.embed_tokens(batch.pop("input_ids"))
+    embeddings.retain_grad()
+    model(inputs_embeds=embeddings, **batch)
+    assert packing_stats(model)["computed_tokens"] == batch["attention_mask"].sum()
+
+
+def test_a_tuple_holds_no_cache_under_checkpointing():
+    model = enable_packing(small("llama", AutoModel)).train()
+    model.gradient_checkpointing_enable()
+    assert len(model(**padded_batch(), output_hidden_states=True, return_dict=False)[1]) == 3
+
+
+def test_a_call_with_a_cache_compiles_to_one_graph():
+    model, tokens = enable_packing(small("llama")), padded_batch()["input_ids"]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert compiled(tokens, use_cache=True).logits.equal(model(tokens, use_cache=True).logits)
+
+
+def test_a_second_thread_is_refused():
+    def meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor() as pool, pytest.raises(PackingError, match="another thread"):
+            pool.submit(model, **padded_batch()).result()
+
+    model = enable_packing(small("llama"))
+    hook = model.model.norm.register_forward_hook(meanwhile)
+    assert model(**padded_batch()).logits.equal(model(**padded_batch()).logits)

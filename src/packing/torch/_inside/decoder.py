@@ -1,9 +1,12 @@
 """The wrapper around a decoder's `forward`."""
 
+import contextlib
 import dataclasses
 import inspect
+import math
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,47 @@ class NoCache:
 
 def uses_flash(config: Any) -> bool:
     return "flash" in (config._attn_implementation or "")
+
+
+def _needs_cache(given: dict[str, Any]) -> bool:
+    """Apart from the planning, so that `generate` still compiles to one graph."""
+    caches = [given.pop(name, None) for name in _CACHES]
+    if any(isinstance(cache, NoCache) for cache in caches):
+        raise PackingError(
+            "a packed call keeps no cache; pass use_cache=True to each call that needs one"
+        )
+    return any(cache is not None for cache in caches) or bool(given.get("use_cache"))
+
+
+@contextlib.contextmanager
+def _noise_as_padded(table: Any, stretch: float) -> Iterator[None]:
+    """NEFTune divides its noise by the root of a row's length, which packing stretches."""
+    alpha = getattr(table, "neftune_noise_alpha", None)
+    if alpha:
+        table.neftune_noise_alpha = alpha * math.sqrt(stretch)
+    try:
+        yield
+    finally:
+        if alpha:
+            table.neftune_noise_alpha = alpha
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _watch_padding(spread: torch.Tensor, row: Row) -> None:
+    """Only the gradient tells that a head or a loss reads our zeros."""
+    is_padding = row.targets == len(row)
+
+    def look(gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        if (gradient.flatten(1).any(dim=1) & is_padding.to(gradient.device)).any():
+            warnings.warn(
+                "the loss reads outputs at padding, which are not the unpacked model's. Set a "
+                "label that follows padding to -100, and pool at a real token",
+                stacklevel=1,
+            )
+
+    spread.register_hook(look)  # type: ignore[no-untyped-call]
 
 
 class PackedDecoder(Wrapped):
@@ -45,51 +89,53 @@ class PackedDecoder(Wrapped):
         super().remove()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        planned = self._plan(args, kwargs) if self.is_on else None
+        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        planned = self._plan(given) if self.is_on and not _needs_cache(given) else None
         if planned is None:
             return self.__wrapped__(*args, **kwargs)
         call, row = planned
         config, arguments = self.module.config, call.arguments(row)
         as_dict = arguments.pop("return_dict", None)
-        wants_cache = arguments.get("use_cache") is None and getattr(config, "use_cache", False)
+        wants_cache = arguments.get("use_cache") is None and self._caches_by_default()
         arguments.update(return_dict=True)
         if "use_cache" in self.names:
             arguments.update(use_cache=False)
-        if uses_flash(config) and row.key_tokens is None:
-            ends = torch.tensor(
-                np.cumsum([0, *row.keys]), dtype=torch.int32, device=row.sources.device
-            )
-            arguments.update(cu_seq_lens_q=ends, cu_seq_lens_k=ends)
-            output = self.__wrapped__(
-                **arguments, max_length_q=max(row.keys), max_length_k=max(row.keys)
-            )
-        else:
-            # A mask of ones keeps transformers from looking for samples in the positions.
-            ones = torch.ones(1, len(row), dtype=torch.long, device=row.sources.device)
-            with attending_to(row, config):
-                output = self.__wrapped__(**arguments, attention_mask=ones)
-        output = self._unpacked(output, call, row, wants_cache and self.is_causal)
+        with _noise_as_padded(self.module.get_input_embeddings(), len(row) / call.shape[1]):
+            output = self._run(arguments, row)
+        output = self._unpacked(output, call, row, wants_cache)
         return output if (config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Row] | None:
-        """None if the call is to run as it is."""
-        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        caches = [cache for name in _CACHES if (cache := given.pop(name, None)) is not None]
-        if any(isinstance(cache, NoCache) for cache in caches):
-            raise PackingError(
-                "a packed call keeps no cache; pass use_cache=True to each call that needs one"
+    def _caches_by_default(self) -> bool:
+        module = self.module
+        recomputes = module.training and getattr(module, "gradient_checkpointing", False)
+        return (
+            self.is_causal
+            and getattr(module.config, "use_cache", False)
+            and not (recomputes and torch.is_grad_enabled())
+        )
+
+    def _run(self, arguments: dict[str, Any], row: Row) -> Any:
+        config, device = self.module.config, row.sources.device
+        if uses_flash(config) and row.key_tokens is None:
+            ends = torch.tensor(np.cumsum([0, *row.keys]), dtype=torch.int32, device=device)
+            arguments.update(cu_seq_lens_q=ends, cu_seq_lens_k=ends)
+            return self.__wrapped__(
+                **arguments, max_length_q=max(row.keys), max_length_k=max(row.keys)
             )
-        if (
-            caches
-            or given.get("use_cache")
-            or given.get("output_attentions", self.module.config.output_attentions)
-        ):
+        # A mask of ones keeps transformers from looking for samples in the positions.
+        ones = torch.ones(1, len(row), dtype=torch.long, device=device)
+        with attending_to(row, config):
+            return self.__wrapped__(**arguments, attention_mask=ones)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _plan(self, given: dict[str, Any]) -> tuple[Call, Row] | None:
+        """None if the call is to run as it is."""
+        if given.get("output_attentions", self.module.config.output_attentions):
             return None
         declared = {name: given.pop(name) for name in self.names if name in given}
         if declared.get("input_ids") is None and declared.get("inputs_embeds") is None:
             return None
-        if cause := why_not(declared):
+        if cause := why_not(self.module, declared):
             warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
             return None
 
@@ -101,7 +147,9 @@ class PackedDecoder(Wrapped):
             may_share = self.share_prefixes and given.get("is_causal") is not False
             traits = call.traits() if may_share else []
             row = plan_row(samples, traits, call.positions.device, self._farthest_padding(call))
-            if len(row) >= samples.size and len(samples.offsets) - 1 == call.shape[0]:
+            # A collated row of one sample may still need other positions, as RoBERTa's does.
+            is_plain = len(samples.offsets) - 1 == call.shape[0] and "cu_seq_lens_q" not in given
+            if is_plain and len(row) >= samples.size:
                 row = None
         computed = samples.size if row is None else len(row)
         self.counts.update(padded=samples.size, real=len(samples.places), computed=computed)
@@ -122,7 +170,10 @@ class PackedDecoder(Wrapped):
             if value is None:
                 return None
             if torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, len(row)):
-                return row.scatter(value.squeeze(0)).view(*call.shape, *value.shape[2:])
+                spread = row.scatter(value.squeeze(0))
+                if spread.requires_grad and len(call.samples.places) < call.samples.size:
+                    _watch_padding(spread, row)
+                return spread.view(*call.shape, *value.shape[2:])
             if torch.is_tensor(value) and value.ndim == 2 and len(value) == len(row):
                 return row.scatter(value)  # a router's logits
             raise PackingError(

@@ -1,5 +1,6 @@
 """Reads one call of a decoder: which tokens are real, and what stands at each."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ class Call:
     def traits(self) -> list[torch.Tensor]:
         """All that makes a token what it is. Nothing, if no tokens may be merged."""
         given = self.by_token.values()
-        if any(each.is_leaf and each.requires_grad for each in given):
+        if any(each.retains_grad or (each.is_leaf and each.requires_grad) for each in given):
             return []  # the caller may want each row's own gradient
         return [*given, self.positions, *map(self._spread, self.by_image_token)]
 
@@ -47,8 +48,10 @@ class Call:
         return {**self.others, **packed}
 
 
-def why_not(declared: Mapping[str, Any]) -> str | None:
+def why_not(decoder: Any, declared: Mapping[str, Any]) -> str | None:
     """The argument, if any, that makes this call one that we cannot pack."""
+    if "peft" in sys.modules and _adapts_by_row(decoder):
+        return "adapters that differ from row to row"
     shape = _tokens(declared).shape[:2]
     for name, value in declared.items():
         if name in ("position_ids", _BY_IMAGE_TOKEN) or value is None:
@@ -61,6 +64,17 @@ def why_not(declared: Mapping[str, Any]) -> str | None:
         ):
             return name
     return None
+
+
+def _adapts_by_row(decoder: Any) -> bool:
+    """PEFT passes `adapter_names`, aLoRA's offsets and their like in hooks that last one call."""
+    modules = [decoder]
+    for module in modules:  # several times as fast as `decoder.modules()`
+        for hook in module._forward_pre_hooks.values():
+            if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft."):
+                return True
+        modules += filter(lambda child: child is not None, module._modules.values())
+    return False
 
 
 def _tokens(declared: Mapping[str, Any]) -> torch.Tensor:
@@ -78,8 +92,14 @@ def read_call(
     edges = extra.get("cu_seq_lens_q") if mask is None else None
     restarts = None
     if edges is not None:
-        restarts = np.zeros(real.size + 1, bool)
-        restarts[edges.cpu().numpy()] = True
+        edges, restarts = edges.cpu().numpy(), np.zeros(real.size + 1, bool)
+        restarts[edges] = True
+        if not is_causal and (lengths := extra.get("seq_lengths")) is not None:
+            # A sample would see the padding that aligns it.
+            lengths = lengths[lengths > 0].tolist()
+            real[:] = False
+            for start, length in zip(edges, lengths, strict=False):
+                real.flat[start : start + length] = True
     elif mask is None and positions is not None and is_causal:
         restarts = _restarts(positions, real.shape)
 

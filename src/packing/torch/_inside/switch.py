@@ -14,6 +14,8 @@ from packing.torch._inside.row import Row
 
 _NAME = "packing"
 _ROW: contextvars.ContextVar[Row] = contextvars.ContextVar("row")
+_RUNNING: dict[int, Row] = {}  # by the id of a config
+_ONE_THREAD = "another thread is running this model packed; use one at a time"
 
 
 @contextlib.contextmanager
@@ -23,7 +25,8 @@ def implementation(config: Any, name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        config._attn_implementation_internal = before
+        if before != name:  # or else whoever set it, perhaps in another thread, puts it back
+            config._attn_implementation_internal = before
 
 
 @contextlib.contextmanager
@@ -32,11 +35,15 @@ def attending_to(row: Row, config: Any) -> Iterator[None]:
 
     AttentionInterface.register(_NAME, attend)
     AttentionMaskInterface.register(_NAME, _sight)
+    # The first call to end would turn the other's attention back, and its samples would mix.
+    if _RUNNING.setdefault(id(config), row) is not row:
+        raise PackingError(_ONE_THREAD)
     token = _ROW.set(row)
     try:
         with implementation(config, _NAME):
             yield
     finally:
+        del _RUNNING[id(config)]
         _ROW.reset(token)
 
 
@@ -44,7 +51,7 @@ def attending_to(row: Row, config: Any) -> Iterator[None]:
 def _sight(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Sight:
     """transformers' mask interface. We can follow a rule of distances, and no other."""
     if (row := _ROW.get(None)) is None:
-        raise PackingError("another thread is running this model packed; use one at a time")
+        raise PackingError(_ONE_THREAD)
     if not _holds_tensors(mask_function):
         edge = local_size or 2**20
         places = torch.tensor(
