@@ -169,6 +169,7 @@ def test_what_a_bin_may_hold(run, flags, bins):
         ("".join(f'{{"p": [1, 2], "r": [{n}.0]}}\n' for n in (3, 4, 5)), "--column p --column r"),
         ("parent,shared,length\n-1,0,3\n0,2,3\n0,2,3\n", ""),
         ("parent,shared,length\n-1,0,9\n-1,0,3\n1,2,3\n1,2,3\n", "--skip 1"),
+        ("step,parent,shared,length\na,-1,0,9\nb,-1,0,3\nb,0,2,3\nb,1,2,3\n", "--skip 1"),
     ],
 )
 def test_shared_prefixes(run, text, flags):
@@ -281,7 +282,12 @@ def test_the_output_says_how_the_file_was_read(run, name, text, flags, lengths, 
         ("pack --capacity 9 --share-prefixes --align 2", "[[1]]", "align cannot be combined"),
         ("schedule --capacity 9 --max-cp 1 --padded", "5", "--padded cannot be combined"),
         ("pack --capacity 9 --share-prefixes --skip 1", TREE, "line 3: --skip leaves out its"),
-        ("pack --capacity 9 --share-prefixes", f"{TREE}0,4,5\n", "line 4: .* of the whole file"),
+        ("pack --capacity 9 --share-prefixes", f"{TREE}0,4,5\n", "line 4: .* from 0 in the file"),
+        (
+            "pack --capacity 9 --share-prefixes",
+            "step,parent,shared,length\n0,-1,0,3\n1,1,1,3\n",
+            "line 3: its step has no row 1",
+        ),
         ("compare --capacity 9 --share-prefixes --padded", "[[1]]", "--padded cannot be combined"),
         ("schedule --capacity 1 --max-cp 1", "5", "set --oversize to 'drop'"),
         ("size --capacity 9 --step-size 1 --ranks 1,9999999", "5", "--ranks is 9999999"),

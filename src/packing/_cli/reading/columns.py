@@ -45,7 +45,7 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
         role: find_column(names, name, flag, flags) for role, (flag, name) in flags.others.items()
     }
     if flags.share_prefixes and set(TREE_ROLES) <= set(names):
-        roles.update({role: names.index(role) for role in TREE_ROLES})
+        roles.update({role: names.index(role) for role in (*TREE_ROLES, "step") if role in names})
     if flags.column is not None:
         roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
         summed = [at for role, at in roles.items() if role.startswith("length")]

@@ -17,9 +17,9 @@ from packing._core.errors import stated
 from packing._core.types import Int64s
 
 Where = Callable[[int], str]
-LABEL_ROLES = ("label", "class")
+LABEL_ROLES = ("label", "class", "step")
 _NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null"}
-_PARENT = "a parent is a row of the whole file, counted from 0"
+_PARENT = "a parent is a row, counted from 0 in the file, or within its 'step' if it has one"
 _WHOLE_WITH_POINT = re.compile(r"-?\d+\.0*")
 
 
@@ -35,6 +35,7 @@ def validated(
     The `listed` roles had a list a row. They hold its size, unless `flags` keep lists.
     """
     notes = [_how(columns, names or {}, listed, flags)]
+    skipped_steps = columns.get("step", [])[: flags.skip]
     if flags.skip:
         columns = {role: cells[flags.skip :] for role, cells in columns.items()}
         where = _through(where, range(flags.skip, MAX_ITEMS))
@@ -64,7 +65,8 @@ def validated(
         notes.append(f"The classes are {', '.join(map(shown, kinds[:8]))}{more}.")
     tree = None
     if flags.share_prefixes and "parent" in columns:
-        parents = _parents(columns["parent"], where, flags, notes)
+        steps = [*skipped_steps, *columns.get("step", [])]
+        parents = _parents(columns["parent"], steps, where, flags, notes)
         tree = _tree(where, PrefixTree.from_parents, lengths, parents, numbers("shared", "count"))
     elif flags.share_prefixes:
         if len(lengths) and not set(summed) <= set(listed):
@@ -133,11 +135,19 @@ def _spread(
     return spread, rows
 
 
-def _parents(cells: Any, where: Where, flags: Flags, notes: list[str]) -> Int64s:
+def _parents(cells: Any, steps: list[Any], where: Where, flags: Flags, notes: list[str]) -> Int64s:
     """The rows that the cells name, counted among those that `--skip` leaves."""
     roots = np.array([as_text(cell).strip() == "-1" for cell in cells], bool)
-    others = [flags.skip if root else cell for root, cell in zip(roots, cells, strict=True)]
-    parents = _whole_numbers(others, "parent", where, flags, notes) - flags.skip
+    others = [0 if root else cell for root, cell in zip(roots, cells, strict=True)]
+    parents = _whole_numbers(others, "parent", where, flags, notes)
+    rows_of: dict[str, list[int]] = {}
+    for row, step in enumerate(map(as_text, steps)):
+        rows_of.setdefault(step, []).append(row)
+    for row, step in enumerate(map(as_text, steps[flags.skip :])):
+        if parents[row] >= len(rows_of[step]):
+            raise PackingError(f"{where(row)}: its step has no row {parents[row]}; {_PARENT}")
+        parents[row] = rows_of[step][parents[row]]
+    parents = np.where(roots, 0, parents - flags.skip)
     for row in np.flatnonzero(parents < 0)[:1].tolist():
         raise PackingError(f"{where(row)}: --skip leaves out its parent; skip whole trees")
     notes.append(f"Prefixes are from the columns 'parent' and 'shared'; {_PARENT}.")
