@@ -164,3 +164,11 @@ def test_images_in_a_mapping_of_their_own():
     batch = padded_images([image_sample("llava", image) for image in (1, 2, 1, 2)])
     batch["multi_modal_inputs"] = {"pixel_values": batch.pop("pixel_values")}
     assert sorted(microbatches(batch, 9, share_prefixes=True).plan[0]) == [[0, 2], [1, 3]]
+
+
+def test_several_results_go_in_a_dict():
+    parts = microbatches({"attention_mask": torch.ones(4, 2), "at": torch.arange(4)}, 4)
+    with pytest.raises(PackingError, match="as a dict"):
+        parts.restore((part["at"], -part["at"]) for part in parts)
+    both = parts.restore({"at": part["at"], "minus": -part["at"]} for part in parts)
+    assert both["minus"].tolist() == [0, -1, -2, -3]

@@ -8,7 +8,7 @@ from bench.test_schedule import COST, GROWTH, JOBS, OBJECTIVES, PLANNERS
 from bench.workloads import load
 from packing import schedule
 from packing._cli.display import duration
-from packing._plots import Timeline, draw_timelines, write
+from packing._plots import RankTimes, draw_timelines, write
 
 
 @section
@@ -80,7 +80,7 @@ def objectives(results: Results) -> str:
         title = f'objective="{objective}": ranks meet {when}'
         ideal = costs.sum() / 8
         plans = {"schedule": plan.costs, "first-fit, round-robin": baseline}
-        timelines = {name: Timeline(times / ideal) for name, times in plans.items()}
+        timelines = {name: RankTimes(times / ideal) for name, times in plans.items()}
         path = f"images/{objective}.png"
         write(draw_timelines(title, timelines, objective == "lockstep"), ROOT / "docs" / path)
         images.append(f"![Ranks against time when they meet {when}]({path})")

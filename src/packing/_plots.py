@@ -25,7 +25,7 @@ _MOST_STEPS = 2000  # of a curve: a picture has no more pixels
 _MOST_BOXES, _MOST_BARS, _PANELS_A_ROW = 50_000, 256, 4
 
 
-class Timeline(NamedTuple):
+class RankTimes(NamedTuple):
     times: FloatRows  # by [rank, slot], where a perfect step takes 1
     group_sizes: Rows | None = None
 
@@ -84,7 +84,7 @@ def draw_fills(title: str, fills: Mapping[str, Floats], repeats: Int64s | None =
     return figure
 
 
-def draw_timelines(title: str, plans: Mapping[str, Timeline], lockstep: bool = True) -> Any:
+def draw_timelines(title: str, plans: Mapping[str, RankTimes], lockstep: bool = True) -> Any:
     """One panel a plan, and all share one axis of time."""
     figure = _figure(title, 4.2, len(plans), sharex=True, sharey=True)
     from matplotlib.collections import PolyCollection

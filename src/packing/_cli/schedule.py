@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _baseline(
     plan: Any, given: source.Source, settings: dict[str, Any]
-) -> dict[str, _plots.Timeline]:
+) -> dict[str, _plots.RankTimes]:
     """The usual hand-made plan, where there is one."""
     if "max_cp" in settings:
         longest = int(plan.sizes.max(initial=0))
@@ -86,7 +86,7 @@ def _baseline(
     )
     totals = np.bincount(bins.bin_of[bins.indices], costs, slots * plan.ranks)
     times = totals.reshape(slots, plan.ranks).T / (plan._ideal() or 1)
-    return {"first-fit, dealt in turn": _plots.Timeline(times)}
+    return {"first-fit, dealt in turn": _plots.RankTimes(times)}
 
 
 def _figures(times: FloatRows) -> list[str]:

@@ -97,7 +97,7 @@ class Partition(_Balanced, Bins):
 
     def _draw(self, plots: Any, title: str) -> Any:
         times = self.costs[:, None] / (self.costs.mean() or 1)
-        return plots.draw_timelines(title, {"partition": plots.Timeline(times)})
+        return plots.draw_timelines(title, {"partition": plots.RankTimes(times)})
 
     def validate(self) -> None:
         super().validate()
@@ -200,7 +200,7 @@ class Ranked(_Balanced, Sequence[list[list[int]]]):
         return {**super()._figures(), **{name: getattr(self, name) for name in names}}
 
     def _timeline(self, plots: Any) -> Any:
-        return plots.Timeline(self.costs / (self._ideal() or 1), getattr(self, "cp_sizes", None))
+        return plots.RankTimes(self.costs / (self._ideal() or 1), getattr(self, "cp_sizes", None))
 
     def _draw(self, plots: Any, title: str) -> Any:
         return plots.draw_timelines(title, {"schedule": self._timeline(plots)})

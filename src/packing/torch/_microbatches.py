@@ -65,13 +65,21 @@ class Microbatches(Sequence[Any]):
         return [scale * int(self._loss_tokens[rows].sum()) for rows in self._rows]
 
     def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
-        """Join one result a micro-batch, each with one value a row, in the batch's order."""
+        """Join one result a micro-batch, each with one value a row, in the batch's order.
+
+        For several results, give a dict of them for each micro-batch.
+        """
         parts = list(parts)
         if parts and all(hasattr(part, "keys") for part in parts):
             return {
                 key: self.restore((part[key] for part in parts), fill=fill)
                 for key in list(parts[0].keys())
             }
+        if parts and all(map(_holds_several_results, parts, self._rows)):
+            raise PackingError(
+                "restore got a tuple of results for each micro-batch; give them as a dict, or give "
+                "one result's rows as a list"
+            )
         sizes = [
             len(part) if getattr(part, "ndim", hasattr(part, "__len__")) else None for part in parts
         ]
@@ -85,6 +93,13 @@ class Microbatches(Sequence[Any]):
         if parts and all(isinstance(part, np.ndarray) for part in parts):
             return self.plan.restore(np.concatenate(parts), fill=fill)
         return self.plan.restore(itertools.chain.from_iterable(parts), fill=fill)
+
+
+def _holds_several_results(part: Any, rows: list[int]) -> bool:
+    """Two results for two rows would pass for one result a row."""
+    return isinstance(part, tuple) and all(
+        tuple(getattr(each, "shape", ())[:1]) == (len(rows),) for each in part
+    )
 
 
 def microbatches(
