@@ -172,3 +172,18 @@ def test_several_results_go_in_a_dict():
         parts.restore((part["at"], -part["at"]) for part in parts)
     both = parts.restore({"at": part["at"], "minus": -part["at"]} for part in parts)
     assert both["minus"].tolist() == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_packing_model_runs_an_empty_part(share):
+    model, batch = enable_packing(small("llama"), share_prefixes=share), padded_batch()
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"].roll(1, 1) == 0, -100)
+    batch["labels"][batch["attention_mask"] == 0] = -100
+    expected = torch.autograd.grad(model(**batch).loss, list(model.parameters()))
+    parts = microbatches(batch, 50, multiple_of=9, shortfall="empty")
+    with pytest.warns(UserWarning, match="no loss tokens"):
+        weights = parts.loss_weights()
+    for part, weight in zip(parts, weights, strict=True):
+        (model(**part).loss * weight).backward()
+    torch.testing.assert_close([each.grad for each in model.parameters()], list(expected))
+    assert parts.restore(model(**part).logits for part in parts).shape[:2] == (8, 24)

@@ -175,6 +175,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         (npy_header((MAX_ITEMS + 1,)), "cut short"),
         (npy_header((MAX_ITEMS,)), "cut short"),
         (b"\x93NUMPY\x01\x00\x02\x00((", "damaged"),
+        ("[np.int64(5), np.int64(7)]", "line 1"),
     ],
     ids=short_id,
 )

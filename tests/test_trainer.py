@@ -370,3 +370,23 @@ def test_each_epochs_plan_is_logged(tmp_path):
     logged = [entry for entry in trainer.state.log_history if "packing/lockstep" in entry]
     assert [entry["packing/samples"] for entry in logged] == [21, 21]
     assert logged[1]["packing/utilization"] == trainer.batch_sampler.plan.utilization
+
+
+def test_a_padding_collator_gets_only_the_models_columns(tmp_path):
+    rows = [{"input_ids": s["input_ids"], "labels": s["input_ids"], "text": "a"} for s in SAMPLES]
+    trainer = make_trainer(
+        tmp_path, samples=rows, collator=DataCollatorForSeq2Seq(tiny_tokenizer())
+    )
+    trainer.batch_sampler = PackedBatchSampler(lengths_of(rows), 50, padded=True)
+    assert sum(len(batch["labels"]) for batch in trainer.get_train_dataloader()) == len(rows)
+
+
+def test_errors_give_a_way_out_that_the_mixin_has(tmp_path):
+    class Sft(PackedTrainerMixin, SFTTrainer):
+        pass
+
+    with pytest.raises(PackingError, match="set packing=False"):
+        Sft(tiny_model(), SFTConfig(tmp_path, packing=True, bf16=False, **QUIET), capacity=50)
+    arguments = TrainingArguments(tmp_path, **QUIET)
+    with pytest.raises(PackingError, match="give a batch_sampler with oversize"):
+        PackedTrainer(tiny_model(), arguments, train_dataset=SAMPLES, capacity=2).train()

@@ -57,7 +57,22 @@ def reward(model, folder):
     )
 
 
-@pytest.mark.parametrize("make_trainer", [grpo, dpo, reward])
+def sft(model, folder):
+    rows = PAIRS.select_columns(["prompt", "chosen"]).rename_column("chosen", "completion")
+    arguments = trl.SFTConfig(folder, **SETTINGS)
+    rows = rows.map(lambda row, at: {"prompt": PAIRS[at % 2]["prompt"]}, with_indices=True)
+    return trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tiny_tokenizer())
+
+
+def rloo(model, folder):
+    arguments = trl.RLOOConfig(folder, num_generations=4, max_completion_length=12, **SETTINGS)
+    return trl.RLOOTrainer(
+        model, evens, arguments, PAIRS.select_columns("prompt"), processing_class=tiny_tokenizer()
+    )
+
+
+@pytest.mark.filterwarnings("error:the loss reads outputs at padding")
+@pytest.mark.parametrize("make_trainer", [grpo, dpo, reward, sft, rloo])
 def test_the_same_weights(tmp_path, make_trainer):
     kind = AutoModelForSequenceClassification if make_trainer is reward else AutoModelForCausalLM
     start = small("qwen2", kind, num_labels=1)

@@ -94,7 +94,7 @@ def read_options(
                 raise bad_argument(
                     name,
                     "cannot be combined with a PrefixTree",
-                    "leave it out, or plan by tree.lengths",
+                    "leave it out, or plan without sharing, as by tree.lengths",
                 )
     return options
 

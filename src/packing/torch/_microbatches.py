@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
@@ -62,7 +63,14 @@ class Microbatches(Sequence[Any]):
         scale = loss_scale(self, by)
         if by == "sample" or self._loss_tokens is None:
             return [scale * len(rows) for rows in self._rows]
-        return [scale * int(self._loss_tokens[rows].sum()) for rows in self._rows]
+        weights = [scale * int(self._loss_tokens[rows].sum()) for rows in self._rows]
+        if not all(weights):
+            warnings.warn(
+                "a micro-batch has no loss tokens, so its mean is NaN, which a weight of 0 does "
+                "not remove; divide its sum by mask.sum().clamp(min=1)",
+                stacklevel=2,
+            )
+        return weights
 
     def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
         """Join one result a micro-batch, each with one value a row, in the batch's order.

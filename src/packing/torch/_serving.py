@@ -28,7 +28,8 @@ def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise PackingError(
             "train_dataset is a stream, and the sampler needs every length beforehand; use a "
-            "Dataset, or a plain Trainer on packing.datasets.pack_dataset's rows"
+            "Dataset, or a plain Trainer with a PackedCollator on packing.datasets.pack_dataset's "
+            "rows"
         )
     in_arrow = hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
     if not (in_arrow or at_any_cost or isinstance(dataset, list | tuple)) or not len(dataset):

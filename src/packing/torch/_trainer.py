@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from packing import PackingError
+from packing import OversizeError, PackingError
+from packing._core.errors import stated
 from packing._core.inputs import whole_number
 from packing.torch._accelerate import without_sharding
 from packing.torch._collator import PackedCollator
@@ -56,6 +57,11 @@ class PackedTrainerMixin:
     ) -> None:
         if (batch_sampler is None) == (capacity is None):
             raise PackingError("give the trainer either capacity or batch_sampler")
+        settings = args[1] if len(args) > 1 else kwargs.get("args")
+        has_collator = (args[2] if len(args) > 2 else kwargs.get("data_collator")) is not None
+        for name in ("packing", "padding_free"):
+            if getattr(settings, name, False) and not has_collator:
+                raise PackingError(f"the mixin packs the batches itself; set {name}=False")
         if len(args) > 2 and args[2] is None:
             args = (*args[:2], PackedCollator(), *args[3:])
         elif len(args) < 3 and kwargs.get("data_collator") is None:
@@ -85,7 +91,11 @@ class PackedTrainerMixin:
         """The sampler in use. It is not the one given if the real lengths or padding differ."""
         if self._fitted is None or self._fitted[0] is not self.train_dataset:
             if self._given_sampler is None:
-                sampler = self._new_sampler()
+                try:
+                    sampler = self._new_sampler()
+                except OversizeError as error:
+                    advice = "raise it, or give a batch_sampler with oversize='alone' or 'drop'"
+                    raise stated(error, advice=advice) from None
             else:
                 sampler = fitted(self._given_sampler, self.train_dataset, self.data_collator)
             self._fitted = self.train_dataset, sampler
@@ -99,7 +109,8 @@ class PackedTrainerMixin:
         lengths = measure(self.train_dataset, at_any_cost=True)
         if lengths is None:
             raise PackingError(
-                "train_dataset has no input_ids to measure; tokenize it, or give a batch_sampler"
+                "train_dataset has no input_ids to measure; tokenize it. For a trainer that makes "
+                "its own batches, such as DPOTrainer, use enable_packing in place of the mixin"
             )
         settings: dict[str, Any] = {"capacity": self._capacity}
         if isinstance(self.data_collator, PackedCollator):
@@ -122,10 +133,13 @@ class PackedTrainerMixin:
             )
         if self.batch_sampler._tree is not None:
             vet_sharing(self.model, self.data_collator)
+        collator = self.data_collator
+        if self.batch_sampler._settings.get("padded") and not isinstance(collator, PackedCollator):
+            collator = self._trainer._get_collator_with_removed_columns(collator, "training")
         loader = DataLoader(
             self.train_dataset,
             batch_sampler=self.batch_sampler,
-            collate_fn=capped(self.data_collator, self.batch_sampler, self.train_dataset),
+            collate_fn=capped(collator, self.batch_sampler, self.train_dataset),
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory,
             persistent_workers=self.args.dataloader_persistent_workers,

@@ -46,7 +46,9 @@ def _read_lines(lines: list[str], flags: Flags) -> LengthsFile:
         for row in split_rows(lines, delimiter, flags):
             if not row.commented and row.line > sample[-1].line:
                 raise flags.error("expected numbers by now; remove the text above them", row.line)
-        if header is None or len(header.cells) > 1 or is_wanted(header.cells[0], flags):
+        cells = header.cells if header else []
+        has_names = len(cells) > 1 and not all(re.search(r"\d\)", cell) for cell in cells)
+        if header is None or has_names or is_wanted(cells[0], flags):
             return validated({"length": []}, flags.at_line, flags)
         body, header = [header], None
     start, width = body[0].line - 1, usual_width(body)

@@ -104,12 +104,11 @@ def _how(
     text = "Lengths are " + " plus ".join(source(r) for r in columns if r.startswith("length"))
     if "count" in columns:
         text += f", each as often as {source('count')} says"
-    if (
-        "length" in listed
-        and flags.lists == "count"
-        and not names_token_ids(names.get("length", ""))
-    ):
-        text += " (the lists were counted; if they hold lengths, pass --lists lengths)"
+    if "length" in listed and flags.lists == "count":
+        if names_token_ids(names.get("length", "")):
+            text += ", with any padding"
+        else:
+            text += " (the lists were counted; if they hold lengths, pass --lists lengths)"
     return f"{text}."
 
 

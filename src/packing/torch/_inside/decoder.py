@@ -6,14 +6,14 @@ import inspect
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from packing import PackingError
-from packing.torch._inside.inputs import Call, read_call, why_not
+from packing.torch._inside.inputs import Call, one_token_for_no_rows, read_call, why_not
 from packing.torch._inside.row import Row, plan_row
 from packing.torch._inside.switch import Wrapped, WrappedAttention, attending_to
 
@@ -69,6 +69,14 @@ def _watch_padding(spread: torch.Tensor, row: Row) -> None:
     spread.register_hook(look)  # type: ignore[no-untyped-call]
 
 
+def _without_rows(output: Any) -> Any:
+    if torch.is_tensor(output):
+        return output[:0]
+    if isinstance(output, Mapping):
+        return type(output)(**{name: _without_rows(each) for name, each in output.items()})
+    return type(output)(map(_without_rows, output)) if isinstance(output, tuple | list) else output
+
+
 class PackedDecoder(Wrapped):
     def __init__(
         self, module: Any, layers: list[Any], share_prefixes: bool, is_causal: bool
@@ -90,6 +98,8 @@ class PackedDecoder(Wrapped):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        if self.is_on and (stand_in := one_token_for_no_rows(given)) is not None:
+            return _without_rows(self(**stand_in))
         planned = self._plan(given) if self.is_on and not _needs_cache(given) else None
         if planned is None:
             return self.__wrapped__(*args, **kwargs)

@@ -82,6 +82,22 @@ def _tokens(declared: Mapping[str, Any]) -> torch.Tensor:
     return declared["inputs_embeds"] if ids is None else ids
 
 
+def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A call in place of an empty one, whose rank must still run every layer with the others."""
+    mask = given.get("attention_mask")
+    if not torch.is_tensor(mask) or mask.ndim != 2 or len(mask):
+        return None
+    stand_in = {
+        name: torch.cat([each, each.new_zeros(1, *each.shape[1:])])
+        if torch.is_tensor(each) and each.shape[:2] == mask.shape
+        else each
+        for name, each in given.items()
+        if name != "position_ids"
+    }
+    stand_in["attention_mask"][0, :1] = 1
+    return stand_in
+
+
 def read_call(
     decoder: Any, declared: dict[str, Any], extra: dict[str, Any], is_causal: bool
 ) -> Call:

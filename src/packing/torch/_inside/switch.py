@@ -15,7 +15,7 @@ from packing.torch._inside.row import Row
 _NAME = "packing"
 _ROW: contextvars.ContextVar[Row] = contextvars.ContextVar("row")
 _RUNNING: dict[int, Row] = {}  # by the id of a config
-_ONE_THREAD = "another thread is running this model packed; use one at a time, and DDP in place of DataParallel"
+_ONE_THREAD = "another thread is running this model packed; use one, and DDP for several GPUs"
 
 
 @contextlib.contextmanager
