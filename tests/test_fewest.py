@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import packing
 from packing import OversizeError, PackingError, fewest_bins, pack_histogram
+from packing._core.lazy import imported
 from packing._core.problem import Cap, Problem
 from packing._packers.fewest import recipes
 from packing._packers.fewest.diving import Best, dive
@@ -274,3 +275,10 @@ solver.addVar(0, 1)
 assert solver.run() == highspy.HighsStatus.kOk
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ctrl_c_while_the_solver_loads(tmp_path, monkeypatch):
+    (tmp_path / "cut_short.py").write_text("raise ImportError from KeyboardInterrupt()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        imported("cut_short")

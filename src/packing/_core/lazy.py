@@ -20,7 +20,12 @@ if hasattr(os, "register_at_fork"):
 
 def imported(name: str) -> Any:
     with LOADING:
-        return importlib.import_module(name)
+        try:
+            return importlib.import_module(name)
+        except ImportError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # as pybind11 wraps it
+                raise error.__cause__ from None
+            raise
 
 
 class cached(Generic[Value]):
