@@ -33,8 +33,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 @contextlib.contextmanager
 def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
     """A function that advances a bar, which shows only on a terminal."""
-    hidden = not on_a_terminal()
-    with Progress(console=Console(stderr=True), disable=hidden, transient=True) as bar:
+    if not on_a_terminal():
+        yield lambda steps: None
+        return
+    with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(what, total=total)
         yield lambda steps: bar.advance(task, steps)
 
