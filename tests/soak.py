@@ -5,6 +5,7 @@ Hypothesis spends most of its time making cases, which rules out a million of th
 
 import random
 import sys
+import warnings
 
 from hypothesis.errors import UnsatisfiedAssumption
 
@@ -77,6 +78,7 @@ def case(rng):
 
 
 def main(cases, seed=0):
+    warnings.simplefilter("error", RuntimeWarning)
     rng, failures = random.Random(seed), 0
     for _ in range(cases):
         test, *arguments = case(rng)

@@ -30,7 +30,7 @@ def plans_keep_the_contract(rng):
         plan = context_schedule(lengths, capacity, **settings)
     except InfeasibleError:
         # Only a lack of items may stand in the way.
-        context_schedule(lengths + [1] * 40 * ranks, capacity, **{**settings, "max_items": None})
+        context_schedule(lengths + [0] * 40 * ranks, capacity, **{**settings, "max_items": None})
         return
     plan.validate()
     assert (

@@ -269,3 +269,9 @@ def test_the_error_for_a_limit_carries_its_facts():
         packing.next_fit([3, 4], 10, limits={"tiles": ([1, 5], 4)}, oversize="truncate")
     error = caught.value
     assert (error.index, error.field, error.length, error.capacity) == (1, "tiles", 5, 4)
+
+
+def test_items_that_need_none_of_a_limit_count_in_the_thorough_bound():
+    limits = {"tiles": ([0, 4, 2, 4, 0, 0, 0], 5)}
+    bins = packing.fewest_bins([7, 7, 2, 2, 4, 6, 6], 12, effort="thorough", limits=limits)
+    assert len(bins) == bins.lower_bound == 4

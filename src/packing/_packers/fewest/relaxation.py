@@ -42,8 +42,10 @@ class Pricing:
         self.weights = stock.caps[0].listed(len(stock))
         self.max_items = stock.caps[0].limit
         self.most_copies = np.minimum(
-            np.where(self.sizes > 0, self.capacity // np.maximum(self.sizes, 1), stock.counts),
-            self.max_items // self.weights,
+            *(
+                np.where(needs > 0, room // np.maximum(needs, 1), stock.counts)
+                for needs, room in ((self.sizes, self.capacity), (self.weights, self.max_items))
+            )
         )
         if stock.is_plain and _most_that_fit(stock) <= stock.max_items:
             self.max_items, self.weights = 0, np.zeros_like(self.sizes)
