@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import (
     AttentionInterface,
     AutoModel,
@@ -26,6 +27,7 @@ from packing.torch import (
     enable_packing,
     packing_stats,
 )
+from packing.torch._inside import varlen
 from tests.architectures import CAUSAL, ENCODERS, image_sample, padded_batch, padded_images, small
 from tests.models import VISION_MODELS, tiny_vision_model
 
@@ -415,3 +417,33 @@ def test_a_second_thread_is_refused():
     model = enable_packing(small("llama"))
     hook = model.model.norm.register_forward_hook(meanwhile)
     assert model(**padded_batch()).logits.equal(model(**padded_batch()).logits)
+
+
+@pytest.mark.parametrize("bottom_right", [True, False])
+@pytest.mark.parametrize("name", ["qwen2", "mistral", "modernbert"])
+def test_a_variable_length_kernel_is_used_only_if_it_attends_as_we_do(
+    name, bottom_right, monkeypatch, request
+):
+    calls = []
+
+    def kernel(query, key, value, query_ends, key_ends, *_, scale, window_size):
+        calls.append(len(query))
+        back, ahead = (99 if each < 0 else each for each in window_size)
+        keys = (each.split(key_ends.diff().tolist()) for each in (key, value))
+        parts = []
+        for run in zip(query.split(query_ends.diff().tolist()), *keys, strict=True):
+            places = torch.arange(len(run[1]), device=query.device)
+            gaps = places.roll(len(run[0]) * bottom_right)[: len(run[0]), None] - places
+            heads = (each.transpose(0, 1) for each in run)
+            parts.append(sdpa(*heads, (gaps <= back) & (gaps >= -ahead), scale=scale))
+        return torch.cat(parts, dim=1).transpose(0, 1)
+
+    monkeypatch.setattr(varlen, "_kernel", lambda: kernel)
+    monkeypatch.setattr(varlen, "_has_flash", lambda query: True)
+    forget = varlen._attends_as_we_do.__wrapped__.cache_clear
+    forget()
+    request.addfinalizer(forget)
+    is_causal, batch = name in CAUSAL, padded_batch()
+    batch["attention_mask"][2] = 1  # a window over a hole takes another path
+    check_alike(small(name, AutoModelForCausalLM if is_causal else AutoModel), batch, is_causal)
+    assert (max(calls) > 3) == bottom_right

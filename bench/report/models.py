@@ -57,5 +57,5 @@ def model_headline(results: Results) -> str:
         f"On a CPU, `enable_packing` makes a small model's forward and backward pass "
         f"{dapo['padded'] / dapo['packed']:.1f} times as fast on maths rollouts. Sharing prompts "
         f"makes it {video['padded'] / video['shared']:.1f} times as fast on video rollouts "
-        "([method, and figures from a GPU](docs/models.md#measured))."
+        "([method](docs/models.md#measured))."
     )

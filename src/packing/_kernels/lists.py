@@ -86,21 +86,29 @@ def _build(
     return is_whole
 
 
+def _build_in_parts(
+    lists: list[Any], stock: list[int], indices: Int64s, offsets: Int64s, start: int
+) -> bool:
+    for at in range(0, len(lists), _A_CALL):
+        stop = start + min(at + _A_CALL, len(lists))
+        if not _build(id(lists), at, id(stock), indices, offsets, start + at, stop):
+            return False
+    return True
+
+
 def list_bins(indices: Int64s, offsets: Int64s, start: int, stop: int) -> list[list[int]]:
     """`indices[offsets[b]:offsets[b + 1]]` for each bin from `start` to `stop`."""
     global _stock
-    if len(indices) >= FEW:
-        if len(_stock) < len(indices) <= _MOST_STOCKED:
-            _stock = list(range(1 << (len(indices) - 1).bit_length()))
+    if (count := len(indices)) >= FEW:
+        if len(_stock) < count <= _MOST_STOCKED:
+            _stock = list(range(1 << (count - 1).bit_length()))
         stock = _stock
         lists: list[Any] = [None] * (stop - start)
-        first = start
-        while _build(
-            id(lists), first - start, id(stock), indices, offsets, first, min(first + _A_CALL, stop)
-        ):
-            first += _A_CALL
-            if first >= stop:
+        if stop - start <= _A_CALL:
+            if _build(id(lists), 0, id(stock), indices, offsets, start, stop):
                 return lists
+        elif _build_in_parts(lists, stock, indices, offsets, start):
+            return lists
         del lists  # it may hold a list with gaps
     flat, edges = (
         indices[offsets[start] : offsets[stop]].tolist(),

@@ -26,6 +26,7 @@ from packing._packers.placement import GREEDY
 from packing._plans.packed import Packing
 
 _LARGE = 2**14
+_empty = np.empty  # a small call feels the look-up
 _INT64 = np.dtype(np.int64)
 _UINT32 = np.dtype(np.uint32)
 _ERROR, _ONE = PLAIN.oversize, PLAIN.align
@@ -90,13 +91,13 @@ def _pack_plainly(name: str, lengths: Any, capacity: int) -> Packing | None:
     """None unless all is plainly well. On a small batch, the general steps cost more than this."""
     is_list = type(lengths) is list
     count = len(lengths) if is_list or type(lengths) is np.ndarray else 0
-    if not (
-        0 < count <= MAX_ITEMS and 0 < capacity <= MAX_LENGTH and count * capacity <= MAX_TOTAL
-    ):
-        return None
     at_once = count < _LARGE and name == "best_fit_decreasing"
+    if not (count and 0 < capacity <= MAX_LENGTH):
+        return None
+    if not (at_once or (count <= MAX_ITEMS and count * capacity <= MAX_TOTAL)):
+        return None
     if at_once:
-        sizes = np.empty(3 * count + 1, _INT64)
+        sizes = _empty(3 * count + 1, _INT64)
     else:
         sizes, indices = _two_arrays(count)
     if not is_list:

@@ -102,10 +102,15 @@ class Packing(Bins):
         self._refuse_if_split()
         return super().restore(values, fill=fill)
 
-    def _lists(self, start: int, stop: int) -> list[list[int]]:
+    def tolist(self) -> list[list[int]]:
+        """The bins as new lists, which the caller may change."""
         if self._cuts is not None:
             self._refuse_if_split()
-        return list_bins(self.indices, self.offsets, start, stop)
+        return list_bins(self.indices, self.offsets, 0, len(self.offsets) - 1)
+
+    def _lists(self, start: int, stop: int) -> list[list[int]]:
+        self._refuse_if_split()
+        return super()._lists(start, stop)
 
     def _bin(self, b: int) -> list[int]:
         self._refuse_if_split()

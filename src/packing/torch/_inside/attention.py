@@ -1,7 +1,6 @@
 """Attention over a packed row, run by run."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._inside.row import Row, select
+from packing.torch._inside.varlen import attend_at_once, suits_varlen
 
 _BLOCK = 512  # queries under one mask
 _NOT_REPRODUCED = {
@@ -57,8 +57,10 @@ def attend(
     query, key, value = tensors
     if row.key_tokens is not None:
         key, value = select(key, row.key_tokens), select(value, row.key_tokens)
-    if not dropout and _suits_varlen(query, value, sight):
-        return _all_at_once(query, key, value, sight, scaling)[None], None
+    if not dropout and (sight.reach is None or row.columns is None) and suits_varlen(query, value):
+        back = -1 if sight.reach is None else sight.reach
+        window = back, 0 if sight.is_causal else back
+        return attend_at_once(query, key, value, row, window, scaling)[None], None
 
     if query.is_cuda and key.shape[1] != query.shape[1]:
         # Only one of the fused kernels takes grouped queries, and it takes no mask.
@@ -132,55 +134,3 @@ def _mask(
         sight.row.made[name] = mask.masked_fill_(hidden, -torch.inf)
     found: torch.Tensor = sight.row.made[name]
     return found
-
-
-@functools.cache
-def _varlen() -> Any:
-    """torch's own variable-length FlashAttention, where it takes a scale and a window."""
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    return (
-        varlen_attn
-        if {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys()
-        else None
-    )
-
-
-def _suits_varlen(query: torch.Tensor, value: torch.Tensor, sight: Sight) -> bool:
-    if not query.is_cuda or _varlen() is None or torch.version.hip:
-        return False
-    probe = query[:1, :, None], query[:1, :, None], query[:1, :, None]
-    return (
-        query.shape[2] == value.shape[2]
-        and query.shape[2] % 8 == 0
-        and (sight.reach is None or sight.row.columns is None)
-        and torch.backends.cuda.can_use_flash_attention(
-            torch.backends.cuda.SDPAParams(*probe, None, 0.0, False, False)
-        )
-    )
-
-
-def _all_at_once(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sight: Sight, scale: float | None
-) -> torch.Tensor:
-    """On a GPU, a call for each run would cost more than the attention."""
-    row = sight.row
-    if query.device not in row.made:
-        ends = np.cumsum([[0, *row.queries], [0, *row.keys]], axis=1, dtype=np.int32)
-        row.made[query.device] = torch.from_numpy(ends).to(query.device)
-    if key.shape[1] != query.shape[1]:
-        key, value = (
-            each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
-        )
-    back = -1 if sight.reach is None else sight.reach
-    output: torch.Tensor = _varlen()(
-        *(each.contiguous() for each in (query, key, value)),
-        *row.made[query.device],
-        max(row.queries),
-        max(row.keys),
-        scale=scale,
-        window_size=(back, 0 if sight.is_causal else back),
-    )
-    return output
