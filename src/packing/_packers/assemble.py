@@ -10,6 +10,7 @@ from packing._core.problem import Assignment, pick
 from packing._core.types import Int64s
 from packing._kernels.bins import group_any
 from packing._plans.packed import Packing
+from packing._plans.plan import frozen
 
 
 def number_by_first_use(found: Assignment, order: Any = None) -> Assignment:
@@ -56,6 +57,6 @@ def assemble(
     spare: Int64s | None = None,
 ) -> Packing:
     entries, offsets = list_entries(pieces, found, spare)
-    packing = Packing(lengths, capacity, options, pieces.items(entries), offsets)
+    packing = Packing(lengths, capacity, options, frozen(pieces.items(entries)), frozen(offsets))
     vars(packing).update(_cuts=pick(pieces.starts, entries), _proven=proven)
     return packing

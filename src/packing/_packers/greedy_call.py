@@ -24,6 +24,7 @@ from packing._kernels.lists import FEW, read_ints
 from packing._packers.assemble import add_alone, assemble
 from packing._packers.placement import GREEDY
 from packing._plans.packed import Packing
+from packing._plans.plan import frozen
 
 _LARGE = 2**14
 _empty = np.empty  # a small call feels the look-up
@@ -52,10 +53,11 @@ def pack_greedily(
         and oversize is _ERROR
         and type(capacity) is int
     ):
-        is_ready = type(lengths) is list or (
-            type(lengths) is np.ndarray and lengths.dtype is _INT64 and lengths.ndim == 1
-        )
-        if not is_ready and not isinstance(lengths, Sequences):
+        if not (
+            type(lengths) is list
+            or (type(lengths) is np.ndarray and lengths.dtype is _INT64 and lengths.ndim == 1)
+            or isinstance(lengths, Sequences)
+        ):
             lengths = as_int64(lengths)
         if (packed := _pack_plainly(name, lengths, capacity)) is not None:
             return packed
@@ -108,6 +110,7 @@ def _pack_plainly(name: str, lengths: Any, capacity: int) -> Packing | None:
     if at_once:
         if not (bins := pack_in_place(sizes, count, capacity)):
             return None
+        sizes.setflags(False)  # type: ignore[call-arg]  # twice as fast as write=False
         end = 2 * count
         return Packing(
             sizes[:count], capacity, PLAIN, sizes[count:end], sizes[end : end + bins + 1]
@@ -117,7 +120,7 @@ def _pack_plainly(name: str, lengths: Any, capacity: int) -> Packing | None:
     bin_of = np.empty(count, _UINT32)
     offsets = np.empty(GREEDY[name].place(sizes, capacity, count, bin_of) + 1, _INT64)
     group_any(bin_of, indices, offsets)
-    return Packing(sizes, capacity, PLAIN, indices, offsets)
+    return Packing(sizes, capacity, PLAIN, frozen(indices), frozen(offsets))
 
 
 def _two_arrays(count: int) -> tuple[Int64s, Int64s]:

@@ -38,9 +38,7 @@ class Packing(Bins):
     def __init__(
         self, lengths: Int64s, capacity: int, options: Options, indices: Int64s, offsets: Int64s
     ) -> None:
-        # By position, which is twice as fast as write=False.
-        indices.setflags(False)  # type: ignore[call-arg]
-        offsets.setflags(False)  # type: ignore[call-arg]
+        """`indices` and `offsets` are read-only already."""
         fields = self.__dict__
         fields["_lengths"] = lengths
         fields["capacity"] = capacity
