@@ -390,3 +390,9 @@ def test_errors_give_a_way_out_that_the_mixin_has(tmp_path):
     arguments = TrainingArguments(tmp_path, **QUIET)
     with pytest.raises(PackingError, match="give a batch_sampler with oversize"):
         PackedTrainer(tiny_model(), arguments, train_dataset=SAMPLES, capacity=2).train()
+
+
+def test_rows_of_only_text_keep_a_vision_models_four_axes(tmp_path):
+    samples = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
+    trainer = make_trainer(tmp_path, samples=samples, model=tiny_vision_model("qwen2_5_vl"))
+    assert trainer.data_collator(samples)["position_ids"].shape == (4, 1, 5)

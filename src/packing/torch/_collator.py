@@ -64,7 +64,6 @@ class PackedCollator:
     _image_token_ids: tuple[int, ...] = ()
     _vision_positions: bool | None = None
     _fixed_shape: tuple[int, int] | None = None
-    _is_plain = False
 
     def __init__(
         self,
@@ -98,12 +97,17 @@ class PackedCollator:
         self._image_token_ids = tuple(read_lengths(ids, "image_token_ids").tolist())
         self._vision_positions = vision_positions
         self._fixed_shape = fixed_shape and (int(fixed_shape[0]), int(fixed_shape[1]))
-        self._is_plain = self._align == self._pad_to_multiple == 1 and not (
-            named or media or ids or vision_positions or fixed_shape
+
+    def _has_defaults(self) -> bool:
+        return (
+            self._align == self._pad_to_multiple == 1
+            and self._media_fields == MEDIA_FIELDS
+            and not (self._response_fields or self._sample_fields or self._token_fields)
+            and not (self._image_token_ids or self._vision_positions or self._fixed_shape)
         )
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
-        if self._is_plain and (batch := plain_batch(samples)) is not None:
+        if self._has_defaults() and (batch := plain_batch(samples)) is not None:
             return batch
         samples = self._read(samples)
         lengths = [len(sample["input_ids"]) for sample in samples]
