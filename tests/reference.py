@@ -6,8 +6,12 @@ import re
 import textwrap
 from pathlib import Path
 
-from tests.test_promises import MODULES, NOT_BUILT_BY_USERS
-
+FRAMEWORKS = ("areal", "megatron", "nemo_rl", "openrlhf", "slime", "verl")
+MODULES = ("", ".torch", ".datasets", ".ray", *(f".compat.{name}" for name in FRAMEWORKS))
+NOT_BUILT_BY_USERS = {
+    *("ContextSchedule", "Layout", "Microbatches", "Packing", "Partition", "Patterns"),
+    *("Schedule", "Share", "TreeLayout", "Tuning"),
+}
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 OPENING = """# Reference
 

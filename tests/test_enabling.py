@@ -27,7 +27,7 @@ from packing.torch import (
     enable_packing,
     packing_stats,
 )
-from packing.torch._inside import varlen
+from packing.torch._model import varlen
 from tests.architectures import CAUSAL, ENCODERS, image_sample, padded_batch, padded_images, small
 from tests.models import VISION_MODELS, tiny_vision_model
 
@@ -150,7 +150,7 @@ def test_rows_share_only_what_comes_before_another_image(name, side, share):
 
 
 def test_embeddings_that_differ_unseen_by_the_hash_are_not_merged(monkeypatch):
-    monkeypatch.setattr("packing.torch._inside.row._HASHED_FEATURES", 2)
+    monkeypatch.setattr("packing.torch._model.row._HASHED_FEATURES", 2)
     embeddings = torch.ones(2, 3, 32)
     embeddings[1, 0, 5] = 2
     model = small("llama")

@@ -1,8 +1,10 @@
 """The JIT policy, tried on copies of the package in fresh processes."""
 
 import importlib
+import inspect
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -89,6 +91,24 @@ def test_an_edited_constant_is_not_stale(cold):
     assert cold.run()[0] == ANSWER
     (cold.kernels / "setting.py").write_text("EXTRA = 2\n")
     assert cold.run()[0] == cold.run(NUMBA_DISABLE_JIT="1")[0] != ANSWER
+
+
+def test_a_new_error_message_keeps_the_cache(cold):
+    assert cold.run() == (ANSWER, {"saved"})
+    with (cold.root / "packing" / "_core" / "inputs.py").open("a") as source:
+        source.write("# another wording\n")
+    assert cold.run() == (ANSWER, {"loaded"})
+
+
+def test_kernels_read_nothing_that_the_cache_key_leaves_out():
+    packing.warmup()
+    for kernel in KERNELS:
+        function = kernel.function
+        for name in set(function.__code__.co_names) & function.__globals__.keys():
+            home = sys.modules[function.__module__]
+            imports = re.findall(r"(?m)^from (packing\S*) import (.*)", inspect.getsource(home))
+            for module in (module for module, names in imports if name in names.split(", ")):
+                assert re.match(r"packing\.(_kernels|_core\.(loads|types)$)", module), name
 
 
 def test_an_upgrade_under_a_running_process_saves_nothing(cold):

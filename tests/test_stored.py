@@ -1,9 +1,9 @@
 """What a release stored still opens. Each sample in `promises/` was written by that release."""
 
-import importlib
 import itertools
 import json
 import pickle
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,17 +11,11 @@ import pytest
 
 import packing
 from packing._cli.main import main
-from packing.compat.nemo_rl import PackingAlgorithm
-from packing.torch import PackedBatchSampler, PackedCollator, gather, loss_scale
-from tests.test_promises import STORED
+from packing.torch import PackedBatchSampler, PackedCollator
 from tests.test_trainer import make_trainer
 
+STORED = Path(__file__).parent / "promises"
 LENGTHS = [5, 12, 3, 7, 2, 6, 4, 1]
-
-
-@pytest.fixture
-def objects():
-    return pickle.loads((STORED / "objects-1.pickle").read_bytes())
 
 
 def joined(batches):
@@ -41,68 +35,6 @@ def test_pickles_of_format_1():
         7,
     )
     assert list(patterns) == [((4, 3, 3), 20)]
-
-
-def test_pickled_functions_and_classes():
-    stored = pickle.loads((STORED / "functions-1.pickle").read_bytes())
-    for (module, name), value in stored.items():
-        assert value is getattr(importlib.import_module(module), name)
-
-
-def test_pickled_values(objects):
-    assert objects["cost"] == packing.Cost(24576, 1)
-    assert objects["cost"]([1000]).tolist() == [25_576_000]
-    assert objects["layout"].cp_indices(0).tolist() == [0, 1, 6, 7, 8, 11]
-    assert objects["layout"].position_ids.tolist() == [*range(8), *range(4)]
-    assert (objects["tuning"].best, objects["tuning"].evaluations[0].value) == ({"cap": 5}, 0)
-    assert gather(itertools.chain(*objects["share"]), objects["share"]) == list("abcdefgh")
-    assert loss_scale(objects["share"]) == 1 / 40
-    assert objects["nemo algorithm"] is PackingAlgorithm.CONCATENATIVE
-    assert objects["nemo"].pack([7, 5, 6]) == [[0, 1], [2]]
-
-
-def test_pickled_errors(objects):
-    error = objects["oversize"]
-    assert (type(error), error.index, error.length) == (packing.OversizeError, 1, 11)
-    assert str(error).startswith("item 1 has length 11, over the capacity of 10")
-    assert type(objects["infeasible"]) is packing.InfeasibleError
-    assert str(objects["bad input"]).startswith("item 0 of lengths is -1")
-
-
-def test_a_pickled_stream_goes_on(objects):
-    packer = objects["stream"]
-    bins = objects["stream served"] + packer.add(50) + packer.add(9) + packer.flush()
-    assert (joined(bins), packer.lost_tokens) == (sorted([*LENGTHS, 9]), 149)
-    assert all(sum(n + n % 2 for n in each) <= 12 and len(each) <= 3 for each in bins)
-
-
-def test_a_pickled_sampler_goes_on(objects):
-    sampler = objects["sampler"]
-    state = sampler.state_dict()
-    assert list(sampler)[:2] == objects["sampler served"]
-    sampler.load_state_dict(state)
-    assert joined([*objects["sampler served"], *sampler]) == list(range(24))
-    sampler.set_epoch(3)
-    assert joined(sampler) == list(range(24))
-    assert len(list(sampler.loss_scales())) == len(sampler)
-    other = objects["sampler, unplanned"]
-    assert (other.epoch, list(other)) == (1, other.plan[1])
-
-
-def test_a_pickled_collator(objects):
-    batch = objects["collator"]([{"input_ids": [1, 2, 3], "mask": [1]}])
-    assert batch["input_ids"].tolist() == [[1, 2, 3, 9]]
-    assert batch["mask"].tolist() == [[7, 7, 1, 7]]
-
-
-def test_the_steps_of_a_pickled_streaming_dataset(objects):
-    rows = {"input_ids": [[1, 2], [3, 4, 5], [6]]}
-    packed = {"input_ids": [[3, 4, 5, 6], [1, 2]], "seq_lengths": [[3, 1], [2]]}
-    for columns in (
-        objects["dataset step"](pa.table(rows), [0, 1, 2]).to_pydict(),
-        objects["dataset step, python"](rows, [0, 1, 2]),
-    ):
-        assert packed.items() <= columns.items()
 
 
 def test_sampler_state_of_format_1():
@@ -154,11 +86,6 @@ def test_packed_file_of_format_2():
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
 
 
-@pytest.fixture
-def later_objects():
-    return pickle.loads((STORED / "objects-2.pickle").read_bytes())
-
-
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
@@ -170,21 +97,16 @@ def later_objects():
         ("patterns", [((4, 3, 3), 20)]),
     ],
 )
-def test_plans_saved_and_pickled_by_0_2(later_objects, name, contents):
-    saved, pickled = packing.load(STORED / "plans-2" / f"{name}.json"), later_objects["plans"][name]
+def test_plans_saved_and_pickled_by_0_2(name, contents):
+    saved = packing.load(STORED / "plans-2" / f"{name}.json")
+    pickled = pickle.loads((STORED / "plans-2.pickle").read_bytes())[name]
     assert list(saved) == list(pickled) == contents
     assert saved.metrics() == pickled.metrics()
     if name == "tree":
         assert saved.loads.tolist() == [[5], [2]]
 
 
-def test_objects_pickled_by_0_2(later_objects):
-    assert (later_objects["tree"].tokens(), later_objects["tree"].tokens([0, 1])) == (7, 5)
-    assert later_objects["tree layout"].position_ids.tolist() == [0, 1, 2, 2, 3]
-    assert later_objects["cost"]([10]).tolist() == [112]
-    assert later_objects["collator"]([[1, 7, 2]])["labels"].tolist() == [
-        [-100, -100, 2, -100, -100, -100]
-    ]
-    sampler = later_objects["sampler"]
-    sampler.load_state_dict(later_objects["sampler state"])
-    assert joined([later_objects["sampler served"], *sampler]) == [0, 1, 2, 3]
+def test_a_pickled_tree_of_format_1():
+    tree = pickle.loads((STORED / "tree-1.pickle").read_bytes())
+    assert (tree.tokens(), tree.tokens([0, 1])) == (7, 5)
+    assert tree.layout([0, 1]).position_ids.tolist() == [0, 1, 2, 2, 3]

@@ -1,4 +1,4 @@
-"""Pickles name the modules of the release that wrote them. Those that have moved still resolve."""
+"""Pickled plans name the modules of the release that wrote them. Those that moved still resolve."""
 
 import sys
 from types import ModuleType
@@ -7,9 +7,7 @@ from packing._core.lazy import imported
 
 _MOVES = {
     "_balance.results": "_plans.balanced",
-    "_bounds": "_packers.bound",
     "_patterns": "_plans.patterns",
-    "_pieces": "_core.options",
     "_result": "_plans.packed",
 }
 

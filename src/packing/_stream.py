@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from sortedcontainers import SortedList
 
-from packing._core.errors import OversizeError, PackingError, stated
+from packing._core.errors import OversizeError, PackingError, with_context
 from packing._core.inputs import MAX_ITEMS, check_format, whole_number
 from packing._core.options import WHOLE_POLICIES, aligned, read_options
 from packing._core.pieces import make_pieces
@@ -120,7 +120,7 @@ class StreamPacker(Generic[T]):
         try:
             return make_pieces(np.array([length]), self._capacity, self._options).num_alone > 0
         except OversizeError as error:
-            raise stated(error, index=number) from None
+            raise with_context(error, index=number) from None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, and the buffered items themselves (not copies)."""

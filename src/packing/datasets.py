@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.inputs import whole_number
 from packing._core.types import Labels
 from packing._extras import needs_extra
@@ -88,7 +88,7 @@ def pack_dataset(
         try:
             packed[name] = pack_one(split)
         except PackingError as error:
-            raise stated(error, place=f"in split {name!r}, ") from None
+            raise with_context(error, place=f"in split {name!r}, ") from None
     return packed
 
 

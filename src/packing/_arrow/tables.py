@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from packing import OversizeError, PackingError, pack
 from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list, ranges
-from packing._core.errors import bad_argument, bad_item, stated
+from packing._core.errors import bad_argument, bad_item, with_context
 from packing._core.inputs import as_sequence, check_one_each, whole_number
 from packing._core.options import with_amounts
 from packing._core.types import Int64s
@@ -153,8 +153,8 @@ class PackedTable:
                 raise
             row = int(kept[error.index])
             if isinstance(error, OversizeError):
-                raise stated(error, subject=_ROW, index=row, field=request.column) from None
-            raise stated(error, index=row) from None
+                raise with_context(error, subject=_ROW, index=row, field=request.column) from None
+            raise with_context(error, index=row) from None
         if self.plan.loads.max(initial=0) > MAX_BIN:
             raise PackingError(f"a packed row would pass {MAX_BIN:,} tokens; lower the capacity")
         self._places = None
@@ -231,7 +231,7 @@ class PackedTable:
 
 def counted_from(first_row: int, error: PackingError) -> PackingError:
     """A `PackedTable`'s error, for a table that starts at `first_row` of a larger one."""
-    return error if error.index is None else stated(error, index=first_row + error.index)
+    return error if error.index is None else with_context(error, index=first_row + error.index)
 
 
 def _values(table: Any, given: Any, name: str, rows: Int64s, kept: Int64s) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from packing._balance.shares import Free, Owned
 from packing._core.types import Int64s, Rows
-from packing._kernels.chance import random_order
+from packing._kernels.rng import random_order
 
 
 def allot(counts: list[int], most: Sequence[int], costs: Sequence[int], total: int) -> list[int]:

@@ -5,8 +5,8 @@ import numpy as np
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment, Problem
 from packing._core.types import UInt32s
-from packing._kernels.chance import PERIOD, random_order
 from packing._kernels.exchange import Grid, exchange
+from packing._kernels.rng import PERIOD, random_order
 from packing._kernels.windows import new_items, new_rings, new_sets
 from packing._packers.assemble import add_alone
 from packing._packers.fewest.fast import fast_work, filled, shrink

@@ -6,7 +6,7 @@ from packing._balance.search import Total, by_teams, even_out
 from packing._balance.starts import by_differencing
 from packing._core.problem import Cap, Problem
 from packing._core.types import Int64s, Rows, UInt32s
-from packing._kernels.chance import random_order
+from packing._kernels.rng import random_order
 
 # Mixing may cost this much of the time of sorted slots, or else of a perfect time.
 _OVER_SORTED, _OVER_PERFECT = 1.001, 1.004

@@ -9,8 +9,8 @@ from packing._balance.starts import by_splitting
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Int64s, UInt32s
-from packing._kernels.chance import random_order
 from packing._kernels.cuts import Line, cut
+from packing._kernels.rng import random_order
 from packing._packers.rectangles import most_rows, rows_of
 
 _LOOSENESS = 0.08  # a seed sorts as if each length were up to this much longer

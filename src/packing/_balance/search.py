@@ -6,8 +6,8 @@ import numpy as np
 
 from packing._core.problem import Problem
 from packing._core.types import Int64s, UInt32s
-from packing._kernels.chance import PERIOD
 from packing._kernels.exchange import Grid, exchange
+from packing._kernels.rng import PERIOD
 from packing._kernels.windows import new_items, new_rings, new_sets
 
 _SEED = 48_271

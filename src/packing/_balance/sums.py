@@ -19,7 +19,7 @@ from packing._core.pieces import Pieces
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Int64s, UInt32s
 from packing._kernels.bins import group
-from packing._kernels.chance import random_order
+from packing._kernels.rng import random_order
 from packing._packers.fewest.fast import search_fast
 
 SPAN = 32  # a shuffled plan sorts its bins within runs of at most this many slots

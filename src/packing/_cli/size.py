@@ -12,7 +12,7 @@ import packing
 from packing import _plots
 from packing._cli import source, stepping
 from packing._cli.display import print_table, progress_bar, say
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.inputs import MAX_RANKS, whole_number
 from packing._core.options import WHOLE_POLICIES
 
@@ -91,7 +91,7 @@ def _try(
             plan = stepping.plan_step(planned, capacity, ranks, **settings, **options)
         except packing.PackingError as error:
             if error.index is not None:
-                error = stated(error, index=at * len(planned) + error.index)
+                error = with_context(error, index=at * len(planned) + error.index)
             if not isinstance(error, packing.OversizeError | packing.InfeasibleError):
                 raise error from None
             advance(len(steps) - at)

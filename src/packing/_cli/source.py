@@ -12,7 +12,7 @@ import numpy as np
 from packing import MAX_ITEMS, OversizeError, PackingError, PrefixTree
 from packing._cli.display import on_a_terminal, say
 from packing._cli.reading import LengthsFile, read_file
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.inputs import whole_number
 from packing._core.options import POLICIES, with_amounts
 from packing._core.types import Int64s
@@ -113,7 +113,9 @@ def with_flags(error: Exception, align: int) -> str:
     """The library's message, naming the flag where it names an argument."""
     if isinstance(error, OversizeError) and error.field != "counts" and error.capacity >= align:
         alone = "'alone' or " * ("'alone'" in error._advice)  # groups of ranks do not offer it
-        return str(stated(error, advice=f"raise that cap, or set --oversize to {alone}'drop'"))
+        return str(
+            with_context(error, advice=f"raise that cap, or set --oversize to {alone}'drop'")
+        )
     return str(error)
 
 

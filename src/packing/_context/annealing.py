@@ -8,8 +8,8 @@ import numpy as np
 from packing._context.groups import CROWD, Group, Sharding
 from packing._core.loads import max_by
 from packing._core.types import Int64s
-from packing._kernels.chance import PERIOD
 from packing._kernels.regrouping import COUNT, LEVEL, SLOT, Board, anneal, fill
+from packing._kernels.rng import PERIOD
 
 _ROUNDS = 60
 _BASE_MOVES, _MOVES_AN_ITEM, _MOST_MOVES_A_CALL = 1_000_000, 400, 4_000_000

@@ -11,7 +11,7 @@ from packing._balance.counting import Counting, check_spare
 from packing._balance.selection import read_subset
 from packing._context.annealing import Grouping, annealed
 from packing._context.groups import Sharding, fill_slots, pack_groups, too_few
-from packing._core.errors import OversizeError, PackingError, bad_argument, stated
+from packing._core.errors import OversizeError, PackingError, bad_argument, with_context
 from packing._core.inputs import (
     MAX_RANKS,
     MAX_TOTAL,
@@ -159,7 +159,7 @@ def _too_long(index: int, length: int, capacity: int, size: int) -> OversizeErro
     reason += f"{size} x {capacity} tokens of the largest group"
     advice = "raise the capacity, ranks or max_cp, or set oversize to 'drop'"
     error = OversizeError(reason, index, length, capacity * size)
-    return stated(error, subject="item {index}", field="lengths", advice=advice)
+    return with_context(error, subject="item {index}", field="lengths", advice=advice)
 
 
 def _bounds(sharding: Sharding, counting: Counting) -> tuple[int, float]:

@@ -52,7 +52,7 @@ class InfeasibleError(PackingError):
     __module__ = "packing"
 
 
-def stated(
+def with_context(
     error: Error,
     *,
     place: str | None = None,
@@ -79,8 +79,10 @@ def stated(
 def bad_item(
     index: int, field: str, reason: str, advice: str, subject: str = "item {index} of {field}"
 ) -> PackingError:
-    return stated(PackingError(reason), subject=subject, index=index, field=field, advice=advice)
+    return with_context(
+        PackingError(reason), subject=subject, index=index, field=field, advice=advice
+    )
 
 
 def bad_argument(field: str, reason: str, advice: str) -> PackingError:
-    return stated(PackingError(reason), subject="{field}", field=field, advice=advice)
+    return with_context(PackingError(reason), subject="{field}", field=field, advice=advice)

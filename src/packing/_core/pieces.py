@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packing._core.errors import InfeasibleError, OversizeError, PackingError, bad_item, stated
+from packing._core.errors import (
+    InfeasibleError,
+    OversizeError,
+    PackingError,
+    bad_item,
+    with_context,
+)
 from packing._core.inputs import MAX_ITEMS, MAX_TOTAL, check_total, read_labels
 from packing._core.loads import SUM, Load, Rectangle, Tree, max_by, sum_by
 from packing._core.options import Limit, Options, aligned
@@ -150,7 +156,7 @@ def _limit_error(items: Int64s, limit: Limit) -> OversizeError:
     reason = f"{verb} {amount} of {limit.name!r}, over its cap of {limit.cap}"
     advice = "raise that cap, or set oversize to 'alone' or 'drop'"
     error = OversizeError(reason, int(items[0]), amount, limit.cap)
-    return stated(error, subject="item {index}", field=limit.name, advice=advice)
+    return with_context(error, subject="item {index}", field=limit.name, advice=advice)
 
 
 def _drop(pieces: Pieces, over: Bools) -> Pieces:
@@ -202,7 +208,7 @@ def oversize_error(
     if align > capacity:
         advice = "make align no larger than the capacity"
     error = OversizeError(f"{reason}, over the capacity of {capacity}", index, length, capacity)
-    return stated(error, subject="item {index}", field="lengths", advice=advice)
+    return with_context(error, subject="item {index}", field="lengths", advice=advice)
 
 
 def _check_label_counts(pieces: Pieces) -> None:
@@ -211,7 +217,7 @@ def _check_label_counts(pieces: Pieces) -> None:
         return
     counts = counted.demands[pieces.piece_of]
     entry = (counts > counted.limit).argmax()
-    raise stated(
+    raise with_context(
         InfeasibleError(
             f"is one of {counts[entry]} that go together, but max_items is {counted.limit}"
         ),

@@ -1,4 +1,4 @@
-"""Compiles a kernel. All here is numba's public API; `tuned` holds what is not."""
+"""Compiles a kernel. All here is numba's public API; `cache` holds what is not."""
 
 import ctypes
 import gc
@@ -91,9 +91,9 @@ def compile_kernel(kernel: Kernel) -> Any:
     was_collecting = gc.isenabled()
     gc.disable()  # numba makes millions of objects, and each collection walks torch's too
     try:
-        from packing._kernels.tuned import compile_tuned
+        from packing._kernels.cache import compile_cached
 
-        return compile_tuned(kernel, signature, options)
+        return compile_cached(kernel, signature, options)
     except Exception:  # numba has changed, or there is nowhere to keep a cache
         return numba.njit(signature, **options)(kernel.function)
     finally:

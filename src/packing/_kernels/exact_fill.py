@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packing._core.types import Int64s
-from packing._kernels.chance import PERIOD, draw
 from packing._kernels.jit import kernel
+from packing._kernels.rng import PERIOD, draw
 
 MOST_STEPS = 96  # in one bin, which has two more entries at most
 _TRIES = 4

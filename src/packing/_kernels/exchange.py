@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packing._core.types import Int64s, UInt32s
-from packing._kernels.chance import below, draw
 from packing._kernels.jit import allocating_kernel, kernel
+from packing._kernels.rng import below, draw
 from packing._kernels.windows import (
     MOST_SETS,
     Items,

@@ -12,8 +12,8 @@ import numpy as np
 from packing._core.loads import Curve, Tree
 from packing._core.problem import Problem
 from packing._core.types import Int64s, Rows, UInt32s
-from packing._kernels.chance import below, draw
 from packing._kernels.jit import kernel
+from packing._kernels.rng import below, draw
 
 _RUNS = 28  # of one bin in a step, beside the empty one
 _LONGEST_RUN = 256

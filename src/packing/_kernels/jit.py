@@ -122,9 +122,7 @@ def warmup(*names: str) -> None:
         if not isinstance(name, str) or name not in _NEEDS:
             raise bad_argument("names", f"has {name!r}", f"give any of {', '.join(_NEEDS)}")
     needs = " ".join(_NEEDS[name] for name in names or _NEEDS)
-    modules = {
-        f"packing._kernels.{name}" for name in f"bins chance heap lists sort {needs}".split()
-    }
+    modules = {f"packing._kernels.{name}" for name in f"bins heap rng lists sort {needs}".split()}
     for module in sorted(modules):
         imported(module)
     for each in KERNELS:

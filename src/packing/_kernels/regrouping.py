@@ -10,8 +10,8 @@ import math
 from typing import NamedTuple
 
 from packing._core.types import FloatRows, Floats, Int64s, Rows
-from packing._kernels.chance import PERIOD, below, draw
 from packing._kernels.jit import kernel
+from packing._kernels.rng import PERIOD, below, draw
 
 LEVEL, SLOT, LOAD, COUNT, HEAD = range(5)  # a group's columns; an unused one has no items
 _TINY = 1e-250

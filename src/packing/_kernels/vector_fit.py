@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packing._core.types import Int64s, Rows, UInt32s
-from packing._kernels.chance import random_order
 from packing._kernels.jit import kernel
+from packing._kernels.rng import random_order
 
 NEXT, FIRST, BEST, WORST = range(4)
 _LEFT, _RIGHT, _PRIORITY, _KEY, _RANK, _LEADER, _ROOM = range(7)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
-from packing._core.errors import PackingError, stated
+from packing._core.errors import PackingError, with_context
 from packing._core.inputs import check_format, printable, show
 from packing._files import written_whole
 from packing._plans.balanced import Partition, Schedule
@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> AnyPlan:
     try:
         return _read(contents)
     except PackingError as error:
-        raise stated(error, place=f"{printable(os.fspath(path))}: ") from None
+        raise with_context(error, place=f"{printable(os.fspath(path))}: ") from None
 
 
 def _read(contents: bytes) -> AnyPlan:

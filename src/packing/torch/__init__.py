@@ -3,16 +3,22 @@
 from packing._extras import needs_extra
 
 with needs_extra("torch", "packing.torch"):
-    from packing.torch._accelerate import prepare_loader
-    from packing.torch._collator import PackedCollator
-    from packing.torch._distributed import Share, check_agreement, equal_counts, gather, scatter
-    from packing.torch._enabling import disable_packing, enable_packing, packing_stats
-    from packing.torch._images import vision_position_ids
-    from packing.torch._isolation import check_isolation
-    from packing.torch._loss import loss_scale, sum_loss
-    from packing.torch._microbatches import Microbatches, microbatches
-    from packing.torch._sampler import PackedBatchSampler
-    from packing.torch._trainer import PackedTrainerMixin
+    from packing.torch._data.accelerate import prepare_loader
+    from packing.torch._data.collator import PackedCollator
+    from packing.torch._data.images import vision_position_ids
+    from packing.torch._data.loss import loss_scale, sum_loss
+    from packing.torch._data.sampler import PackedBatchSampler
+    from packing.torch._distributed.scatter import (
+        Share,
+        check_agreement,
+        equal_counts,
+        gather,
+        scatter,
+    )
+    from packing.torch._microbatches.splitting import Microbatches, microbatches
+    from packing.torch._model.enabling import disable_packing, enable_packing, packing_stats
+    from packing.torch._model.isolation import check_isolation
+    from packing.torch._trainers.mixin import PackedTrainerMixin
 
 __all__ = [
     "Microbatches",

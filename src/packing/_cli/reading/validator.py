@@ -13,7 +13,7 @@ from packing import MAX_ITEMS, MAX_LENGTH, PackingError, PrefixTree
 from packing._cli.reading.columns import names_token_ids
 from packing._cli.reading.model import Flags, LengthsFile, shown
 from packing._cli.reading.numbers import POINT_THOUSANDS, SPACE_THOUSANDS, parse_whole
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.types import Int64s
 
 Where = Callable[[int], str]
@@ -160,7 +160,7 @@ def _tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -> Prefi
     except PackingError as error:
         hint = f" ({_PARENT})" * (error.field in ("parents", "shared"))
         place = f"{where(error.index or 0)}: "
-        raise stated(error, place=place, advice=error._advice + hint) from None
+        raise with_context(error, place=place, advice=error._advice + hint) from None
 
 
 def as_text(cell: Any) -> str:

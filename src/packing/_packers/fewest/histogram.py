@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from packing._core.bounds import histogram_bound
-from packing._core.errors import PackingError, stated
+from packing._core.errors import PackingError, with_context
 from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
 from packing._core.loads import sum_by
 from packing._core.options import aligned, read_options
@@ -70,7 +70,7 @@ def _oversize(counts: Mapping[int, int], over: set[int], capacity: int, align: i
     index, (length, count) = next(each for each in enumerate(counts.items()) if each[1][0] in over)
     error = oversize_error(index, [int(length)], capacity, align, f"{int(count):,} items of length")
     advice = "raise the capacity, or leave that length out"
-    return stated(error, subject="{field}", field="counts", advice=advice)
+    return with_context(error, subject="{field}", field="counts", advice=advice)
 
 
 def _read_histogram(counts: Mapping[int, int], align: int) -> dict[int, int]:

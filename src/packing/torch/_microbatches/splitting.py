@@ -15,11 +15,17 @@ from packing._core.inputs import check_one_each, read_lengths
 from packing._core.options import with_amounts
 from packing._core.types import Int64s, Numbers
 from packing._plans.plan import NO_FILL
-from packing.torch._agreeing import Asked, agreed
-from packing.torch._distributed import all_gather, on_all_ranks
-from packing.torch._fields import IGNORED
-from packing.torch._loss import By, loss_scale
-from packing.torch._padded import check_rows, read_field, read_mask, read_tree, take_rows
+from packing.torch._data.fields import IGNORED
+from packing.torch._data.loss import By, loss_scale
+from packing.torch._distributed.collectives import all_gather, on_all_ranks
+from packing.torch._microbatches.padded import (
+    check_rows,
+    read_field,
+    read_mask,
+    read_tree,
+    take_rows,
+)
+from packing.torch._microbatches.rank_sync import PlanRequest, agreed
 
 
 class Microbatches(Sequence[Any]):
@@ -137,7 +143,7 @@ def microbatches(
     [['a'], ['b', 'c']]
     """
 
-    def read() -> Asked:
+    def read() -> PlanRequest:
         for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
             "ranks",
             "owners",
@@ -153,7 +159,7 @@ def microbatches(
             "loss_tokens": _count_loss_tokens(batch, loss_tokens, mask.shape),
         }
         planned = read_tree(batch, mask) if share_prefixes else mask.sum(axis=1)
-        return Asked(planned, capacity, settings)
+        return PlanRequest(planned, capacity, settings)
 
     request = read() if group is None else on_all_ranks(read, group)
     made = request.plan() if group is None else agreed(request, group)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from packing._core.types import Bools
-from packing.torch._inside.row import Row, Samples
+from packing.torch._model.row import Row, Samples
 
 _BY_IMAGE_TOKEN, _IMAGE_TOKENS = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL's
 _ROW_EDGES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.torch._inside.row import Row
+from packing.torch._model.row import Row
 
 
 @functools.cache

@@ -12,16 +12,23 @@ import torch
 from torch.utils.data import DataLoader
 
 from packing import OversizeError, PackingError
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.inputs import whole_number
-from packing.torch._accelerate import without_sharding
-from packing.torch._collator import PackedCollator
-from packing.torch._evaluation import by_sample, padded_rows
-from packing.torch._fields import IGNORED
-from packing.torch._images import find_rope_index
-from packing.torch._resuming import Timeline, load_position, save_position
-from packing.torch._sampler import PackedBatchSampler
-from packing.torch._serving import capped, fitted, measure, padding_settings, vet_model, vet_sharing
+from packing.torch._data.accelerate import without_sharding
+from packing.torch._data.collator import PackedCollator
+from packing.torch._data.fields import IGNORED
+from packing.torch._data.images import find_rope_index
+from packing.torch._data.sampler import PackedBatchSampler
+from packing.torch._trainers.evaluation import by_sample, padded_rows
+from packing.torch._trainers.resuming import Timeline, load_position, save_position
+from packing.torch._trainers.validation import (
+    capped,
+    fitted,
+    measure,
+    padding_settings,
+    vet_model,
+    vet_sharing,
+)
 
 
 class PackedTrainerMixin:
@@ -95,7 +102,7 @@ class PackedTrainerMixin:
                     sampler = self._new_sampler()
                 except OversizeError as error:
                     advice = "raise it, or give a batch_sampler with oversize='alone' or 'drop'"
-                    raise stated(error, advice=advice) from None
+                    raise with_context(error, advice=advice) from None
             else:
                 sampler = fitted(self._given_sampler, self.train_dataset, self.data_collator)
             self._fitted = self.train_dataset, sampler

@@ -10,7 +10,7 @@ import torch
 
 from packing._core.types import Int64s
 from packing._rows import MAX_ROW
-from packing.torch._fields import IGNORED
+from packing.torch._data.fields import IGNORED
 
 _KEYS = ({"input_ids"}, {"input_ids", "labels"})
 

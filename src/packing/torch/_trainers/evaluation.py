@@ -10,8 +10,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset
 
-from packing.torch._collator import ROW_FIELDS, PackedCollator
-from packing.torch._fields import IGNORED, Sample
+from packing.torch._data.collator import ROW_FIELDS, PackedCollator
+from packing.torch._data.fields import IGNORED, Sample
 
 
 def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from packing import PackingError
-from packing.torch._sampler import PackedBatchSampler
+from packing.torch._data.sampler import PackedBatchSampler
 
 _BATCH_SIZE = "train_micro_batch_size_per_gpu"
 

@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 from packing import PackingError, Schedule
-from packing.torch._ranks import has_group
+from packing.torch._distributed.collectives import all_gather, largest, on_all_ranks, size_and_rank
 
 Batch = TypeVar("Batch")
-Result = TypeVar("Result")
 _FAILED = 2
 
 
@@ -61,37 +60,6 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _world(group: Any) -> tuple[int, int]:
-    if not has_group():
-        return 1, 0
-    if dist.get_rank(group) < 0:
-        raise PackingError(f"rank {dist.get_rank()} is not in the group; only its ranks may call")
-    return dist.get_world_size(group), dist.get_rank(group)
-
-
-def all_gather(value: Any, group: Any) -> list[Any]:
-    values = [value] * _world(group)[0]
-    if len(values) > 1:
-        dist.all_gather_object(values, value, group)
-    return values
-
-
-def on_all_ranks(step: Callable[[], Result], group: Any) -> Result:
-    """Run `step` on every rank. If it raises on any, raise on all, so that none is left waiting."""
-    try:
-        result, failure = step(), None
-    except Exception as error:
-        failure = error
-    # The library's own errors travel as they are; another might not unpickle.
-    report = failure
-    if failure is not None and not isinstance(failure, PackingError):
-        report = PackingError(f"rank {_world(group)[1]} failed: {failure!r}")
-    for each in all_gather(report, group):
-        if each is not None:
-            raise each from (None if failure is report else failure)
-    return result
-
-
 def _check_rank(rank: int, name: str, size: int) -> None:
     if not 0 <= rank < size:
         raise PackingError(f"{name} is {rank}; give a rank of the group, from 0 to {size - 1}")
@@ -114,7 +82,7 @@ def scatter(
     `plan` may be a function that makes the plan, so that an error in planning reaches every rank
     too. `src` counts within `group`. Tensors arrive on the CPU.
     """
-    size, rank = _world(group)
+    size, rank = size_and_rank(group)
 
     def divide() -> list[bytes] | None:
         _check_rank(src, "src", size)
@@ -151,7 +119,7 @@ def gather(
     `results` has one entry for each of this rank's samples, in the order of its micro-batches.
     Samples that are not in the plan get `fill`. Other ranks get None. Tensors arrive on the CPU.
     """
-    size, rank = _world(group)
+    size, rank = size_and_rank(group)
 
     def label() -> bytes:
         _check_rank(dst or 0, "dst", size)
@@ -211,18 +179,6 @@ class equal_counts(Generic[Batch]):
             if not verdict:
                 return
             yield taken[0] if taken else self._fill()
-
-
-def largest(number: int, group: Any) -> int:
-    """The maximum over the group's ranks."""
-    if _world(group)[0] == 1:
-        return number
-    on_cpu = "gloo" in dist.get_backend(group)
-    shared = torch.tensor(
-        [number], device="cpu" if on_cpu else torch.accelerator.current_accelerator()
-    )
-    dist.all_reduce(shared, op=dist.ReduceOp.MAX, group=group)
-    return int(shared)
 
 
 def check_agreement(plan: Any, *, group: Any = None) -> None:

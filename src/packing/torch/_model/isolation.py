@@ -9,9 +9,9 @@ import torch
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
-from packing.torch._collator import PackedCollator
-from packing.torch._images import find_rope_index
-from packing.torch._layers import evaluating, main_output, stateful_layer, trial_tokens
+from packing.torch._data.collator import PackedCollator
+from packing.torch._data.images import find_rope_index
+from packing.torch._model.layers import evaluating, main_output, stateful_layer, trial_tokens
 
 _LENGTHS = (7, 5, 3)
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"

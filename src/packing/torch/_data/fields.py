@@ -9,7 +9,7 @@ import torch
 
 from packing import PackingError
 from packing._core.inputs import read_lengths
-from packing.torch._images import TOKEN_KINDS, has_axes
+from packing.torch._data.images import TOKEN_KINDS, has_axes
 
 IGNORED = -100  # a label with no loss
 Sample = Mapping[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 from packing import PackingError
 from packing._core.inputs import check_format
-from packing.torch._sampler import PackedBatchSampler
+from packing.torch._data.sampler import PackedBatchSampler
 
 _STATE_FILE, _FORMAT = "packed_sampler.json", 1
 _START_AGAIN = "or set ignore_data_skip=True to begin that epoch again"

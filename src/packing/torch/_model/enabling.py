@@ -4,9 +4,9 @@ import warnings
 from typing import Any, TypeVar
 
 from packing import PackingError
-from packing._core.errors import stated
-from packing.torch._inside import survey
-from packing.torch._inside.decoder import PackedDecoder
+from packing._core.errors import with_context
+from packing.torch._model import survey
+from packing.torch._model.decoder import PackedDecoder
 
 Model = TypeVar("Model")
 _PAD_INSTEAD = "to batch it with little padding, plan with padded=True"
@@ -51,7 +51,7 @@ def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = 
                 ).counts = before.counts
         if not isinstance(error, PackingError):
             raise
-        raise stated(
+        raise with_context(
             error, place=f"{type(inner).__name__} cannot be packed: ", advice=_PAD_INSTEAD
         ) from error.__cause__
     return model

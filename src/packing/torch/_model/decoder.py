@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from packing import PackingError
-from packing.torch._inside.inputs import Call, one_token_for_no_rows, read_call, why_not
-from packing.torch._inside.row import Row, plan_row
-from packing.torch._inside.switch import Wrapped, WrappedAttention, attending_to
+from packing.torch._model.inputs import Call, one_token_for_no_rows, read_call, why_not
+from packing.torch._model.row import Row, plan_row
+from packing.torch._model.switch import Wrapped, WrappedAttention, attending_to
 
 _CACHES = ("cache", "past_key_values")
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from packing import InfeasibleError, PackingError, PrefixTree, Schedule, schedule
-from packing._core.errors import stated
+from packing._core.errors import with_context
 from packing._core.inputs import MAX_SPARE_SLOTS, as_sequence, plain_label, whole_number
 from packing._core.options import aligned
 from packing._core.types import Int64s
-from packing.torch._distributed import all_gather, on_all_ranks
+from packing.torch._distributed.collectives import all_gather, on_all_ranks
 
 
-class Asked(NamedTuple):
+class PlanRequest(NamedTuple):
     rows: Int64s | PrefixTree
     capacity: int
     settings: dict[str, Any]
@@ -26,7 +26,9 @@ class Asked(NamedTuple):
             if error.field is not None:
                 raise
             if self.settings["classes"] is not None:
-                raise stated(error, place="every rank must run each class as often; ") from None
+                raise with_context(
+                    error, place="every rank must run each class as often; "
+                ) from None
             raise InfeasibleError(
                 f"a batch of {len(self.rows)} rows is too few for the micro-batches that every "
                 "rank must run; raise the capacity, lower multiple_of or min_microbatches, or "
@@ -34,7 +36,7 @@ class Asked(NamedTuple):
             ) from error
 
 
-def agreed(request: Asked, group: Any) -> Schedule:
+def agreed(request: PlanRequest, group: Any) -> Schedule:
     """A plan with as many micro-batches as the other ranks', and with their classes."""
     if request.settings["classes"] is None:
         made = on_all_ranks(request.plan, group)
@@ -60,7 +62,7 @@ def agreed(request: Asked, group: Any) -> Schedule:
     return on_all_ranks(lambda: request.plan(min_microbatches=by_class or least), group)
 
 
-def _needs(request: Asked) -> tuple[Counter[Any], Counter[Any], Any]:
+def _needs(request: PlanRequest) -> tuple[Counter[Any], Counter[Any], Any]:
     """This rank's micro-batches and rows by class, and its seed."""
     settings = request.settings
     whole_number(settings.get("multiple_of", 1), "multiple_of", 1, MAX_SPARE_SLOTS)

@@ -12,8 +12,10 @@ from numba.core import caching, compiler, serialize
 
 from packing._kernels.jit import SOURCES, Kernel
 
+_ARGUMENT_TYPES = ("loads.py", "types.py")
 
-def compile_tuned(kernel: Kernel, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
+
+def compile_cached(kernel: Kernel, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
     flags = {"no_cfunc_wrapper": True, "_nrt": kernel.allocates, "pipeline_class": _Pipeline}
     dispatcher = numba.njit(**options, **flags)(kernel.function)
     # After an upgrade under a running process, the files no longer say what is compiled.
@@ -40,9 +42,9 @@ class _Pipeline(compiler.Compiler):  # type: ignore[misc]
 
 @functools.cache
 def _sources() -> dict[Path, bytes]:
-    """This package and the core: all that can end up in a kernel's machine code."""
+    """All that can end up in a kernel's machine code: this package, and its arguments' types."""
     folder = Path(__file__).parent
-    paths = [*folder.glob("*.py"), *(folder.parent / "_core").glob("*.py")]
+    paths = [*folder.glob("*.py"), *(folder.parent / "_core" / name for name in _ARGUMENT_TYPES)]
     return {path: path.read_bytes() for path in sorted(paths)}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._inside.decoder import PackedDecoder, uses_flash
-from packing.torch._inside.switch import implementation
-from packing.torch._layers import evaluating, main_output, stateful_layer, trial_tokens
+from packing.torch._model.decoder import PackedDecoder, uses_flash
+from packing.torch._model.layers import evaluating, main_output, stateful_layer, trial_tokens
+from packing.torch._model.switch import implementation
 
 # Padded on the right, the left and both sides. The first two and the last two begin alike.
 _TRIAL_MASKS = ("111111111111", "111111110000", "000001111111", "001111111100", "001111110000")

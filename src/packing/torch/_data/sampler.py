@@ -21,9 +21,9 @@ from packing._core.inputs import (
 )
 from packing._core.options import Limits, with_amounts
 from packing._core.types import Bools, Int64s, Labels, Numbers
-from packing.torch._epoch import Epoch, decode
-from packing.torch._loss import By, loss_scale
-from packing.torch._ranks import find_rank, has_group, refuse_unvetted, vet_preparing
+from packing.torch._data.epoch import Epoch, decode
+from packing.torch._data.loss import By, loss_scale
+from packing.torch._distributed.ranks import find_rank, has_group, refuse_unvetted, vet_preparing
 
 _FORMAT = 1
 _MOST = 2**64 - 1

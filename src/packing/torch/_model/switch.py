@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._inside.attention import Sight, attend
-from packing.torch._inside.row import Row
+from packing.torch._model.attention import Sight, attend
+from packing.torch._model.row import Row
 
 _NAME = "packing"
 _ROW: contextvars.ContextVar[Row] = contextvars.ContextVar("row")

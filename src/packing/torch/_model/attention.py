@@ -12,8 +12,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._inside.row import Row, select
-from packing.torch._inside.varlen import attend_at_once, suits_varlen
+from packing.torch._model.row import Row, select
+from packing.torch._model.varlen import attend_at_once, suits_varlen
 
 _BLOCK = 512  # queries under one mask
 _NOT_REPRODUCED = {

@@ -10,8 +10,8 @@ import torch
 from packing import PackingError, PrefixTree
 from packing._core.errors import bad_argument
 from packing._core.types import Bools
-from packing.torch._images import MEDIA_FIELDS, TOKEN_KINDS
-from packing.torch._inside.row import Samples
+from packing.torch._data.images import MEDIA_FIELDS, TOKEN_KINDS
+from packing.torch._model.row import Samples
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", TOKEN_KINDS)
 _MEDIA = (*MEDIA_FIELDS, "multi_modal_inputs", "images", "videos")

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset
 from packing import PackingError, PrefixTree
 from packing._core.options import aligned
 from packing._core.types import Int64s
-from packing.torch._collator import PackedCollator
-from packing.torch._enabling import find_packed
-from packing.torch._fields import IGNORED, count_tokens, tokens_of
-from packing.torch._inside.decoder import uses_flash
-from packing.torch._isolation import isolation_fault
-from packing.torch._sampler import PackedBatchSampler
+from packing.torch._data.collator import PackedCollator
+from packing.torch._data.fields import IGNORED, count_tokens, tokens_of
+from packing.torch._data.sampler import PackedBatchSampler
+from packing.torch._model.decoder import uses_flash
+from packing.torch._model.enabling import find_packed
+from packing.torch._model.isolation import isolation_fault
 
 _LONG_ROW = 1024
 

@@ -11,7 +11,7 @@ import torch
 from packing import Layout, PackingError, layout
 from packing._core.inputs import read_lengths
 from packing._core.types import Int64s
-from packing.torch._fields import (
+from packing.torch._data.fields import (
     IGNORED,
     Sample,
     is_number,
@@ -19,8 +19,8 @@ from packing.torch._fields import (
     join,
     read_samples,
 )
-from packing.torch._images import MEDIA_FIELDS, TOKEN_KINDS, join_media, own_axes
-from packing.torch._plain import plain_batch
+from packing.torch._data.images import MEDIA_FIELDS, TOKEN_KINDS, join_media, own_axes
+from packing.torch._data.plain import plain_batch
 
 _SHORTEST_TABLE = 32
 # A sample's own would describe it alone, and the row gets new ones.

@@ -1,0 +1,1 @@
+"""Splits a padded batch under a cap, alike on all ranks."""

@@ -1,0 +1,1 @@
+"""Adapters for transformers' `Trainer` and its subclasses."""
