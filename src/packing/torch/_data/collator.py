@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -266,6 +267,27 @@ class PackedCollator:
         padded = joined.new_full((1, width, *joined.shape[1:]), fill)
         padded[0, torch.from_numpy(row.token_indices if places is None else places)] = joined
         return padded
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSettings:
+    """A collator's checked arguments."""
+
+    pad_token_id: int
+    align: int
+    pad_to_multiple: int
+    vision_positions: bool | None
+    fixed_shape: tuple[int, int] | None
+
+
+def settings_of(collator: PackedCollator) -> RowSettings:
+    return RowSettings(
+        pad_token_id=int(collator._pad_values["input_ids"]),
+        align=collator._align,
+        pad_to_multiple=collator._pad_to_multiple,
+        vision_positions=collator._vision_positions,
+        fixed_shape=collator._fixed_shape,
+    )
 
 
 def _positions(row: Layout, lengths: list[int]) -> Int64s:
