@@ -246,12 +246,6 @@ LISTED = '{"input": 300, "output": [9000, 7000]}\n'
             [9300, 7300],
             "plus column 'input'",
         ),
-        (
-            "length\n512\n100 200\n7\n",
-            "",
-            [512, 100200, 7],
-            "line 3: '100 200' was read as one number",
-        ),
         ("prompt,score\na,1\nb,0\n", "", [1, 0], "Lengths are column 'score'."),
     ],
 )

@@ -85,7 +85,7 @@ def test_lengths_are_read(columns, bins, capsys):
 @pytest.mark.parametrize(
     ("columns", "flags", "message"),
     [
-        ({"input_ids": [[1], None]}, "", "row 1: the length is missing"),
+        ({"input_ids": [[1], None]}, "", "row 1: the length 'null' is missing"),
         ({"length": [1, 99]}, "", "in.parquet, row 1: item 1 has length 99"),
         ({"count": [2, 1]}, "", "looks like a histogram's counts"),
         ({"messages": [[{"role": "user"}]]}, "", "holds records, not tokens"),

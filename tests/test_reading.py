@@ -1,7 +1,7 @@
 import gzip
 import io
 import json
-import sys
+import os
 import tracemalloc
 
 import numpy as np
@@ -50,20 +50,22 @@ def read(tmp_path_factory):
         "512 0  1200\n",
         "512,0,1200",
         "512; 0; 1200;",
-        "512, 0,\n1200\n",
         "512.0\n0.0\n1.2e3\n",
         "# run 7\n\n512 # long\n  \n0\n1200\n",
         "Lengths of run 7\n512\n0\n1200\n",
         "lengths\n512, 0, 1200\n",
-        "size\n512\n0\n1\u00a0200\n",
+        "size\n512\n0\n1200\n",
         "Report, May\n\nid,Seq Len\n1,512\n,\n2,0\n3,1200\n",
-        "Rows,3\nname,length\na,512\nb,0\nc,1200\nTotal,1712\n",
+        "Rows,3\nname,length\na,512\nb,0\nc,1200\n",
         "sep=;\nname;size\na;512,0\nb;0,0\nc;1200,0\n",
         'text\tlength\n"Hi" she said\t512\nb\t0\nc\t1200\n',
         'text,length\n"a\n# b, 3\n\nc",512\n"#d",0\ne,1200\n',
         f"text,length\n{'a' * 200_000},512\nb,0\nc,1200\n",
         "name   length\na   512\nb     0\nc  1200\n",
-        "| id | length |\n|---|---|\n| 1 | 512 |\n| 2 | 0 |\n| 3 | 1200 |\n",
+        "name,length,p\n&lt;,512,0.5\n&gt;,0,1\n&amp;,1200,1\n",
+        "length,,\n512,,\n0,,\n1200,,\n",
+        "text,length\na\t7,512\nb,0\nc,1200\n",
+        "id|length\n1|512\n2|0\n3|1200\n",
         "a,512\nb,0\nc,1200\n",
         ",0\n0,512\n1,0\n2,1200\n",
         ",size\n7,512\n3,0\n5,1200\n",
@@ -71,11 +73,10 @@ def read(tmp_path_factory):
         "0,512\n1,0\n2,1200\n",
         "[512, 0.0, 1.2e3]",
         '// note\n{"lengths": [512, 0, 1200], "capacity": 100}',
-        '[{"id": 1, "Length": 512}, {"id": 2, "length": 0}, {"id": 3, "length": "1200"}]',
+        '[{"id": 1, "length": 512}, {"id": 2, "length": 0}, {"id": 3, "length": "1200"}]',
         '{"id": {"0": 5, "1": 6, "2": 7}, "length": {"0": 512, "1": 0, "2": 1200}}',
         '{"0": {"0": 512, "1": 0, "2": 1200}}',
         '{"0": 512, "1": 0, "2": 1200}',
-        '{"columns": ["length"], "index": [0, 1, 2], "data": [[512], [0], [1200]]}',
         '{"data": [{"len": 512}, {"len": 0}, {"len": 1200}]}',
         json.dumps([[7] * n for n in LENGTHS]),
         json.dumps({"input_ids": [[7] * n for n in LENGTHS], "labels": [1, 2, 3]}),
@@ -113,6 +114,7 @@ def test_no_items(read, content):
         ("512,0\n7,0\n", "comma", "decimal", [512, 7]),
         ('id,length\n1,"1,200"\n', "comma", "thousands", [1200]),
         ("512\n2.000\n", "comma", "decimal", [512, 2000]),
+        ("5, 6,\n7\n", "column", "all", [5, 6, 7]),
         ("5 6\n7 8\n", "column", "all", [5, 6, 7, 8]),
         ("5 6\n7\n9 8\n", "column", "1", [5, 7, 9]),
         ("prompt,total\n1,2\n", "column", "TOTAL", [2]),
@@ -141,7 +143,16 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("5 x 6", "line 1: .*'x'"),
         ("5\n6\nend\n", "line 3: .*'end'"),
         ("5\n\x1b[2J\n", r"line 2: .*\\x1b"),
-        ("512\n1 200\n7\n", "line 2: .*ambiguous"),
+        ("512\n1 200\n7\n", "line 2: .*plain digits"),
+        ("size\n512\n1\u00a0200\n", "line 3: .*plain digits"),
+        ("| id | length |\n|---|---|\n| 1 | 512 |\n", "line 2: .*Markdown"),
+        ("name,length\na,5\nb,6\nGesamt,11\n", "line 4: .*sum of the rows above"),
+        ("length\n5\n6\n7\n8\n9\n35\n", "line 7: .*sum of the rows above"),
+        ("name,length\na,5\nSubtotal,5\nb,6\n", "line 3: .*summary"),
+        ("length,count\n5,2\n6,3\nTotal,5\n", "line 4: .*summary"),
+        ('{"columns": ["length"], "index": [0], "data": [[5]]}', "orient='records'"),
+        ('{"0": {"length": 5}, "1": {"length": 6}}', "orient='records'"),
+        ("[1,\n\n2,\n3 4]", "line 4: not valid JSON"),
         ("length\noops\n6\n", "line 2: .*'oops'"),
         ("size\noops\n6\n", "line 2: .*'oops'"),
         ('length\n5\n""\n6\n', "line 3: .*missing"),
@@ -149,6 +160,8 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("a,\nb,6\nc,7\n", "line 1: .*missing"),
         ("name,length\na,1,200\nb,6\nc,7\n", "line 2: .*3 cells"),
         ('name,length\n"a,5\nb,6\n', "line 2: .*quotes"),
+        ("text,length\na,4\n# Heading,5\nb,6\n", "line 3: .*comment"),
+        ("id,name,length\n1,a,5\n2,b,6\n,Total,12\n", "line 4: .*summary"),
         ("name,length\n#1,5\nb,6\n", "line 2: .*comment"),
         ("name,length\na,5\nb,6\nTotal,12\n", "line 4: .*summary"),
         ("name,length\na,5\nb,6\n,11\n", "line 4: .*summary"),
@@ -157,10 +170,10 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         (f"{MAX_LENGTH + 1}\n", "line 1: .*limit"),
         ("9" * 10_000, r"line 1: .*\.\.\.' is over"),
         ("1e999999999999999999999", "line 1"),
-        ("[1,\n[2],\n3]", "line 2, item 1: .*nested"),
-        ("[[1],\n[[2]]]", "line 2, item 1: .*nested"),
+        ("[1,\n[2],\n3]", "item 1: .*nested"),
+        ("[[1],\n[[2]]]", "item 1: .*nested"),
         ("[1, true]", "item 1: .*'true'"),
-        ('{"n": 1,\n"lengths": [1,\nnull]}', "line 3, item 1: .*missing"),
+        ('{"n": 1,\n"lengths": [1,\nnull]}', "item 1: .*missing"),
         ('{"length": 1}\n\n{"other": 2}', "line 3: .*missing"),
         ('{"length": [1]}\n{"length": [2]}', "line 1: .*nested"),
         ('{"length": 1}\n{"length": \n', "line 2: not valid JSON"),
@@ -194,7 +207,7 @@ def test_unreadable_paths(tmp_path, name):
     "content",
     [
         "Count;LENGTH\n2;5\n3;6\n",
-        "length,frequency\n5,2\n6,3\nTotal,5\n",
+        "length,frequency\n5,2\n6,3\n",
         "# length count\n5 2\n6 3\n",
         '{"lengths": [5, 6], "counts": [2, 3]}',
     ],
@@ -202,7 +215,7 @@ def test_unreadable_paths(tmp_path, name):
 def test_histograms(read, content):
     found = read(content)
     assert (found.lengths.tolist(), found.counts.tolist()) == ([5, 6], [2, 3])
-    assert read(content.replace("Total,5", ""), column="1").counts is None
+    assert read(content, column="1").counts is None
 
 
 @pytest.mark.parametrize(
@@ -216,7 +229,7 @@ def test_histograms(read, content):
 def test_labels(read, content):
     found = read(content, together="Group")
     assert (found.lengths.tolist(), found.labels) == ([5, 6], ["7", "8"])
-    with pytest.raises(PackingError, match=r"line \d.*label for --together is missing"):
+    with pytest.raises(PackingError, match=r"(line|item) \d.*label for --together is missing"):
         read(content.replace("8", "null"), together="group")
     with pytest.raises(PackingError, match="no column 'team'; pass --together"):
         read(content, together="team")
@@ -227,7 +240,7 @@ def test_labels(read, content):
     [
         ("5\n\n6\n", "line 3"),
         ('text,length\n"a\nb",5\nc,6\n', "line 4"),
-        ("[5,\n6]", "line 2, item 1"),
+        ("[5,\n6]", "item 1"),
         (npy([5, 6]), "item 1"),
     ],
     ids=short_id,
@@ -237,7 +250,7 @@ def test_where(read, content, place):
 
 
 def test_a_legacy_encoding_keeps_names_labels_and_numbers(read):
-    content = "Gruppe;L\u00e4nge;n\ncaf\u00e9;1\u00a0200;1\ncaf\u00e8;6;1\n".encode("cp1252")
+    content = "Gruppe;L\u00e4nge;n\ncaf\u00e9;1200;1\ncaf\u00e8;6;1\n".encode("cp1252")
     found = read(content, column="L\u00e4nge", together="Gruppe")
     assert (found.lengths.tolist(), len(set(found.labels))) == ([1200, 6], 2)
 
@@ -247,10 +260,19 @@ def test_the_suffix_says_what_a_lone_list_is(read):
     assert read("[5, 6]", "one.jsonl").lengths.tolist() == [2]
 
 
+@pytest.mark.parametrize("zipped", [bytes, gzip.compress])
 @pytest.mark.parametrize("content", [b"512 0 1200", b"[512, 0, 1200]", npy(LENGTHS)], ids=short_id)
-def test_standard_input(monkeypatch, content):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-    found = read_file("-")
+def test_standard_input(content, zipped):
+    (pipe, writer), saved = os.pipe(), os.dup(0)
+    os.write(writer, zipped(content))
+    os.close(writer)
+    os.dup2(pipe, 0)
+    try:
+        found = read_file("-")
+    finally:
+        os.dup2(saved, 0)
+        os.close(saved)
+        os.close(pipe)
     assert found.lengths.tolist() == LENGTHS
     assert found.where(0).startswith("standard input, ")
 

@@ -8,9 +8,8 @@ from typing import Any, BinaryIO
 
 from packing import MAX_ITEMS, PackingError
 from packing._cli.reading.columns import choose_columns, names_lengths
-from packing._cli.reading.model import Flags, LengthsFile, shown
+from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, shown
 from packing._cli.reading.opening import open_bytes
-from packing._cli.reading.validator import LABEL_ROLES, validated
 from packing._core.inputs import printable
 from packing._extras import needs_extra
 
@@ -99,7 +98,7 @@ def files_in(folder: Path) -> list[Path]:
     return files
 
 
-def read_arrow(source: Path | BinaryIO, flags: Flags) -> LengthsFile:
+def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
     """`source` is a folder or an open file."""
     try:
         shards = Shards(files_in(source) if isinstance(source, Path) else [source])
@@ -128,11 +127,11 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> LengthsFile:
     except (PackingError, pa.ArrowException) as error:
         raise _unreadable(error, flags) from None
     columns = {role: _cells(chunks) for role, chunks in parts.items()}
-    found = validated(columns, lambda row: f"{flags.name}, row {row}", flags, names, listed)
+    notes = []
     if isinstance(source, Path):
         first, last = (shown(Path(str(shards.files[at])).relative_to(source)) for at in (0, -1))
-        found.notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
-    return found
+        notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
+    return Columns(columns, lambda row: f"{flags.name}, row {row}", names, listed, notes)
 
 
 def _unreadable(error: Exception, flags: Flags) -> PackingError:

@@ -1,4 +1,4 @@
-"""Decides which column holds the lengths, for tables and JSON alike."""
+"""Decides which column holds the lengths, for every format."""
 
 import re
 import unicodedata
@@ -15,10 +15,6 @@ _TOKEN_IDS = re.compile(r"inputids|tokenids")
 _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
 _CHAT, _TEXT = re.compile(r"messages|conversations?|chat"), re.compile(r"text|prompt|chosen")
 _IDENTIFIER = re.compile(r"id|idx|row|step|group|labels?|capacity")
-
-
-TREE_ROLES = ("parent", "shared")
-Roles = dict[str, int]  # where the "length" column is, any "count", and those of `Flags.others`
 
 
 def folded(name: str) -> str:
@@ -39,13 +35,13 @@ def names_token_ids(name: str) -> bool:
     return _TOKEN_IDS.fullmatch(folded(name)) is not None
 
 
-def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> Roles:
-    """Pick among `names`, where `numeric` marks the columns that could hold lengths."""
+def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> dict[str, int]:
+    """Each role's place among `names`. `numeric` marks the columns that could hold lengths."""
     roles = {
         role: find_column(names, name, flag, flags) for role, (flag, name) in flags.others.items()
     }
-    if flags.share_prefixes and set(TREE_ROLES) <= set(names):
-        roles.update({role: names.index(role) for role in (*TREE_ROLES, "step") if role in names})
+    if flags.share_prefixes and {"parent", "shared"} <= set(names):
+        roles.update({n: names.index(n) for n in ("parent", "shared", "step") if n in names})
     if flags.column is not None:
         roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
         summed = [at for role, at in roles.items() if role.startswith("length")]

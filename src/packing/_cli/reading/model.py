@@ -1,17 +1,30 @@
 """What every reader is asked, what it returns, and how it words a fault."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from packing import PackingError, PrefixTree
 from packing._core.inputs import printable
 from packing._core.types import Int64s
 
 Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
-# A Markdown fence counts as a comment. Spreadsheet errors such as #N/A are bad values.
-_COMMENT = re.compile(r"\s*(//|```|#(?!N/A|[A-Z/0]+[!?]))")
+Where: TypeAlias = Callable[[int], str]  # a row's place: "data.csv, line 7", "data.npy, item 6"
+LABEL_ROLES = ("label", "class", "step")
+# Spreadsheet errors such as #N/A are bad values.
+_COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a reader found, by role: "length", "count", a tree's, and those of `Flags.others`."""
+
+    cells: dict[str, Any]  # a list or an array for each role, not yet checked
+    where: Where
+    names: dict[str, str] = field(default_factory=dict)
+    listed: Collection[str] = ()  # had a list a row, and hold its size unless `keeps_lists`
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +32,7 @@ class LengthsFile:
     """A file's lengths, and what the flags or its columns put beside them."""
 
     lengths: Int64s
-    where: Callable[[int], str]  # an item came from: "data.csv, line 7" or "data.npy, item 6"
+    where: Where
     notes: list[str]  # how it was read
     counts: Int64s | None = None  # of a histogram
     labels: list[str] | None = None
@@ -61,7 +74,7 @@ class Flags:
     def at_line(self, line: int) -> str:
         return f"{self.name}, line {line}"
 
-    def at_lines(self, lines: Sequence[int] | Int64s) -> Callable[[int], str]:
+    def at_lines(self, lines: Sequence[int]) -> Where:
         return lambda row: self.at_line(lines[row])
 
     def error(self, message: str, line: int | None = None) -> PackingError:

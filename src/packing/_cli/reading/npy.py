@@ -5,12 +5,11 @@ from typing import BinaryIO
 import numpy as np
 
 from packing._cli.reading.columns import choose_columns
-from packing._cli.reading.model import Flags, LengthsFile, shown
-from packing._cli.reading.validator import validated
+from packing._cli.reading.model import Columns, Flags, shown
 from packing._core.inputs import printable
 
 
-def read_npy(stream: BinaryIO, flags: Flags) -> LengthsFile:
+def read_npy(stream: BinaryIO, flags: Flags) -> Columns:
     try:
         values = np.load(stream)
     except Exception as error:  # The header is Python source, and its parser fails in many ways.
@@ -30,4 +29,4 @@ def read_npy(stream: BinaryIO, flags: Flags) -> LengthsFile:
         flags.require_no_columns()
         columns, roles = {"length": values.ravel()}, {}
     chosen = {role: str(at + 1) for role, at in roles.items()}
-    return validated(columns, lambda row: f"{flags.name}, item {row}", flags, chosen)
+    return Columns(columns, lambda row: f"{flags.name}, item {row}", chosen)

@@ -1,53 +1,43 @@
 """Checks the columns that a reader found, by the same rules for every format."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from packing import MAX_ITEMS, MAX_LENGTH, PackingError, PrefixTree
+from packing import MAX_ITEMS, PackingError, PrefixTree
 from packing._cli.reading.columns import names_token_ids
-from packing._cli.reading.model import Flags, LengthsFile, shown
-from packing._cli.reading.numbers import POINT_THOUSANDS, SPACE_THOUSANDS, parse_whole
+from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, LengthsFile, Where, shown
+from packing._cli.reading.numbers import as_text, whole_numbers
 from packing._core.errors import with_context
 from packing._core.types import Int64s
 
-Where = Callable[[int], str]
-LABEL_ROLES = ("label", "class", "step")
-_NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null"}
+_NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null", "[...]"}
 _PARENT = "a parent is a row, counted from 0 in the file, or within its 'step' if it has one"
 _WHOLE_WITH_POINT = re.compile(r"-?\d+\.0*")
 
 
-def validated(
-    columns: Mapping[str, Any],
-    where: Where,
-    flags: Flags,
-    names: Mapping[str, str] | None = None,
-    listed: Collection[str] = (),
-) -> LengthsFile:
-    """`columns` has a list or an array of cells for each role, and `names` their columns' names.
+def validated(found: Columns, flags: Flags) -> LengthsFile:
+    notes = [_how(found, flags), *found.notes]
+    skipped_steps = found.cells.get("step", [])[: flags.skip]
+    columns = {role: cells[flags.skip :] for role, cells in found.cells.items()}
+    listed, rows = found.listed, None
 
-    The `listed` roles had a list a row. They hold its size, unless `flags` keep lists.
-    """
-    notes = [_how(columns, names or {}, listed, flags)]
-    skipped_steps = columns.get("step", [])[: flags.skip]
-    if flags.skip:
-        columns = {role: cells[flags.skip :] for role, cells in columns.items()}
-        where = _through(where, range(flags.skip, MAX_ITEMS))
+    def where(item: int) -> str:
+        return found.where(flags.skip + int(item if rows is None else rows[item]))
+
     if flags.lists == "lengths" and listed:
         columns, rows = _spread(columns, listed, where)
-        where, listed = _through(where, rows), ()
+        listed = ()
 
     def numbers(role: str, noun: str) -> Int64s:
         cells = columns.get(role, [])
         if role in listed and flags.keeps_lists(role):
             cells = [None if cell is None else len(cell) for cell in cells]
-        return _whole_numbers(cells, noun, where, flags, notes)
+        return whole_numbers(cells, noun, where, flags.comma)
 
     summed = [role for role in columns if role.startswith("length")]
     lengths = np.sum([numbers(role, "length") for role in summed], axis=0)
@@ -74,11 +64,8 @@ def validated(
                 "--share-prefixes needs lists of token ids, or the columns parent and shared"
             )
         parts = zip(*(columns[role] for role in summed), strict=True)
-        tree = _tree(
-            where,
-            PrefixTree,
-            [each[0] if len(each) == 1 else np.concatenate(each) for each in parts],
-        )
+        tokens = [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
+        tree = _tree(where, PrefixTree, tokens)
     return LengthsFile(
         lengths=lengths,
         where=where,
@@ -88,13 +75,14 @@ def validated(
         classes=labels.get("class"),
         amounts={name: numbers(f"limit {name}", f"{shown(name)} amount") for name in flags.limits},
         tree=tree,
-        is_bare=not names and not listed,
+        is_bare=not found.names and not listed,
     )
 
 
-def _how(
-    columns: Collection[str], names: Mapping[str, str], listed: Collection[str], flags: Flags
-) -> str:
+def _how(found: Columns, flags: Flags) -> str:
+    """The note that says where the lengths came from."""
+    columns, names, listed = found.cells, found.names, found.listed
+
     def source(role: str) -> str:
         if role not in listed:
             return f"column {shown(names[role])}" if role in names else "the file's numbers"
@@ -112,13 +100,7 @@ def _how(
     return f"{text}."
 
 
-def _through(where: Where, rows: Sequence[int] | Int64s) -> Where:
-    return lambda item: where(int(rows[item]))
-
-
-def _spread(
-    columns: Mapping[str, Any], listed: Collection[str], where: Where
-) -> tuple[dict[str, Any], Int64s]:
+def _spread(columns: dict[str, Any], listed: Any, where: Where) -> tuple[dict[str, Any], Int64s]:
     """An item for each number in a row's lists. The row's other cells go to each."""
     lists = {role: [[None] if cell is None else cell for cell in columns[role]] for role in listed}
     sizes = np.array([list(map(len, cells)) for cells in lists.values()], np.int64)
@@ -136,9 +118,9 @@ def _spread(
 
 def _parents(cells: Any, steps: list[Any], where: Where, flags: Flags, notes: list[str]) -> Int64s:
     """The rows that the cells name, counted among those that `--skip` leaves."""
-    roots = np.array([as_text(cell).strip() == "-1" for cell in cells], bool)
+    roots = np.array([as_text(cell) == "-1" for cell in cells], bool)
     others = [0 if root else cell for root, cell in zip(roots, cells, strict=True)]
-    parents = _whole_numbers(others, "parent", where, flags, notes)
+    parents = whole_numbers(others, "parent", where, flags.comma)
     rows_of: dict[str, list[int]] = {}
     for row, step in enumerate(map(as_text, steps)):
         rows_of.setdefault(step, []).append(row)
@@ -163,57 +145,9 @@ def _tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -> Prefi
         raise with_context(error, place=place, advice=error._advice + hint) from None
 
 
-def as_text(cell: Any) -> str:
-    if isinstance(cell, np.generic):
-        cell = cell.item()
-    if type(cell) is int or type(cell) is str:
-        return str(cell)
-    if type(cell) is float and cell.is_integer():
-        return str(int(cell))
-    try:
-        return (
-            json.dumps(cell) if cell is None or isinstance(cell, bool | list | dict) else str(cell)
-        )
-    except (RecursionError, TypeError):
-        return "[...]"
-
-
-def _whole_numbers(cells: Any, noun: str, where: Where, flags: Flags, notes: list[str]) -> Int64s:
-    if isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf":
-        with np.errstate(invalid="ignore", over="ignore"):
-            numbers = cells.astype(np.int64)
-            if np.all((numbers == cells) & (numbers >= 0) & (numbers <= MAX_LENGTH)):
-                return numbers
-    numbers = np.empty(len(cells), np.int64)
-    pointed, spaced, has_bare_number = [], [], False
-    for row, text in enumerate(map(as_text, cells)):
-        try:
-            numbers[row] = parse_whole(text, flags.comma, noun)
-        except PackingError as error:
-            raise PackingError(f"{where(row)}: {error}") from None
-        if not text.isdecimal() and SPACE_THOUSANDS.fullmatch(text.strip()):
-            spaced.append(row)
-        if "." not in text:
-            has_bare_number = True
-        elif flags.comma is None and POINT_THOUSANDS.fullmatch(text.strip()):
-            pointed.append(row)
-    # Among 512.000 and 7.000 the point is decimal, but beside 512 it may mark thousands.
-    if pointed and has_bare_number:
-        raise PackingError(
-            f"{where(pointed[0])}: {shown(cells[pointed[0]])} is ambiguous; pass "
-            "--comma decimal if the point marks thousands, or else --comma thousands"
-        )
-    for row in spaced[:1]:
-        alike = f", and {len(spaced) - 1:,} more like it" * (len(spaced) > 1)
-        notes.append(
-            f"{where(row)}: {shown(cells[row])} was read as one number, {numbers[row]}{alike}."
-        )
-    return numbers
-
-
 def _labels(cells: Any, where: Where, flag: str) -> list[str]:
     """As text, in which 1 and 1.0 are one label."""
-    labels = [unicodedata.normalize("NFC", as_text(cell).strip()) for cell in cells]
+    labels = [unicodedata.normalize("NFC", as_text(cell)) for cell in cells]
     for row, label in enumerate(labels):
         if label in _NO_LABEL:
             raise PackingError(f"{where(row)}: the label for {flag} is missing; fill it in")
