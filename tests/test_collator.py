@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -115,6 +116,16 @@ def test_bad_rows(fields, message):
         PackedCollator(response_fields=["old"])([{"input_ids": [1, 2, 3, 4], **fields}])
 
 
+def test_hashes_too_large_for_a_tensor_stay_a_list():
+    assert PackedCollator()([{"input_ids": [5, 6], "hashes": [2**63]}])["hashes"] == [[2**63]]
+
+
+def test_an_empty_sample_is_not_blamed_for_anothers_shape():
+    samples = [{"input_ids": [5] * len(w), "w": np.array(w)} for w in ([], [1], [[1]])]
+    with pytest.raises(PackingError, match="'w' of sample 2"):
+        PackedCollator()(samples)
+
+
 def test_padded_samples_are_refused():
     with pytest.raises(PackingError, match="sample 0 has zeros"):
         PackedCollator()([{"input_ids": [1, 0], "attention_mask": [1, 0]}])
@@ -209,6 +220,14 @@ def test_all_tensors_end_up_on_one_device():
     assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {device}
 
 
+def test_check_isolation_needs_none_of_a_subclasss_fields():
+    class Weighted(PackedCollator):
+        def __call__(self, samples):
+            return {**super().__call__(samples), "total": sum(s["weight"] for s in samples)}
+
+    assert check_isolation(tiny_model(), Weighted(align=4, fixed_shape=(8, 1)), row_length=64)
+
+
 def test_check_isolation_says_why():
     with pytest.warns(UserWarning, match="attention lets packed samples see each other"):
         assert not check_isolation(tiny_model("bloom", "eager"))
@@ -237,11 +256,20 @@ def test_a_sample_with_no_loss_can_be_left_out_of_the_mean():
     st.sampled_from([list, lambda row: torch.tensor(row, dtype=torch.long)]),
     st.booleans(),
 )
-def test_the_short_cut_changes_nothing(rows, form, labelled):
+def test_the_row_is_the_samples_end_to_end(rows, form, labelled):
     samples = [{"input_ids": form(row)} for row in rows]
     if labelled:
         samples = [{**s, "labels": form(row[::-1])} for s, row in zip(samples, rows, strict=True)]
-    quick, general = PackedCollator()(samples), PackedCollator()(tuple(samples))
-    assert list(quick) == list(general)
-    torch.testing.assert_close(quick, general, rtol=0, atol=0)
+    batch = PackedCollator()(samples)
     assert [torch.as_tensor(each["input_ids"]).tolist() for each in samples] == rows
+    assert batch["seq_lengths"].tolist() == list(map(len, rows))
+    rows = [row for row in rows if row]
+    labels = [[-100, *(row[::-1] if labelled else row)[1:]] for row in rows]
+    assert ("num_items_in_batch" in batch) == all(set(row) == {-100} for row in labels)
+    expected = {
+        "input_ids": rows or [[0, 0]],  # a dummy row
+        "labels": labels or [[-100, -100]],
+        "position_ids": [range(len(row)) for row in rows or [[0, 0]]],
+    }
+    for name, parts in expected.items():
+        assert torch.equal(batch[name], torch.tensor([list(itertools.chain(*parts))])), name

@@ -3,7 +3,9 @@
 import itertools
 import json
 import math
+import re
 import warnings
+from pathlib import Path
 
 import datasets
 import pytest
@@ -208,6 +210,22 @@ def test_setups_that_cannot_be_served(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path)
     monkeypatch.setattr(Accelerator, "parallelism_config", ParallelismConfig(cp_size=2))
     refused("context and sequence parallelism", trainer)
+
+
+@pytest.mark.parametrize("hook", ["get_batch_samples", "_run_epoch"])
+def test_a_version_that_lacks_a_hook_is_refused(tmp_path, monkeypatch, hook):
+    monkeypatch.delattr(Trainer, hook)  # the mixin's override stays, and would never be called
+    with pytest.raises(PackingError, match=f"PackedTrainer inherits no {hook} from") as caught:
+        make_trainer(tmp_path)
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8")
+    advised = re.findall(r"\w+>=\S+", str(caught.value))
+    assert len(advised) == 2
+    assert all(f'"{versions}"' in project for versions in advised)
+
+
+def test_the_mixin_needs_a_trainer_behind_it():
+    with pytest.raises(PackingError, match="derive it from a Trainer"):
+        PackedTrainerMixin(capacity=50)
 
 
 def weights_after_one_step(folder, make_model, samples, capacity):

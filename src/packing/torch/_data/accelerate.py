@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from packing import PackingError
-from packing.torch._data.sampler import PackedBatchSampler
+from packing.torch._data.sampler import PackedBatchSampler, cursor_of
 
 _BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 def _check_ranks(accelerator: Any, sampler: PackedBatchSampler, peers: int) -> None:
-    """`peers` ranks hold one model by tensor parallelism, and must see the same batches."""
+    """Raise unless the sampler serves this replica, whose `peers` ranks split one model."""
     sizes = getattr(accelerator, "parallelism_config", None)
     if sizes is not None and sizes.cp_size * getattr(sizes, "sp_size", 1) > 1:
         raise PackingError(
@@ -69,8 +69,9 @@ class _PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # The last loop stopped at its last batch, or the state was saved there.
-        if self.batch_sampler._tracked_to_end or self.batch_sampler._loaded_at_end:
-            self.set_epoch(self.batch_sampler.epoch + 1)
+        cursor = cursor_of(self.batch_sampler)
+        if cursor.tracked_to_end or cursor.loaded_at_end:
+            self.set_epoch(cursor.number + 1)
         return self._batches(self.batch_sampler.track(self._prepared))
 
     def _batches(self, tracked: Iterator[Any]) -> Iterator[Any]:

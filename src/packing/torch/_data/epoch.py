@@ -1,12 +1,15 @@
-"""One epoch's plan, and the record of what it has served."""
+"""What a sampler plans from, one epoch's plan, and the record of what it has served."""
 
 import base64
-import binascii
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from packing import PackingError, Schedule
+from packing import PackingError, PrefixTree, Schedule, schedule
+from packing._core.lazy import cached
 from packing._core.types import Bools, Int64s
 
 
@@ -35,22 +38,49 @@ class Epoch:
         return np.concatenate([self.plan.indices[begin:end] for begin, end in spans])
 
     def served(self, position: int) -> str:
-        """One bit a sample. Only the batches since the last call cost time."""
+        """One bit a sample, set if it comes before `position`. Only new batches cost time."""
         changed = self.items(*sorted((self._marked, position)))
         np.bitwise_xor.at(self._served, changed >> 3, (128 >> (changed & 7)).astype(np.uint8))
         self._marked = position
         return encode(self._served)
 
 
+@dataclass(frozen=True, eq=False)
+class PlanRequest:
+    """What every epoch is planned from. `options` go to `schedule`; no `seed` means no shuffle."""
+
+    lengths: Int64s
+    tree: PrefixTree | None
+    seed: int | None
+    options: Mapping[str, Any]
+
+    @cached
+    def digest(self) -> str:
+        return hashlib.sha256(self.lengths.astype("<i8").tobytes()).hexdigest()[:16]
+
+    def with_options(self, **changes: Any) -> "PlanRequest":
+        return replace(self, options={**self.options, **changes})
+
+    def plan(self, epoch: int, skipped: Bools | None = None) -> Epoch:
+        options = dict(self.options)
+        if self.seed is not None:
+            digest = hashlib.sha256(f"{self.seed} {epoch}".encode()).digest()
+            options["seed"] = int.from_bytes(digest[:7], "little")
+        if skipped is not None:
+            options.update(subset=np.flatnonzero(~skipped), shortfall="empty")
+        items = self.lengths if self.tree is None else self.tree
+        return Epoch(schedule(items, **options), len(self.lengths), skipped)
+
+
 def encode(bits: Any) -> str:
-    """Text, so that JSON and `torch.load(weights_only=True)` both take the state."""
+    """Packed bits as text, so that JSON and `torch.load(weights_only=True)` take it."""
     return base64.b64encode(bits.tobytes()).decode()
 
 
 def decode(text: Any, samples: int) -> Bools:
     try:
         bits = np.frombuffer(base64.b64decode(text, validate=True), np.uint8)
-    except (TypeError, ValueError, binascii.Error):
+    except (TypeError, ValueError):
         bits = None
     if bits is None or len(bits) != -(-samples // 8):
         raise PackingError("the sampler state is damaged: it does not hold one bit a sample")

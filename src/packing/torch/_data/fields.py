@@ -1,6 +1,5 @@
-"""Reads samples' fields, and joins them into tensors."""
+"""Reads samples and their fields, and takes packed rows apart."""
 
-import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,11 @@ import torch
 from packing import PackingError
 from packing._core.inputs import read_lengths
 from packing.torch._data.images import TOKEN_KINDS, has_axes
+from packing.torch._data.positions import restarts
 
 IGNORED = -100  # a label with no loss
 Sample = Mapping[str, Any]
+_MAPPINGS = (dict, Mapping)  # the first is far quicker to test
 _OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)
 
 
@@ -25,7 +26,9 @@ def is_number(value: Any) -> bool:
 
 
 def is_numeric_sequence(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if type(value) is list and value and type(value[0]) is int:
+        return -(2**63) <= value[0] < 2**63
+    if isinstance(value, (torch.Tensor, np.ndarray)):
         return value.ndim > 0 and (isinstance(value, torch.Tensor) or value.dtype.kind in "biuf")
     return isinstance(value, list | tuple | range) and (
         not value or is_number(value[0]) or is_numeric_sequence(value[0])
@@ -38,29 +41,29 @@ def read_samples(
     """Mappings with the same fields. Bare tokens become `input_ids`, and packed rows come apart."""
     samples: list[Sample] = []
     for index, each in enumerate(given):
-        sample = each if isinstance(each, Mapping) else {"input_ids": each}
+        sample = each if isinstance(each, _MAPPINGS) else {"input_ids": each}
         count_tokens(sample, index)
-        if samples and (
-            odd := (sample.keys() ^ samples[0].keys()).difference(_OPTIONAL, media_fields)
-        ):
+        differs = samples and sample.keys() != samples[0].keys()
+        if differs and (odd := (sample.keys() ^ samples[0].keys()) - {*_OPTIONAL, *media_fields}):
             raise PackingError(
                 f"samples 0 and {index} differ in the field {min(odd)!r}; give all the same fields"
             )
         lengths = sample["seq_lengths"] if "seq_lengths" in sample else _between_restarts(sample)
-        samples += (
-            [sample]
-            if lengths is None
-            else _unpack(sample, lengths, index, (*sample_fields, *media_fields))
-        )
+        if lengths is None:
+            samples.append(sample)
+        else:
+            samples += _unpack(sample, lengths, index, (*sample_fields, *media_fields))
     return samples
 
 
 def tokens_of(sample: Any) -> Any:
-    return sample.get("input_ids") if isinstance(sample, Mapping) else sample
+    return sample.get("input_ids") if isinstance(sample, _MAPPINGS) else sample
 
 
 def count_tokens(sample: Any, index: int) -> int:
     tokens = tokens_of(sample)
+    if type(tokens) is list and tokens and type(tokens[0]) is int and tokens[0] < 2**63:
+        return len(tokens)
     if not is_numeric_sequence(tokens):
         raise PackingError(f"sample {index} needs input_ids, a sequence of token ids")
     if getattr(tokens, "ndim", 1) > 1 or (
@@ -80,13 +83,14 @@ def _between_restarts(row: Sample) -> Any:
     positions = torch.as_tensor(row["position_ids"]).long()
     if positions.shape != (len(row["input_ids"]),):
         return None
-    restarts = (positions.diff() <= 0).nonzero()[:, 0] + 1
-    return np.diff([0, *restarts.tolist(), len(positions)]) if len(restarts) else None
+    starts = restarts(positions.cpu().numpy()).nonzero()[0]
+    return np.diff([0, *starts, len(positions)]) if len(starts) else None
 
 
 def _unpack(
     row: Sample, lengths: Any, index: int, sample_fields: Sequence[str]
 ) -> Iterator[Sample]:
+    """The samples of a packed row."""
     ends = [0, *read_lengths(lengths, f"sample {index}'s seq_lengths").cumsum().tolist()]
     if ends[-1] != len(row["input_ids"]):
         raise PackingError(
@@ -112,41 +116,3 @@ def _unpack(
 
     for at in range(len(ends) - 1):
         yield {name: part(name, at) for name in row if name != "seq_lengths"}
-
-
-def join(values: Sequence[Any], name: str) -> torch.Tensor:
-    """The sequences end to end, in a new tensor. Python floats become float32."""
-    try:
-        return _join([value for value in values if len(value)] or values[:1])
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        culprit = next((i for i, value in enumerate(values) if not _joins(values[0], value)), 0)
-        raise PackingError(
-            f"field {name!r} of sample {culprit} is not numbers of the same shape as in the other "
-            f"samples ({error})"
-        ) from error
-
-
-def _joins(first: Any, other: Any) -> bool:
-    try:
-        _join([first, other])
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return False
-    return True
-
-
-def _join(values: Sequence[Any]) -> torch.Tensor:
-    if any(isinstance(value, torch.Tensor) for value in values):
-        return torch.cat([torch.as_tensor(value) for value in values])
-    if any(isinstance(value, np.ndarray) for value in values):
-        return torch.from_numpy(np.concatenate(values))
-    flat: list[Any] = []
-    for value in values:
-        flat += value
-    if flat and type(flat[0]) in (int, float):
-        # Several times as fast as torch.tensor.
-        for code, dtype in (("q", torch.int64), ("f", torch.float32)):
-            try:
-                return torch.frombuffer(array.array(code, flat), dtype=dtype)
-            except TypeError:
-                continue
-    return torch.tensor(flat)

@@ -17,6 +17,7 @@ MEDIA_FIELDS = (
 )
 TOKEN_KINDS = "mm_token_type_ids"
 _GRIDS = ("image_grid_thw", "video_grid_thw")
+_AXIS_FIELDS = frozenset(("position_ids", *_GRIDS))
 
 
 def find_rope_index(model: Any) -> Callable[..., Any] | None:
@@ -92,7 +93,7 @@ def own_axes(
     samples: Sequence[Mapping[str, Any]], joined: Sequence[str], always: bool | None
 ) -> list[torch.Tensor | None] | None:
     """Each sample's positions on three axes, or None where they just count. None for one axis."""
-    if always is False:
+    if always is False or (not always and all(map(_AXIS_FIELDS.isdisjoint, samples))):
         return None
     own = [_read_axes(sample, index, joined) for index, sample in enumerate(samples)]
     missing = sum(each is None for each in own)
@@ -100,7 +101,7 @@ def own_axes(
         warnings.warn(
             "only some samples have position_ids of shape [3, L]. In a row of just the others, "
             "Qwen2.5-VL lets samples see each other; pass vision_positions=True",
-            stacklevel=3,
+            stacklevel=4,
         )
     return own if always or missing < len(own) else None
 

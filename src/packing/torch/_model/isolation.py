@@ -9,7 +9,7 @@ import torch
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
-from packing.torch._data.collator import PackedCollator
+from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.images import find_rope_index
 from packing.torch._model.layers import evaluating, main_output, stateful_layer, trial_tokens
 
@@ -41,11 +41,12 @@ def check_isolation(
 def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None) -> str | None:
     table = model.get_input_embeddings().weight
     *samples, other = trial_tokens(model, (*_LENGTHS, _LENGTHS[0]))
-    collator = PackedCollator(
-        pad_token_id=collator._pad_values["input_ids"],  # type: ignore[arg-type]
-        align=collator._align,
-        pad_to_multiple=min(collator._pad_to_multiple, 64),
-        vision_positions=collator._vision_positions,
+    settings = settings_of(collator)
+    collator = PackedCollator(  # a subclass may need fields that the trial's samples lack
+        pad_token_id=settings.pad_token_id,
+        align=settings.align,
+        pad_to_multiple=min(settings.pad_to_multiple, 64),
+        vision_positions=settings.vision_positions,
     )
 
     def run(module: Any, inputs: dict[str, Any]) -> torch.Tensor:
@@ -78,7 +79,7 @@ def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None
         if not _close(before, alone(), tolerance):
             return _misplaced(model, "in a packed row", "")
         if row_length is not None:
-            times = -(-row_length // sum(aligned(n, collator._align) for n in _LENGTHS))
+            times = -(-row_length // sum(aligned(n, settings.align) for n in _LENGTHS))
             decoder = model.get_decoder()  # the logits of a long row would be large
             if not _close(packed(samples * times, decoder), alone(decoder) * times, tolerance):
                 return _misplaced(

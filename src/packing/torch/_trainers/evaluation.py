@@ -1,25 +1,56 @@
 """Evaluation under `Trainer`, which counts rows as samples: one padded row for each."""
 
 import bisect
-import copy
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset
 
-from packing.torch._data.collator import ROW_FIELDS, PackedCollator
-from packing.torch._data.fields import IGNORED, Sample
+from packing.torch._data.collator import PackedCollator, settings_of, with_settings
+from packing.torch._data.fields import IGNORED, Sample, read_samples
+from packing.torch._data.row import ROW_FIELDS
+from packing.torch._trainers.hooks import TrainerPart
+
+
+class PaddedEvaluation(TrainerPart):
+    data_collator: Any
+    eval_dataset: Any
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(eval_dataset, str):
+            dataset = self.eval_dataset[eval_dataset]
+        return self._unpacked(super().get_eval_dataloader, dataset, eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._unpacked(super().get_test_dataloader, test_dataset, test_dataset)
+
+    def _unpacked(self, make_loader: Callable[[Any], Any], dataset: Any, argument: Any) -> Any:
+        collator, own = self.data_collator, self.eval_dataset
+        if not isinstance(collator, PackedCollator):
+            return make_loader(argument)
+        samples = by_sample(dataset, collator)
+        self.data_collator = functools.partial(
+            padded_rows, with_settings(collator, fixed_shape=None)
+        )
+        try:
+            if not isinstance(argument, str):
+                return make_loader(samples)
+            self.eval_dataset = {argument: samples}  # Trainer keeps loaders under their names
+            return make_loader(argument)
+        finally:
+            self.data_collator, self.eval_dataset = collator, own
 
 
 def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, Any]:
-    collator = copy.copy(collator)
-    collator._fixed_shape = None
+    """A batch of shape `[samples, longest]`, with the fields that `collator` gives."""
     batch = collator(samples)
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    fills = {"labels": IGNORED, "input_ids": collator._pad_values["input_ids"]}
+    fills = {"labels": IGNORED, "input_ids": settings_of(collator).pad_token_id}
     rows = {name: values for name, values in batch.items() if name not in ROW_FIELDS}
     for name, values in rows.items():
         if torch.is_tensor(values) and values.shape[:2] == batch["input_ids"].shape:
@@ -38,21 +69,23 @@ def by_sample(dataset: Any, collator: PackedCollator) -> Any:
     return dataset
 
 
+def _unpack(row: Any, collator: PackedCollator) -> list[Sample]:
+    settings = settings_of(collator)
+    return read_samples([row], settings.sample_fields, settings.media_fields)
+
+
 class _Samples(Dataset[Sample]):
     def __init__(self, rows: Any, collator: PackedCollator) -> None:
         self._rows, self._collator = rows, collator
-        counts = (len(self._row(at)) for at in range(len(rows)))
+        counts = (len(_unpack(rows[at], collator)) for at in range(len(rows)))
         self._firsts = [0, *itertools.accumulate(counts)]
-
-    def _row(self, at: int) -> list[Sample]:
-        return self._collator._read([self._rows[at]])
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
     def __getitem__(self, index: int) -> Sample:
         at = bisect.bisect_right(self._firsts, index) - 1
-        return self._row(at)[index - self._firsts[at]]
+        return _unpack(self._rows[at], self._collator)[index - self._firsts[at]]
 
 
 class _StreamedSamples(IterableDataset[Sample]):
@@ -61,4 +94,4 @@ class _StreamedSamples(IterableDataset[Sample]):
 
     def __iter__(self) -> Iterator[Sample]:
         for row in self._rows:
-            yield from self._collator._read([row])
+            yield from _unpack(row, self._collator)

@@ -1,103 +1,96 @@
-"""What a `Trainer` checkpoint says of the sampler, and how steps count on under another plan."""
+"""Saves the sampler's place with a `Trainer`'s checkpoints, and goes on from it.
 
-import json
+Trainer finds its place, its end and its learning rate by dividing the step by an epoch's steps.
+Under another plan, a `Timeline` takes the place of that.
+"""
+
 import math
-from dataclasses import dataclass
+import warnings
 from pathlib import Path
 from typing import Any
 
-from packing import PackingError
-from packing._core.inputs import check_format
-from packing.torch._data.sampler import PackedBatchSampler
-
-_STATE_FILE, _FORMAT = "packed_sampler.json", 1
-_START_AGAIN = "or set ignore_data_skip=True to begin that epoch again"
+from packing.torch._data.sampler import cursor_of
+from packing.torch._trainers.checkpoints import Timeline, load_position, save_position
+from packing.torch._trainers.hooks import TrainerPart
 
 
-@dataclass(frozen=True, kw_only=True)
-class Timeline:
-    """Steps go on from `step`: first `steps_left` for the rest of `epoch`, then whole epochs."""
+class Resuming(TrainerPart):
+    _timeline: Timeline | None = None
+    _served = (0, 0)  # the epoch, and how many of its batches
 
-    step: int
-    epoch: int
-    done: float  # the share of that epoch that lies behind
-    batches_left: int
-    steps_left: int
-    steps_an_epoch: int
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        from transformers.trainer_utils import get_last_checkpoint
 
-    def epochs_at(self, step: int) -> float:
-        beyond = step - self.step - self.steps_left
-        if beyond < 0:
-            return self.epoch + 1 + (1 - self.done) * beyond / self.steps_left
-        return self.epoch + 1 + beyond / self.steps_an_epoch
-
-    def step_at(self, epochs: float) -> int:
-        beyond = epochs - self.epoch - 1
-        pace = self.steps_left / (1 - self.done) if beyond < 0 else self.steps_an_epoch
-        return max(self.step + self.steps_left + math.ceil(beyond * pace), self.step)
-
-
-def steps_for(batches: int, accumulation: int) -> int:
-    return max(-(-batches // accumulation), 1)
-
-
-def save_position(
-    folder: Path, sampler: PackedBatchSampler, batches: int, accumulation: int
-) -> None:
-    steps = steps_for(len(sampler), accumulation)
-    saved = {"format": _FORMAT, "steps_an_epoch": steps, "sampler": sampler._state_at(batches)}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _STATE_FILE).write_text(json.dumps(saved))
-
-
-def load_position(
-    folder: Path, sampler: PackedBatchSampler, given: PackedBatchSampler | None, args: Any
-) -> tuple[Timeline | None, int]:
-    """Move `sampler` to where the checkpoint stopped, and give that position in its epoch.
-
-    There is no timeline if `Trainer`'s own count leads there. `given` is the user's sampler,
-    whose lengths an earlier release saved.
-    """
-    counted = _read(folder / "trainer_state.json")
-    step, epochs = counted["global_step"], counted["epoch"] or 0.0
-    sampler._begin(int(epochs))
-    if not args.ignore_data_skip and epochs % 1:
-        if not (folder / _STATE_FILE).exists():
-            raise PackingError(
-                f"{folder} has no {_STATE_FILE}, so the samples that are left are unknown; resume "
-                f"from the end of an epoch, {_START_AGAIN}"
+        folder, sampler = resume_from_checkpoint, self.batch_sampler
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        self._timeline, self._served = None, (0, 0)
+        if folder:
+            self._timeline, position = load_position(
+                Path(folder), sampler, self._given_sampler, self.args
             )
-        saved = _read(folder / _STATE_FILE)
-        check_format(saved, _FORMAT, str(folder / _STATE_FILE))
-        state = saved.get("sampler")
-        check_format(state, _FORMAT, f"the sampler's state in {folder}")
-        if state.get("lengths") not in (sampler._digest, (given or sampler)._digest):
-            raise PackingError(
-                f"{folder} was saved for other lengths; resume with the same samples in the same "
-                f"order, {_START_AGAIN}"
+            self._served = sampler.epoch, position
+        elif (cursor := cursor_of(sampler)).start or cursor.epoch.skipped:
+            cursor.begin(0)  # the place is left over from an earlier call
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, labels = super().get_batch_samples(*args, **kwargs)
+        epoch, served = self._served
+        now = self.batch_sampler.epoch
+        self._served = now, served * (epoch == now) + len(batches)
+        return batches, labels
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        self._correct_epoch()
+        if output_dir and self.is_in_train and self.args.should_save:
+            accumulation = self.args.gradient_accumulation_steps
+            save_position(Path(output_dir), self.batch_sampler, self._served[1], accumulation)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        self._correct_epoch()
+        super().log(*args, **kwargs)
+
+    def _correct_epoch(self) -> None:
+        if self._timeline and self._timeline.epoch == self.batch_sampler.epoch:
+            self.state.epoch = self._timeline.epochs_at(self.state.global_step)
+
+    def set_initial_training_values(self, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        epochs, *between, steps = super().set_initial_training_values(args, *rest, **kwargs)
+        if self._timeline and args.max_steps > 0:
+            epochs = math.ceil(self._timeline.epochs_at(steps))
+        elif self._timeline:
+            steps = self._timeline.step_at(args.num_train_epochs)
+        return epochs, *between, steps
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        timeline = self._timeline
+        if timeline is None or self.args.max_steps > 0:
+            return super().create_scheduler(num_training_steps, *args, **kwargs)
+        if self.lr_scheduler is not None:
+            warnings.warn(
+                f"under the new plan training ends at step {num_training_steps:,}; make sure that "
+                "your own learning-rate scheduler does too",
+                stacklevel=2,
             )
-        sampler.load_state_dict({**state, "lengths": sampler._digest})
-        if sampler._loaded_at_end:
-            sampler.set_epoch(sampler.epoch + 1)
+            return self.lr_scheduler
+        pace = timeline.steps_an_epoch
+        whole = math.ceil(self.args.num_train_epochs * pace)
+        scheduler = super().create_scheduler(whole, *args, **kwargs)
+        if hasattr(scheduler, "lr_lambdas"):
+            scheduler.lr_lambdas = [
+                lambda step, rate=rate: rate(timeline.epochs_at(step) * pace)
+                for rate in scheduler.lr_lambdas
+            ]
+        return scheduler
 
-    accumulation, position = args.gradient_accumulation_steps, sampler._start
-    steps = steps_for(len(sampler), accumulation)
-    if sampler._epoch.skipped is None and (step - sampler.epoch * steps) * accumulation == position:
-        sampler._begin(sampler.epoch, sampler._epoch)
-        return None, position
-    left = sampler.plan.num_microbatches - position
-    return Timeline(
-        step=step,
-        epoch=sampler.epoch,
-        done=max(epochs - sampler.epoch, 0),
-        batches_left=left,
-        steps_left=steps_for(left, accumulation),
-        steps_an_epoch=steps,
-    ), position
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        place = super()._init_training_state(*args, **kwargs)
+        return (self._timeline.epoch, 0) if self._timeline else place
 
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_text())
-    except (OSError, ValueError) as error:
-        raise PackingError(f"{path} cannot be read ({error}); use another checkpoint") from error
+    def _run_epoch(self, **arguments: Any) -> Any:
+        if self._timeline and self._timeline.epoch == arguments["epoch"]:
+            arguments["steps_in_epoch"] = self._timeline.batches_left
+            arguments["num_update_steps_per_epoch"] = self._timeline.steps_left
+        return super()._run_epoch(**arguments)

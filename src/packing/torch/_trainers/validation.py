@@ -1,6 +1,5 @@
-"""Holds a `Trainer`'s sampler to the real dataset, collator and model, whatever was promised."""
+"""Refuses batches over the cap, and models that would not train rightly on packed rows."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,88 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from packing import PackingError, PrefixTree
 from packing._core.options import aligned
-from packing._core.types import Int64s
-from packing.torch._data.collator import PackedCollator
-from packing.torch._data.fields import IGNORED, count_tokens, tokens_of
-from packing.torch._data.sampler import PackedBatchSampler
+from packing.torch._data.collator import PackedCollator, settings_of
+from packing.torch._data.fields import IGNORED, tokens_of
+from packing.torch._data.sampler import PackedBatchSampler, request_of
 from packing.torch._model.decoder import uses_flash
 from packing.torch._model.enabling import find_packed
 from packing.torch._model.isolation import isolation_fault
+from packing.torch._trainers.weighting import token_labels
 
 _LONG_ROW = 1024
-
-
-def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
-    """The samples' lengths. None if only making every sample would tell, or there are no tokens."""
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raise PackingError(
-            "train_dataset is a stream, and the sampler needs every length beforehand; use a "
-            "Dataset, or a plain Trainer with a PackedCollator on packing.datasets.pack_dataset's "
-            "rows"
-        )
-    in_arrow = hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
-    if not (in_arrow or at_any_cost or isinstance(dataset, list | tuple)) or not len(dataset):
-        return None
-    first = dataset[0]
-    if isinstance(first, Mapping) and "input_ids" not in first:
-        return None
-    count_tokens(first, 0)
-    if not in_arrow:
-        return np.array([count_tokens(dataset[at], at) for at in range(len(dataset))], np.int64)
-    tables = dataset.select_columns("input_ids").with_format("arrow").iter(10_000)
-    parts = [chunk.value_lengths() for table in tables for chunk in table[0].chunks]
-    return np.concatenate(parts).astype(np.int64)
-
-
-def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBatchSampler:
-    """`sampler`, or one like it that charges for the real lengths and the collator's padding."""
-    lengths, settings, changes = sampler._lengths, sampler._settings, {}
-    real = measure(dataset, at_any_cost=False)
-    if len(dataset) != len(lengths):
-        raise PackingError(
-            f"train_dataset has {len(dataset):,} rows, but batch_sampler has {len(lengths):,} "
-            "lengths; give the trainer just a capacity, or make the sampler from the same rows"
-        )
-    if isinstance(collator, PackedCollator):
-        changes = padding_settings(
-            collator, settings["capacity"], settings["align"], settings["max_items"]
-        )
-    if real is not None and (real > lengths).any():
-        if by_item := sampler._options_by_item():
-            raise PackingError(
-                f"the trainer has reordered or changed the samples, so batch_sampler's lengths "
-                f"and {by_item[0]} no longer fit them; make it from trainer.train_dataset, and "
-                "assign it to trainer.batch_sampler"
-            )
-        lengths = real
-    if lengths is sampler._lengths and all(settings[name] == changes[name] for name in changes):
-        return sampler
-    return sampler._changed(lengths, **changes)
-
-
-def padding_settings(
-    collator: PackedCollator, capacity: int, align: int = 1, max_items: int | None = None
-) -> dict[str, Any]:
-    if collator._pad_to_multiple > capacity:
-        raise PackingError(
-            f"the collator pads rows to {collator._pad_to_multiple} tokens, over the capacity of "
-            f"{capacity}; lower pad_to_multiple"
-        )
-    room = capacity - capacity % collator._pad_to_multiple
-    settings = {"capacity": room, "align": math.lcm(align, collator._align)}
-    if collator._fixed_shape is not None:
-        width, most = collator._fixed_shape
-        if width > capacity:
-            raise PackingError(
-                f"the collator pads rows to {width} tokens, over the capacity of {capacity}; "
-                "give both the same number"
-            )
-        settings.update(capacity=width, max_items=min(most, max_items or most))
-    return settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +27,8 @@ class Capped:
 
     collate: Callable[[Sequence[Any]], Any]
     capacity: int
-    alone: int  # the most tokens of an oversize sample or label, which may pass it
-    sharing: int  # the most samples in such a label
+    oversize_tokens: int  # the most tokens of an oversize sample or label, which may pass it
+    oversize_samples: int  # the most samples in such a label
     by_tree: bool
     stand_in: Any  # for an empty batch, which a padding collator cannot make
 
@@ -111,7 +40,9 @@ class Capped:
         count = tokens.numel() if isinstance(tokens, torch.Tensor) else 0
         if self.by_tree and count > self.capacity:
             count = PrefixTree(tokens_of(sample) for sample in samples).tokens()
-        if count > max(self.capacity, self.alone * (len(samples) <= self.sharing)):
+        if count > max(
+            self.capacity, self.oversize_tokens * (len(samples) <= self.oversize_samples)
+        ):
             raise PackingError(
                 f"a collated batch of {len(samples)} samples holds {count:,} tokens, over the "
                 f"capacity of {self.capacity:,}; give the sampler the samples as the collator "
@@ -121,8 +52,7 @@ class Capped:
 
 
 def _without_labels(batch: Any) -> Any:
-    labels = batch.get("labels")
-    if not torch.is_tensor(labels) or labels.ndim != 2 or labels.is_floating_point():
+    if (labels := token_labels(batch)) is None:
         raise PackingError(
             "too few samples are left to give every rank a batch, and only a loss by token can "
             "leave a stand-in out; train on fewer ranks, or with less accumulation"
@@ -131,21 +61,23 @@ def _without_labels(batch: Any) -> Any:
 
 
 def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
-    plan = sampler.plan
+    plan, request = sampler.plan, request_of(sampler)
+    packs = isinstance(collator, PackedCollator)
     over = plan.loads.ravel() > plan.capacity
-    pads = sampler._settings.get("padded") and not isinstance(collator, PackedCollator)
+    pads = request.options["padded"] and not packs
+    multiple = settings_of(collator).pad_to_multiple if packs else 1
     return Capped(
         collate=collator,
         capacity=plan.capacity,
-        alone=aligned(int(plan.loads.max(initial=0)), getattr(collator, "_pad_to_multiple", 1)),
-        sharing=np.diff(plan.offsets)[over].max(initial=0),
-        by_tree=sampler._tree is not None,
-        stand_in=dataset[int(sampler._lengths.argmin())] if pads and len(dataset) else None,
+        oversize_tokens=aligned(int(plan.loads.max(initial=0)), multiple),
+        oversize_samples=np.diff(plan.offsets)[over].max(initial=0),
+        by_tree=request.tree is not None,
+        stand_in=dataset[int(request.lengths.argmin())] if pads and len(dataset) else None,
     )
 
 
-def vet_sharing(model: Any, collator: Any) -> None:
-    """A plan by a tree keeps the cap only if the model does compute a prefix once."""
+def check_sharing(model: Any, collator: Any) -> None:
+    """Refuse a model that would not compute a shared prefix once, as a tree's plan assumes."""
     packed = find_packed(model)
     if packed is None or not packed.share_prefixes or not isinstance(collator, PackedCollator):
         raise PackingError(
@@ -154,7 +86,7 @@ def vet_sharing(model: Any, collator: Any) -> None:
         )
 
 
-def vet_model(model: Any, collator: PackedCollator, capacity: int) -> None:
+def check_model(model: Any, collator: PackedCollator, capacity: int) -> None:
     """Refuse a model that does not keep packed samples apart."""
     if not hasattr(model, "get_input_embeddings"):
         return

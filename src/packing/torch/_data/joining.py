@@ -1,0 +1,184 @@
+"""Joins samples' fields into a row. Python integers stay in NumPy, which is quicker on few."""
+
+import array
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing import Layout, PackingError
+from packing.torch._data.fields import IGNORED, Sample, is_number, is_numeric_sequence
+from packing.torch._data.images import TOKEN_KINDS, join_media
+from packing.torch._data.row import RowSettings
+
+_FAULTS = (TypeError, ValueError, RuntimeError, OverflowError)
+
+
+@dataclass(slots=True)
+class Joiner:
+    """Puts the fields of samples with these `lengths` in their places in `row`."""
+
+    lengths: list[int]
+    row: Layout
+    settings: RowSettings
+
+    def fields(self, samples: list[Sample]) -> dict[str, Any]:
+        """Every field but a sample's own mask and positions, which describe it alone."""
+        settings, batch = self.settings, {}
+        declared = (*settings.token_fields, *settings.response_fields, *settings.sample_fields)
+        names = itertools.chain(*samples) if samples else ("input_ids", *declared)
+        for name in dict.fromkeys(names):
+            values = [sample.get(name) for sample in samples]
+            if name == "attention_mask":
+                _refuse_padding(values)
+            elif name == TOKEN_KINDS:  # a text-only sample may lack them
+                pairs = zip(values, self.lengths, strict=True)
+                values = [[0] * length if kinds is None else kinds for kinds, length in pairs]
+            if name in settings.media_fields:
+                if (media := join_media(samples, name)) is not None:
+                    batch[name] = media
+            elif name not in ("attention_mask", "position_ids"):
+                per_token = name not in settings.sample_fields and _is_per_token(name, values)
+                batch[name] = (self._by_token if per_token else self._by_sample)(name, values)
+        if "labels" not in batch:
+            batch["labels"] = self._default_labels(batch["input_ids"][0])
+        if "labels" not in settings.sample_fields:
+            self._ignore_first_labels(batch)
+        return batch
+
+    def _by_sample(self, name: str, values: list[Any]) -> Any:
+        """`[samples]` for numbers, and otherwise the list."""
+        if not all(map(is_number, values)):
+            return values
+        if shape := self.settings.fixed_shape:
+            values += [self.settings.pad_values.get(name, 0)] * (shape[1] - len(values))
+        return _join([v[None] if hasattr(v, "ndim") else [v] for v in values], name)
+
+    def _by_token(self, name: str, values: list[Any]) -> Any:
+        """`[1, T, ...]`. A response field ends where its sample ends."""
+        sizes, partial = list(map(len, values)), name in self.settings.response_fields
+        if sizes != self.lengths:
+            for index, (size, length) in enumerate(zip(sizes, self.lengths, strict=True)):
+                if size > length or (size < length and not partial):
+                    raise PackingError(
+                        f"field {name!r} of sample {index} has {size} values for {length} "
+                        "tokens; give one a token, or name it in response_fields or sample_fields"
+                    )
+        joined = _join(values, name)
+        if name in ("input_ids", "labels") and type(joined) is not np.ndarray:
+            if joined.ndim > 1 or (joined.is_floating_point() and len(joined)):
+                raise PackingError(f"field {name!r} must be a flat sequence of integers a sample")
+            joined = joined.long().numpy() if joined.is_cpu else joined.long()
+        if sizes == self.lengths:
+            return self._pad(name, joined)
+        ends = self.row.cu_seqlens_padded[: len(sizes)] + np.array(self.lengths, np.int64)
+        shifts = (ends - np.cumsum(sizes)).repeat(sizes)
+        return self._pad(name, joined, np.arange(len(joined)) + shifts)
+
+    def _pad(self, name: str, joined: Any, places: Any = None) -> Any:
+        """Spreads `[N, ...]` over `[1, T, ...]`, by default at the places of the real tokens."""
+        width = self.row.cu_seqlens_padded.item(-1)
+        if len(joined) == width:
+            # NumPy's `[None]` has a stride of 0, for which a compiled model would compile again.
+            return joined.reshape(1, *joined.shape)
+        joined, fill = torch.as_tensor(joined), self.settings.pad_values.get(name, 0)
+        if not _can_hold(joined, fill):
+            joined = joined.float() if isinstance(fill, float) else joined.long()
+        padded = joined.new_full((1, width, *joined.shape[1:]), fill)
+        padded[0, torch.from_numpy(self.row.token_indices if places is None else places)] = joined
+        return padded
+
+    def _default_labels(self, tokens: Any) -> Any:
+        """The row's `[T]` tokens as labels `[1, T]`, with placeholders and padding ignored."""
+        if self.row.cu_seqlens.item(-1) < len(tokens):
+            real = tokens[self.row.token_indices]
+        else:
+            real = tokens.copy() if type(tokens) is np.ndarray else tokens.clone()
+        for placeholder in self.settings.image_token_ids:
+            real[real == placeholder] = IGNORED
+        return self._pad("labels", real)
+
+    def _ignore_first_labels(self, batch: dict[str, Any]) -> None:
+        """Ignores each sample's first label, and adds a count where the mean would be NaN."""
+        labels, starts = batch["labels"][0], self.row.cu_seqlens_padded[:-1]
+        if getattr(labels, "is_cpu", False):
+            labels = labels.numpy()
+        labels[starts if starts.item(-1) < len(labels) else starts[starts < len(labels)]] = IGNORED
+        if self.settings.fixed_shape:
+            batch["num_items_in_batch"] = torch.as_tensor((labels != IGNORED).sum()).clamp(min=1)
+        elif labels[-1] == IGNORED and (labels == IGNORED).all():
+            batch["num_items_in_batch"] = 1
+
+
+def _is_per_token(name: str, values: list[Any]) -> bool:
+    """Whether all are sequences of numbers. Raises if only some are."""
+    if name == "input_ids" or all(numeric := list(map(is_numeric_sequence, values))):
+        return True
+    # An empty list may as well be one of text.
+    if name == "labels" or any(map(len, itertools.compress(values, numeric))):
+        raise PackingError(
+            f"field {name!r} of sample {numeric.index(False)} is not a sequence of numbers; "
+            "give one a token, or name it in sample_fields"
+        )
+    return False
+
+
+def _join(values: Sequence[Any], name: str) -> Any:
+    """The sequences end to end, in a new tensor or array. Python floats become float32."""
+    try:
+        return _concatenate(values)
+    except _FAULTS as error:
+        first = next(filter(len, values), values[0])
+        culprit = next((i for i, value in enumerate(values) if not _joins(first, value)), 0)
+        raise PackingError(
+            f"field {name!r} of sample {culprit} is not numbers of the same shape as in the other "
+            f"samples ({error})"
+        ) from error
+
+
+def _joins(first: Any, other: Any) -> bool:
+    try:
+        _concatenate([first, other])
+    except _FAULTS:
+        return False
+    return True
+
+
+def _concatenate(values: Sequence[Any]) -> Any:
+    values = list(filter(len, values)) or values[:1] or [[]]
+    if set(map(type, values)) != {list}:
+        if any(isinstance(value, torch.Tensor) for value in values):
+            return torch.cat(list(map(torch.as_tensor, values)))
+        if any(isinstance(value, np.ndarray) for value in values):
+            return torch.from_numpy(np.concatenate(values))
+        values = list(map(list, values))
+    if values[0] and type(values[0][0]) in (int, float):
+        for code in "qf":  # several times as fast as torch.tensor
+            flat = array.array(code)
+            try:
+                for value in values:
+                    flat.fromlist(value)
+            except TypeError:
+                continue
+            joined = np.frombuffer(flat, code)
+            return joined if code == "q" else torch.from_numpy(joined)
+    return torch.tensor(list(itertools.chain(*values)))
+
+
+def _can_hold(values: torch.Tensor, fill: float) -> bool:
+    """Whether torch can pad this dtype, and with this value."""
+    return values.dtype not in (torch.uint16, torch.uint32, torch.uint64) and (
+        not fill or values.is_floating_point() or torch.tensor(fill).to(values.dtype).item() == fill
+    )
+
+
+def _refuse_padding(masks: list[Any]) -> None:
+    for index, mask in enumerate(masks):
+        if mask is not None and not (mask.all() if hasattr(mask, "all") else all(mask)):
+            raise PackingError(
+                f"field 'attention_mask' of sample {index} has zeros, so the sample is padded; "
+                "tokenize without padding"
+            )

@@ -1,0 +1,104 @@
+"""What a `Trainer` checkpoint says of the sampler, and how steps count on under another plan."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packing import PackingError
+from packing._core.inputs import check_format
+from packing.torch._data.sampler import PackedBatchSampler, cursor_of, request_of
+
+_STATE_FILE, _FORMAT = "packed_sampler.json", 1
+_START_AGAIN = "or set ignore_data_skip=True to begin that epoch again"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeline:
+    """Steps go on from `step`: first `steps_left` for the rest of `epoch`, then whole epochs."""
+
+    step: int
+    epoch: int
+    done: float  # the share of that epoch that lies behind
+    batches_left: int
+    steps_left: int
+    steps_an_epoch: int
+
+    def epochs_at(self, step: int) -> float:
+        beyond = step - self.step - self.steps_left
+        if beyond < 0:
+            return self.epoch + 1 + (1 - self.done) * beyond / self.steps_left
+        return self.epoch + 1 + beyond / self.steps_an_epoch
+
+    def step_at(self, epochs: float) -> int:
+        beyond = epochs - self.epoch - 1
+        pace = self.steps_left / (1 - self.done) if beyond < 0 else self.steps_an_epoch
+        return max(self.step + self.steps_left + math.ceil(beyond * pace), self.step)
+
+
+def steps_for(batches: int, accumulation: int) -> int:
+    return max(-(-batches // accumulation), 1)
+
+
+def save_position(
+    folder: Path, sampler: PackedBatchSampler, batches: int, accumulation: int
+) -> None:
+    steps, state = steps_for(len(sampler), accumulation), cursor_of(sampler).state(batches)
+    saved = {"format": _FORMAT, "steps_an_epoch": steps, "sampler": state}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _STATE_FILE).write_text(json.dumps(saved))
+
+
+def load_position(
+    folder: Path, sampler: PackedBatchSampler, given: PackedBatchSampler | None, args: Any
+) -> tuple[Timeline | None, int]:
+    """Move `sampler` to where the checkpoint stopped, and give that position in its epoch.
+
+    There is no timeline if `Trainer`'s own count leads there. `given` is the user's sampler,
+    whose lengths an earlier release saved.
+    """
+    counted = _read(folder / "trainer_state.json")
+    step, epochs = counted["global_step"], counted["epoch"] or 0.0
+    cursor = cursor_of(sampler)
+    cursor.begin(int(epochs))
+    if not args.ignore_data_skip and epochs % 1:
+        if not (folder / _STATE_FILE).exists():
+            raise PackingError(
+                f"{folder} has no {_STATE_FILE}, so the samples that are left are unknown; resume "
+                f"from the end of an epoch, {_START_AGAIN}"
+            )
+        saved = _read(folder / _STATE_FILE)
+        check_format(saved, _FORMAT, str(folder / _STATE_FILE))
+        state = saved.get("sampler")
+        check_format(state, _FORMAT, f"the sampler's state in {folder}")
+        if state.get("lengths") not in (cursor.request.digest, request_of(given or sampler).digest):
+            raise PackingError(
+                f"{folder} was saved for other lengths; resume with the same samples in the same "
+                f"order, {_START_AGAIN}"
+            )
+        sampler.load_state_dict({**state, "lengths": cursor.request.digest})
+        if cursor.loaded_at_end:
+            sampler.set_epoch(sampler.epoch + 1)
+
+    accumulation, position = args.gradient_accumulation_steps, cursor.start
+    steps = steps_for(len(sampler), accumulation)
+    if cursor.epoch.skipped is None and (step - sampler.epoch * steps) * accumulation == position:
+        cursor.begin(sampler.epoch, cursor.epoch)
+        return None, position
+    left = sampler.plan.num_microbatches - position
+    return Timeline(
+        step=step,
+        epoch=sampler.epoch,
+        done=max(epochs - sampler.epoch, 0),
+        batches_left=left,
+        steps_left=steps_for(left, accumulation),
+        steps_an_epoch=steps,
+    ), position
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise PackingError(f"{path} cannot be read ({error}); use another checkpoint") from error
