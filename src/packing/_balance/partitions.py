@@ -79,14 +79,15 @@ def partition(
         )
     found = add_alone(pieces, number_by_first_use(_split_fitting(pieces, k, bool(equal_size))))
     entries, offsets = list_entries(pieces, found)
-    return Partition(
-        lengths=checked,
-        capacity=capacity,
-        options=options,
-        indices=pieces.items(entries),
-        offsets=offsets,
-        item_costs=costs,
-    )
+    fields = {
+        "lengths": checked,
+        "capacity": capacity,
+        "indices": pieces.items(entries),
+        "offsets": offsets,
+        "item_costs": costs,
+        "subset": None,
+    }
+    return Partition(options, fields)
 
 
 def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:

@@ -12,15 +12,7 @@ from packing._balance.counting import Counting, check_spare
 from packing._balance.placing import for_a_pipeline, renumbered
 from packing._balance.selection import ClassRules, read_class_rules, read_owners, read_subset
 from packing._balance.shares import Free, Owned
-from packing._core.inputs import (
-    MAX_RANKS,
-    as_sequence,
-    check_one_each,
-    one_of,
-    read_lengths,
-    show,
-    whole_number,
-)
+from packing._core.inputs import MAX_RANKS, as_sequence, one_of, read_counts, show, whole_number
 from packing._core.loads import members
 from packing._core.options import WHOLE_POLICIES, Limits, read_lengths_or_tree, read_options
 from packing._core.pieces import Pieces, make_pieces
@@ -28,7 +20,7 @@ from packing._core.prefixes import Sequences
 from packing._core.problem import Assignment, pick
 from packing._core.types import Int64s, Labels, Numbers
 from packing._packers.assemble import list_entries
-from packing._plans.balanced import Partition, Schedule
+from packing._plans.balanced import Schedule
 
 
 def schedule(
@@ -106,8 +98,7 @@ def schedule(
     seed = None if seed is None else whole_number(seed, "seed", 0, 2**64 - 1)
     chosen = None if subset is None else read_subset(subset, len(checked))
     if loss_tokens is not None:
-        loss_tokens = read_lengths(loss_tokens, "loss_tokens")
-        check_one_each(loss_tokens, len(checked), "loss_tokens")
+        loss_tokens = read_counts(loss_tokens, len(checked), "loss_tokens")
     pieces = make_pieces(checked, capacity, options, chosen)
     costs = item_costs(cost, checked, options.align)
     pieces = with_costs(pieces, cost, costs)
@@ -128,22 +119,20 @@ def schedule(
         heights = pieces.problem.bin_costs(found.bin_of, found.bins)[grid]
         found = found._replace(bin_of=renumbered(found.bin_of, grid[:, for_a_pipeline(heights)]))
     entries, offsets = list_entries(pieces, found)
-    bins = Partition(
-        lengths=checked,
-        capacity=capacity,
-        options=options,
-        indices=pieces.items(entries),
-        offsets=offsets,
-        item_costs=costs_in_bins(pieces, found, cost, costs),
-        subset=chosen,
-    )
-    return Schedule(
-        bins,
-        ranks=ranks,
-        lower_bound=bound,
-        total_loss_tokens=None if loss_tokens is None else int(loss_tokens[bins.indices].sum()),
-        may_be_empty=counting.may_be_empty,
-    )
+    indices = pieces.items(entries)
+    fields = {
+        "lengths": checked,
+        "capacity": capacity,
+        "indices": indices,
+        "offsets": offsets,
+        "item_costs": costs_in_bins(pieces, found, cost, costs),
+        "subset": chosen,
+        "ranks": ranks,
+        "lower_bound": bound,
+        "total_loss_tokens": None if loss_tokens is None else int(loss_tokens[indices].sum()),
+        "may_be_empty": counting.may_be_empty,
+    }
+    return Schedule(options, fields)
 
 
 def _share(pieces: Pieces, owner_of: Int64s | None, ranks: int, counting: Counting) -> Free | Owned:

@@ -15,9 +15,9 @@ from packing._core.errors import OversizeError, PackingError, bad_argument, with
 from packing._core.inputs import (
     MAX_RANKS,
     MAX_TOTAL,
-    check_one_each,
     check_total,
     read_amounts,
+    read_counts,
     read_lengths,
     show,
     whole_number,
@@ -25,7 +25,6 @@ from packing._core.inputs import (
 from packing._core.loads import max_by, sum_by
 from packing._core.options import aligned, read_options, sharding_unit
 from packing._core.types import Int64s, Numbers
-from packing._plans.balanced import Partition
 from packing._plans.context import ContextSchedule
 
 MAX_CONTEXT_ITEMS = 1_000_000
@@ -83,8 +82,7 @@ def context_schedule(
         reason = f"has {len(chosen):,} items, past the limit of {MAX_CONTEXT_ITEMS:,} for one step"
         raise bad_argument("lengths", reason, "plan a step at a time")
     if loss_tokens is not None:
-        loss_tokens = read_lengths(loss_tokens, "loss_tokens")
-        check_one_each(loss_tokens, len(checked), "loss_tokens")
+        loss_tokens = read_counts(loss_tokens, len(checked), "loss_tokens")
 
     units = [sharding_unit(options.align, size) for size in sizes]
     if max(units) > MAX_TOTAL:
@@ -115,24 +113,22 @@ def context_schedule(
     indices = items[np.lexsort((items, bin_of))]
     item_costs = np.zeros(len(checked))
     item_costs[items] = sharding.times[np.arange(len(items)), grouping.levels[grouping.group_of]]
-    return ContextSchedule(
-        Partition(
-            lengths=checked,
-            capacity=capacity,
-            options=options,
-            indices=indices,
-            offsets=np.append(0, np.bincount(bin_of, minlength=len(cells)).cumsum()),
-            item_costs=item_costs,
-            subset=None if subset is None else chosen,
-        ),
-        ranks=ranks,
-        lower_bound=bound,
-        total_loss_tokens=None if loss_tokens is None else int(loss_tokens[indices].sum()),
-        cells=cells[by_cell],
-        group_sizes=widths[grouping.levels[by_cell]],
-        ideal_time=math.fsum(cost._of(checked[items])) / ranks,
-        least_time=best_possible,
-    )
+    fields = {
+        "lengths": checked,
+        "capacity": capacity,
+        "indices": indices,
+        "offsets": np.append(0, np.bincount(bin_of, minlength=len(cells)).cumsum()),
+        "item_costs": item_costs,
+        "subset": None if subset is None else chosen,
+        "ranks": ranks,
+        "lower_bound": bound,
+        "total_loss_tokens": None if loss_tokens is None else int(loss_tokens[indices].sum()),
+        "cells": cells[by_cell],
+        "group_sizes": widths[grouping.levels[by_cell]],
+        "ideal_time": math.fsum(cost._of(checked[items])) / ranks,
+        "least_time": best_possible,
+    }
+    return ContextSchedule(options, fields)
 
 
 def _read_price(communication: Any) -> float:

@@ -79,6 +79,13 @@ def read_lengths(values: Numbers, name: str = "lengths") -> Int64s:
     return lengths
 
 
+def read_counts(values: Numbers, items: int, name: str) -> Int64s:
+    """`read_lengths`, for an argument with one value an item."""
+    counts = read_lengths(values, name)
+    check_one_each(counts, items, name)
+    return counts
+
+
 def as_int64(values: Numbers, name: str = "lengths") -> Int64s:
     """`values` as a flat int64 array, which may be the caller's own and is not yet checked."""
     if (

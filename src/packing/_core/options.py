@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from packing._core.errors import PackingError, bad_argument
 from packing._core.inputs import (
     MAX_TOTAL,
-    check_one_each,
     one_of,
+    read_counts,
     read_labels,
     read_lengths,
     show,
@@ -107,14 +107,10 @@ def read_lengths_or_tree(lengths: Any) -> tuple[Int64s, Prefixes | None]:
 
 
 def read_limits(limits: Limits, count: int) -> tuple[Limit, ...]:
-    def read(amounts: Numbers, name: str) -> Int64s:
-        checked = read_lengths(amounts, name)
-        check_one_each(checked, count, name)
-        return checked
-
+    read = with_amounts(limits, lambda amounts, name: read_counts(amounts, count, name))
     return tuple(
         Limit(str(name), amounts, whole_number(cap, f"the cap of {name!r}", 0))
-        for name, (amounts, cap) in with_amounts(limits, read).items()
+        for name, (amounts, cap) in read.items()
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from packing._core.inputs import MAX_RANKS, MAX_TOTAL
 from packing._core.lazy import cached
 from packing._core.loads import max_by
-from packing._core.options import WHOLE_POLICIES, Options
+from packing._core.options import WHOLE_POLICIES
 from packing._core.pieces import make_pieces
 from packing._core.types import Floats, Int64s, Rows
 from packing._plans.checks import require
@@ -17,33 +17,12 @@ from packing._plans.plan import Array, Bins, Plan, frozen, position, sum_runs
 
 class _Balanced(Plan):
     _item_costs: Floats
-    _subset: Int64s | None
 
     _STORED = (*Plan._STORED, "_item_costs", "_subset")
-
-    def __init__(
-        self,
-        *,
-        lengths: Int64s,
-        capacity: int | None,
-        options: Options,
-        indices: Int64s,
-        offsets: Int64s,
-        item_costs: Floats,
-        subset: Int64s | None = None,
-    ) -> None:
-        self._set(indices=indices, offsets=offsets, capacity=capacity, _lengths=lengths)
-        self._set(_options=options, _item_costs=item_costs, _subset=subset)
 
     @cached
     def _bin_costs(self) -> Floats:
         return frozen(sum_runs(self._item_costs[self.indices], self.offsets))
-
-    @cached
-    def dropped(self) -> Int64s:
-        """The items that `oversize="drop"` left out, ascending."""
-        asked = np.arange(len(self._lengths)) if self._subset is None else self._subset
-        return frozen(asked[self._bin_of[asked] < 0])
 
     @cached
     def lost_tokens(self) -> int:
@@ -224,19 +203,6 @@ class Schedule(Ranked):
     _may_be_empty: bool
 
     _STORED = (*Ranked._STORED, "_may_be_empty")
-
-    def __init__(
-        self,
-        bins: Partition,
-        *,
-        ranks: int,
-        lower_bound: int,
-        total_loss_tokens: int | None,
-        may_be_empty: bool,
-    ) -> None:
-        """`bins` are the micro-batches, rank by rank. The constructor is not public."""
-        self._set(**vars(bins), ranks=ranks, lower_bound=lower_bound)
-        self._set(total_loss_tokens=total_loss_tokens, _may_be_empty=may_be_empty)
 
     def _shaped(self, by_bin: Array) -> Array:
         return by_bin.reshape(self.ranks, -1)  # type: ignore[return-value]

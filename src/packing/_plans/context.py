@@ -9,7 +9,7 @@ from packing._core.inputs import MAX_RANKS, MAX_SPARE_SLOTS
 from packing._core.lazy import cached
 from packing._core.options import Options
 from packing._core.types import Int64s, Rows
-from packing._plans.balanced import Partition, Ranked
+from packing._plans.balanced import Ranked
 from packing._plans.checks import require
 from packing._plans.plan import Array, frozen, position, sum_runs
 from packing._rows import Layout, layout
@@ -28,23 +28,6 @@ class ContextSchedule(Ranked):
     _least_time: float
 
     _STORED = (*Ranked._STORED, "_cells", "_group_sizes", "_ideal_time", "_least_time")
-
-    def __init__(
-        self,
-        groups: Partition,
-        *,
-        ranks: int,
-        lower_bound: int,
-        total_loss_tokens: int | None,
-        cells: Int64s,
-        group_sizes: Int64s,
-        ideal_time: float,
-        least_time: float,
-    ) -> None:
-        """`context_schedule` builds these; the constructor is not public."""
-        self._set(**vars(groups), ranks=ranks, lower_bound=lower_bound)
-        self._set(total_loss_tokens=total_loss_tokens, _cells=cells, _group_sizes=group_sizes)
-        self._set(_ideal_time=ideal_time, _least_time=least_time)
 
     @property
     def num_microbatches(self) -> int:

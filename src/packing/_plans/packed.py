@@ -140,9 +140,6 @@ class Packing(Bins):
     def _contents(self) -> tuple[Any, ...]:
         return *super()._contents(), self.starts, self.sizes
 
-    def _leading_entries(self) -> Any:
-        return slice(None) if self._cuts is None else self._cuts == 0
-
     def _validate_entries(self) -> None:
         require(self.capacity is not None, "there is no capacity")
         require(len(self.starts) == len(self.indices), "the cuts do not match the entries")

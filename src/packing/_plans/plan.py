@@ -58,9 +58,17 @@ class Plan(Reported):
     _lengths: Int64s
     _options: Options
     _cuts: Int64s | None = None  # beside `indices`: where an entry starts, if any item was split
+    _subset: Int64s | None = None  # the items that were asked for, if not all
 
     # Beside the options. Each is a field of the schema, which names it with no underscore.
     _STORED: ClassVar[tuple[str, ...]] = ("indices", "offsets", "capacity", "_lengths")
+
+    def __init__(self, options: Options, fields: Mapping[str, Any]) -> None:
+        """`fields` are those of `_STORED`, as the schema names them. This is not public."""
+        vars(self)["_options"] = options
+        for name in self._STORED:
+            value = fields[name.lstrip("_")]
+            vars(self)[name] = frozen(value) if isinstance(value, np.ndarray) else value
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is frozen; cannot set {name}")
@@ -75,12 +83,7 @@ class Plan(Reported):
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = [*(name.lstrip("_") for name in self._STORED), *Options._fields]
         values = from_state(state, names, f"this stored {type(self).__name__}")
-        options = Options(**{name: values[name] for name in Options._fields})
-        self._set(_options=options, **{name: values[name.lstrip("_")] for name in self._STORED})
-
-    def _set(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            vars(self)[name] = frozen(value) if isinstance(value, np.ndarray) else value
+        Plan.__init__(self, Options(*(values[name] for name in Options._fields)), values)
 
     def _contents(self) -> tuple[Any, ...]:
         shape = (self.capacity or 0, self._options.align)
@@ -145,21 +148,18 @@ class Plan(Reported):
     @cached
     def _bin_of(self) -> Int64s:
         bin_of = np.full(len(self._lengths), -1, np.int64)
-        leading = self._leading_entries()
+        leading = slice(None) if self._cuts is None else self._cuts == 0  # each item's first entry
         bin_of[self.indices[leading]] = self._entry_bins()[leading]
         return frozen(bin_of)
 
     def _entry_bins(self) -> Int64s:
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
-    def _leading_entries(self) -> Any:
-        """Selects the first entry of each item."""
-        return slice(None)
-
     @cached
     def dropped(self) -> Int64s:
         """The items that `oversize="drop"` left out, ascending."""
-        return frozen(np.flatnonzero(self._bin_of < 0))
+        absent, subset = self._bin_of < 0, self._subset
+        return frozen(np.flatnonzero(absent) if subset is None else subset[absent[subset]])
 
     @cached
     def lost_tokens(self) -> int:

@@ -9,6 +9,7 @@ from packing._core.inputs import (
     as_int64,
     check_format,
     check_one_each,
+    read_counts,
     read_indices,
     read_lengths,
     refuse_repeats,
@@ -49,10 +50,10 @@ class PrefixTree(Sequences):
         >>> PrefixTree.from_parents([3, 4, 1], [-1, 0, -1], [0, 2, 0]).tokens()
         6
         """
-        lengths, shared = read_lengths(lengths), read_lengths(shared, "shared")
+        lengths = read_lengths(lengths)
         parents = as_int64(parents, "parents").copy()
         check_one_each(parents, len(lengths), "parents")
-        check_one_each(shared, len(lengths), "shared")
+        shared = read_counts(shared, len(lengths), "shared")
         for index in np.flatnonzero((parents < -1) | (parents >= len(lengths)))[:1].tolist():
             advice = f"give a sample from 0 to {len(lengths) - 1}, or -1 for none"
             raise bad_item(index, "parents", f"is {parents[index]}, which does not exist", advice)
