@@ -7,16 +7,14 @@ Report = Callable[[int, int], None]
 
 
 @contextlib.contextmanager
-def reporter(progress: bool | Report, extra_bins: int = 0) -> Iterator[Report]:
-    """A function to call with (bins, bound), which adds the bins settled outside the search."""
+def reporter(progress: bool | Report) -> Iterator[Report]:
+    """A function to call with (bins, bound): the caller's, or one that shows them if asked to."""
     with status_line(bool(progress) and not callable(progress)) as display:
 
-        def report(bins: int, bound: int) -> None:
-            if callable(progress):
-                progress(bins + extra_bins, bound + extra_bins)
-            display(f"{bins + extra_bins:,} bins, lower bound {bound + extra_bins:,}")
+        def show(bins: int, bound: int) -> None:
+            display(f"{bins:,} bins, lower bound {bound:,}")
 
-        yield report
+        yield progress if callable(progress) else show
 
 
 def shifted(report: Report, other_bins: int, other_bound: int) -> Report:

@@ -1,7 +1,7 @@
 """Reads columns by row across chunks, with no copy of a whole column."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,10 +38,6 @@ def _offsets(chunk: Any) -> Int64s:
     return np.asarray(chunk.offsets, np.int64)
 
 
-def _join(arrays: list[Any], dtype: Any) -> Any:
-    return np.concatenate(arrays) if arrays else np.empty(0, dtype)
-
-
 class Column:
     def __init__(self, column: Any) -> None:
         self._type = column.type
@@ -74,16 +70,17 @@ class ListColumn(Column):
     def __init__(self, column: Any) -> None:
         super().__init__(column.cast(as_list_type(column.type)))
         offsets = [_offsets(chunk) for chunk in self._chunks]
-        starts = _join([each[:-1] for each in offsets], np.int64)
-        self.lengths: Int64s = _join([each[1:] for each in offsets], np.int64) - starts
+        none = np.empty(0, np.int64)  # A column may have no chunks.
+        starts = np.concatenate([none, *(each[:-1] for each in offsets)])
+        self.lengths: Int64s = np.concatenate([none, *map(np.diff, offsets)])
         self._values = [chunk.values for chunk in self._chunks]
         for edges, values in zip(offsets, self._values, strict=True):
             if edges.min() < 0 or edges.max() > len(values):
                 raise PackingError("the Arrow data is damaged: a row lies outside its values")
         self._starts = starts
         if (whole := _as_one_array(self._values)) is not None:
-            self._values = [whole.values]
-            self._starts = starts + whole.places.repeat(np.diff(self._firsts))
+            values, places = whole
+            self._values, self._starts = [values], starts + places.repeat(np.diff(self._firsts))
 
     def nulls(self, inside: bool) -> Bools:
         """The rows that are null, or with `inside` also those that hold a null."""
@@ -117,15 +114,11 @@ def ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
     return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()
 
 
-class _Whole(NamedTuple):
-    values: Any
-    places: Int64s  # where each chunk starts in them
+def _as_one_array(chunks: list[Any]) -> tuple[Any, Int64s] | None:
+    """Plain numbers as one array, gaps and all, and where each chunk starts in it.
 
-
-def _as_one_array(chunks: list[Any]) -> _Whole | None:
-    """Plain numbers as one array, gaps and all, that is never copied and only read inside a chunk.
-
-    A list view draws on one array, and going by way of a second takes over twice as long.
+    It is never copied, and only read inside a chunk. A list view draws on one array, and going by
+    way of a second takes over twice as long.
     """
     kind = chunks[0].type if chunks else pa.null()
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
@@ -138,4 +131,4 @@ def _as_one_array(chunks: list[Any]) -> _Whole | None:
         return None
     count = int((places + [len(chunk) for chunk in chunks]).max())
     memory = pa.foreign_buffer(int(addresses.min()), count * width, base=chunks)
-    return _Whole(pa.Array.from_buffers(kind, count, [None, memory]), places)
+    return pa.Array.from_buffers(kind, count, [None, memory]), places

@@ -111,6 +111,19 @@ def _by_load(line: Problem, found: Assignment) -> tuple[UInt32s, Rows]:
     return order.argsort().astype(np.uint32)[found.bin_of], line.limits() - totals[order]
 
 
+def _poured(line: Problem, demands: Rows, start: UInt32s, rooms: Rows) -> UInt32s | None:
+    """`start` with the pieces of all later bins moved into the first, which have these `rooms`."""
+    bins = len(rooms)
+    loose = np.flatnonzero(start >= bins)
+    common, placed = prefixes_of(line).take(loose).common, np.empty(len(loose), np.uint32)
+    keys, tags = np.empty(bins + 1, np.int64), np.empty(bins + 1, np.int32)
+    if not forks.pour(demands[loose], common, trunk(line), rooms.copy(), keys, tags, placed):
+        return None
+    bin_of = start.copy()
+    bin_of[loose] = placed
+    return bin_of
+
+
 def with_gaps_filled(line: Problem, found: Assignment, goal: int) -> Assignment:
     """Take the lightest bins apart and pour them into the others, as many as will go."""
     if found.bins <= goal:
@@ -119,12 +132,8 @@ def with_gaps_filled(line: Problem, found: Assignment, goal: int) -> Assignment:
     demands, low = line.demands(), goal
     while low < found.bins:
         bins = (low + found.bins) // 2
-        loose = np.flatnonzero(start >= bins)
-        common, placed = prefixes_of(line).take(loose).common, np.empty(len(loose), np.uint32)
-        keys, tags = np.empty(bins + 1, np.int64), np.empty(bins + 1, np.int32)
-        if forks.pour(demands[loose], common, trunk(line), rooms[:bins].copy(), keys, tags, placed):
-            found = Assignment(start.copy(), bins)
-            found.bin_of[loose] = placed
+        if (poured := _poured(line, demands, start, rooms[:bins])) is not None:
+            found = Assignment(poured, bins)
         else:
             low = bins + 1
     return found
@@ -148,17 +157,9 @@ def _with_one_bin_fewer(
 ) -> Assignment | None:
     """Pour the lightest bin into the others whatever their tokens, and shed the overload."""
     start, rooms = _by_load(line, found)
-    bins = found.bins - 1
-    loose, rooms = (
-        np.flatnonzero(start == bins),
-        rooms[:bins] + (line.capacity * (np.arange(rooms.shape[1]) == 0)),
-    )
-    common, placed = prefixes_of(line).take(loose).common, np.empty(len(loose), np.uint32)
-    keys, tags = np.empty(bins + 1, np.int64), np.empty(bins + 1, np.int32)
-    if not forks.pour(line.demands()[loose], common, trunk(line), rooms, keys, tags, placed):
-        return None
-    start[loose] = placed
-    return _grafted(line, start, bins, work, seed)
+    rooms[:, 0] += line.capacity
+    poured = _poured(line, line.demands(), start, rooms[:-1])
+    return None if poured is None else _grafted(line, poured, found.bins - 1, work, seed)
 
 
 def _best_of(line: Problem, found: Assignment, pack_lengths: Pack) -> Assignment:

@@ -75,8 +75,9 @@ def fewest_bins(
     tries = _THOROUGH_TRIES if effort == "thorough" else 1
     results = [search(part, int, 1 if isinstance(part.load, Sum) else tries) for _, part in parts]
     found, bounds = [each for each, _ in results], [bound for _, bound in results]
-    with reporter(progress, pieces.num_alone) as report:
-        bins, bound = sum(each.bins for each in found), sum(bounds)
+    bins = pieces.num_alone + sum(each.bins for each in found)
+    bound = pieces.num_alone + sum(bounds)
+    with reporter(progress) as report:
         report(bins, bound)
         for at, (_, part) in enumerate(parts):
             if found[at].bins > bounds[at] and isinstance(part.load, Sum):
@@ -85,7 +86,7 @@ def fewest_bins(
                 bins, bound = bins + better.bins - found[at].bins, bound + proven - bounds[at]
                 found[at], bounds[at] = better, proven
     joined = add_alone(pieces, number_by_first_use(join_classes(parts, found)))
-    return assemble(checked, capacity, options, pieces, joined, bound + pieces.num_alone)
+    return assemble(checked, capacity, options, pieces, joined, bound)
 
 
 def _by_kinds(

@@ -6,7 +6,7 @@ exact best pattern at them, so no tolerance can make one false.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +26,6 @@ _ROUGH_WORK = 100_000_000
 _PIVOTS_A_CALL = 1000  # between these, Ctrl-C gets through
 
 
-class Lots(NamedTuple):
-    """Each kind in lots of 1, 2, 4, ... copies, which turns its count into yes-or-no choices."""
-
-    kinds: Int64s
-    copies: Int64s
-
-
 class Pricing:
     """Finds the patterns that are worth more than a bin."""
 
@@ -50,13 +43,14 @@ class Pricing:
         if stock.is_plain and _most_that_fit(stock) <= stock.max_items:
             self.max_items, self.weights = 0, np.zeros_like(self.sizes)
         self.cells = (self.max_items + 1) * (self.capacity + 1)
-        self.most_lots = len(self._lots(stock.counts).kinds)
+        self.most_lots = len(self._lots(stock.counts)[0])
 
-    def _lots(self, demand: Int64s) -> Lots:
+    def _lots(self, demand: Int64s) -> tuple[Int64s, Int64s]:
+        """The kind and the copies of each lot. Lots of 1, 2, 4, ... make a count yes-or-no."""
         left = np.minimum(demand, self.most_copies)
         powers = 1 << np.arange(int(left.max(initial=0)).bit_length())
         copies = np.clip(left[:, None] - (powers - 1), 0, powers)
-        return Lots(np.nonzero(copies)[0], copies[copies > 0])
+        return np.nonzero(copies)[0], copies[copies > 0]
 
     def best(
         self, prices: Int64s, demand: Int64s, most: int = _NEW_COLUMNS
