@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ import numpy as np
 import packing
 from packing import _plots
 from packing._cli import source
-from packing._cli.display import duration, print_table, say
+from packing._cli.display import duration, print_json, print_table, say
 from packing._cli.pack import report_losses, report_sharing
 
 SUMMARY = "Run every algorithm on the same lengths, and compare bins and runtime."
@@ -61,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         times = [duration(row["seconds"]) for row in rows]
         _plots.write(_plots.draw_comparison(title, rows, times), arguments.plot)
     if arguments.json:
-        print(json.dumps({**report, "read": given.notes}))
+        print_json(report, given.file.notes)
         return
     given.introduce(title)
     print_table(["algorithm", "bins", "gap", "utilization", "spread", "runtime"], map(_cells, rows))

@@ -1,8 +1,9 @@
 """Terminal output. Users' text is never read as markup or as control codes."""
 
 import contextlib
+import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -18,6 +19,11 @@ def _console() -> Console:
 
 def say(text: str) -> None:
     _console().print(printable(text), soft_wrap=True)
+
+
+def print_json(report: Mapping[str, object], notes: Sequence[str]) -> None:
+    """`notes` say how the file was read."""
+    print(json.dumps({**report, "read": notes}))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,12 +2,11 @@
 
 import argparse
 import heapq
-import json
 from typing import Any
 
 import packing
 from packing._cli import source
-from packing._cli.display import print_table, say, shortened
+from packing._cli.display import print_json, print_table, say, shortened
 from packing._cli.reading.model import shown
 
 SUMMARY = "Pack a file of lengths and print the bins."
@@ -43,17 +42,16 @@ def run(arguments: argparse.Namespace) -> None:
         _report_corpus(arguments, options)
         return
     given = source.read_source(arguments, arguments.capacity)
-    if given.file is not None and given.file.counts is not None:
+    if given.file.counts is not None:
         pack_histogram(given, arguments)
         return
-    arguments.algorithm = options["algorithm"]
     with given.located_errors():
         result = packing.pack(given.planned(), given.capacity, **options, **given.options)
     title = f"{given.name}: {len(result.bin_of):,} items, capacity {result.capacity:,}"
     if arguments.plot:
         result.plot(arguments.plot, title=title)
     if arguments.json:
-        print(json.dumps({**_as_json(result, arguments), "read": given.notes}))
+        print_json(_as_json(result, options["algorithm"], arguments.oversize), given.file.notes)
         return
     given.introduce(title)
     print_table(
@@ -65,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if len(result) > SHOWN_BINS:
         say(f"The first {SHOWN_BINS} bins are shown; --json prints all.")
-    _summarise(result, len(result), arguments.algorithm)
+    _summarise(result, len(result), options["algorithm"])
     report_sharing(result, arguments)
     report_losses(len(result.dropped), result.lost_tokens)
 
@@ -79,9 +77,7 @@ def _report_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> No
         result.plot(arguments.plot, title=arguments.output)
     if arguments.json:
         figures = _figures(result, len(result), options["algorithm"])
-        print(
-            json.dumps({**figures, **losses._asdict(), "output": arguments.output, "read": [note]})
-        )
+        print_json({**figures, **losses._asdict(), "output": arguments.output}, [note])
         return
     say(note)
     _summarise(result, len(result), options["algorithm"])
@@ -114,15 +110,8 @@ def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
         result.plot(arguments.plot, title=title)
     if arguments.json:
         bins = [{"lengths": lengths, "repeats": repeats} for lengths, repeats in result]
-        print(
-            json.dumps(
-                {
-                    **_figures(result, result.num_bins, "fewest_bins"),
-                    "bins": bins,
-                    "read": given.notes,
-                }
-            )
-        )
+        figures = _figures(result, result.num_bins, "fewest_bins")
+        print_json({**figures, "bins": bins}, given.file.notes)
         return
     given.introduce(title)
     commonest = heapq.nlargest(SHOWN_BINS, result, key=lambda pattern: pattern[1])
@@ -168,11 +157,11 @@ def _figures(
     }
 
 
-def _as_json(result: packing.Packing, arguments: argparse.Namespace) -> dict[str, Any]:
-    report = _figures(result, len(result), arguments.algorithm)
+def _as_json(result: packing.Packing, algorithm: str, oversize: str) -> dict[str, Any]:
+    report = _figures(result, len(result), algorithm)
     report.update(dropped=result.dropped.tolist(), lost_tokens=result.lost_tokens)
     report.update(saved_tokens=result.saved_tokens, limit_loads=limit_loads(result))
-    if arguments.oversize not in ("truncate", "split"):
+    if oversize not in ("truncate", "split"):
         return {**report, "bins": result.tolist()}
     pieces = [result.pieces(b) for b in range(len(result))]
     return {**report, "bins": [[piece[0] for piece in each] for each in pieces], "pieces": pieces}

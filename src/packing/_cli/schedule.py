@@ -1,7 +1,6 @@
 """`packing schedule`."""
 
 import argparse
-import json
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import packing
 from packing import _plots
 from packing._cli import source, stepping
 from packing._cli.compare import timed
-from packing._cli.display import duration, print_table, say
+from packing._cli.display import duration, print_json, print_table, say
 from packing._cli.pack import limit_loads, report_losses, report_sharing
 from packing._core.options import WHOLE_POLICIES, aligned
 from packing._core.types import FloatRows
@@ -47,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         figure = _plots.draw_timelines(title, plans, arguments.objective == "lockstep")
         _plots.write(figure, arguments.plot)
     if arguments.json:
-        print(json.dumps({**_as_json(plan), "read": [*given.notes, _ONE_STEP]}))
+        print_json(_as_json(plan), [*given.file.notes, _ONE_STEP])
         return
     given.introduce(title)
     print_table(

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import packing
 from packing import _plots
 from packing._cli import source, stepping
-from packing._cli.display import print_table, progress_bar, say
+from packing._cli.display import print_json, print_table, progress_bar, say
 from packing._core.errors import with_context
 from packing._core.inputs import MAX_RANKS, whole_number
 from packing._core.options import WHOLE_POLICIES
@@ -45,7 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
     whole_number(arguments.capacity[-1], "--capacity")
     whole_number(arguments.ranks[-1], "--ranks", high=MAX_RANKS)
     given = source.read_source(arguments, arguments.capacity[0])
-    assert given.file is not None
     if given.file.counts is not None:
         raise packing.PackingError(
             f"{given.name} is a histogram, which has no steps; list the items"
@@ -71,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         _plots.write(_plots.draw_sizes(title, rows), arguments.plot)
     if arguments.json:
-        print(json.dumps({"steps": count, "step_size": size, "results": rows, "read": given.notes}))
+        print_json({"steps": count, "step_size": size, "results": rows}, given.file.notes)
     else:
         given.introduce(title)
         _print(rows)

@@ -134,30 +134,21 @@ def effort_options(arguments: argparse.Namespace) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Source:
     name: str
-    file: LengthsFile | None
+    file: LengthsFile
     capacity: int
     options: dict[str, Any]
 
     def lengths(self) -> Int64s:
         """One length an item, with a histogram written out."""
-        if self.file is None:
-            return generated_rollouts()
         if self.file.counts is None:
             return self.file.lengths
-        total = sum(self.file.counts.tolist())
-        if total > MAX_ITEMS:
-            raise PackingError(
-                f"{self.name} counts {total:,} items, past the limit of {MAX_ITEMS:,} that can be "
-                "listed; packing pack takes it as it is"
-            )
         return self.file.lengths.repeat(self.file.counts)
 
     def planned(self) -> Int64s | PrefixTree:
-        return self.lengths() if self.file is None or self.file.tree is None else self.file.tree
+        return self.lengths() if self.file.tree is None else self.file.tree
 
     def part(self, rows: slice) -> tuple[Int64s | PrefixTree, dict[str, Any]]:
         """What `planned` and `options` are for these rows alone."""
-        assert self.file is not None
         options = dict(self.options)
         for name in options.keys() & {"together", "classes"}:
             options[name] = options[name][rows]
@@ -166,16 +157,12 @@ class Source:
         tree = self.file.tree
         return self.file.lengths[rows] if tree is None else tree._take(rows), options
 
-    @property
-    def notes(self) -> list[str]:
-        return [] if self.file is None else self.file.notes
-
     def introduce(self, title: str) -> None:
-        for line in (title, *self.notes):
+        for line in (title, *self.file.notes):
             say(line)
 
     def histogram(self) -> Counter[int]:
-        assert self.file is not None and self.file.counts is not None
+        assert self.file.counts is not None
         counts: Counter[int] = Counter()
         for length, count in zip(
             self.file.lengths.tolist(), self.file.counts.tolist(), strict=True
@@ -190,7 +177,7 @@ class Source:
             yield
         except PackingError as error:
             place = self.name
-            if error.index is not None and self.file is not None:
+            if error.index is not None:
                 row = error.index
                 if self.file.counts is not None and isinstance(error, OversizeError):
                     listed = (self.file.lengths == error.length) & (self.file.counts > 0)
@@ -207,7 +194,9 @@ def read_source(arguments: argparse.Namespace, capacity: int | None) -> Source:
         by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip", "lists")
         refuse_flags(arguments, "generated rollouts; name a file", *by_column)
         capacity = GENERATED_CAPACITY if capacity is None else capacity
-        return Source("generated rollouts", None, capacity, options)
+        name = "generated rollouts"
+        file = LengthsFile(lengths=generated_rollouts(), where=lambda _: name, notes=[])
+        return Source(name, file, capacity, options)
     if capacity is None:
         raise PackingError("give --capacity N, the most tokens in a bin")
     caps = dict(arguments.limit)
