@@ -6,11 +6,21 @@ BIN := $(VENV)/bin
 UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py tests/test_lists.py
 CORE := balance cli fewest context inputs jit layout lists packers parquet reading reports result \
 	rules stream trees tune
+# What `make check` runs: these files whole, and a few of the tests that need a model.
+CHECKED := $(patsubst %,tests/test_%.py,packers balance stored collator sampler microbatches cli) \
+	tests/test_enabling.py::test_reward_models_and_critics \
+	tests/test_trainer.py::test_the_gradient_does_not_depend_on_the_split \
+	tests/test_trainer.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 
-.PHONY: demo test test-oldest lint bench bench-quick report clean
+.PHONY: demo check test test-oldest lint bench bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
+
+# Property tests try a tenth of their examples, and the slowest cases are left to `make test`.
+check: lint
+	PACKING_EXAMPLES=20 $(BIN)/pytest -q --hypothesis-seed=0 $(CHECKED) \
+		-k "not (spawn or deep_trees or every_rule_holds)"
 
 test: lint
 	$(BIN)/pytest --cov
