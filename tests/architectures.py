@@ -105,3 +105,10 @@ def padded_images(samples, side="right"):
         name: torch.cat(values) if values[0].ndim > 1 else pad(values, True, padding_side=side)
         for name, values in batch.items()
     }
+
+
+def leaky(model, share=0.05):
+    """Each token takes in some of the one before it, as an undeclared convolution would."""
+    layer = model.model.layers[0].mlp
+    layer.register_forward_hook(lambda _, __, out: out + share * out.roll(1, 1))
+    return model

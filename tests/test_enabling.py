@@ -8,9 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import (
-    AttentionInterface,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -27,43 +25,9 @@ from packing.torch import (
     enable_packing,
     packing_stats,
 )
-from packing.torch._model import varlen
 from tests.architectures import CAUSAL, ENCODERS, image_sample, padded_batch, padded_images, small
+from tests.comparing import DEVICE, check_alike, every_mode, moved, outputs_and_gradients, traces
 from tests.models import VISION_MODELS, tiny_vision_model
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-every_mode = pytest.mark.parametrize("share", [False, True], ids=["packed", "shared"])
-
-
-def moved(batch):
-    return {
-        name: each.to(DEVICE) if torch.is_tensor(each) else each for name, each in batch.items()
-    }
-
-
-def outputs_and_gradients(model, batch, **options):
-    batch = moved(batch)
-    output = model(**batch, **options)
-    values = output.logits if "logits" in output else output.last_hidden_state
-    if values.ndim == 3:
-        values = values[batch.get("attention_mask", torch.ones_like(values[..., 0])) > 0]
-    weights = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    model.zero_grad()
-    ((values * weights).mean() + (output.get("aux_loss") or 0)).backward()
-    gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
-    return values.detach(), torch.cat(gradients)
-
-
-def check_alike(model, batch, share=False, tolerance=1e-4, **options):
-    model.to(DEVICE)
-    expected = outputs_and_gradients(model, batch, **options)
-    assert enable_packing(model, share_prefixes=share) is model
-    for ours, theirs in zip(outputs_and_gradients(model, batch, **options), expected, strict=True):
-        assert (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
-    stats = packing_stats(model)
-    assert stats["saved_tokens"] > 0
-    assert (stats["computed_tokens"] < stats["real_tokens"]) is share
-    return stats
 
 
 @every_mode
@@ -149,17 +113,6 @@ def test_rows_share_only_what_comes_before_another_image(name, side, share):
     assert stats["real_tokens"] - stats["computed_tokens"] == saved * share
 
 
-def test_embeddings_that_differ_unseen_by_the_hash_are_not_merged(monkeypatch):
-    monkeypatch.setattr("packing.torch._model.row._HASHED_FEATURES", 2)
-    embeddings = torch.ones(2, 3, 32)
-    embeddings[1, 0, 5] = 2
-    model = small("llama")
-    expected = model(inputs_embeds=embeddings).logits
-    torch.testing.assert_close(
-        enable_packing(model, share_prefixes=True)(inputs_embeds=embeddings).logits, expected
-    )
-
-
 def test_hidden_states_tuples_and_rows_of_only_padding():
     batch, model = padded_batch(), small("mixtral")
     batch["attention_mask"][3] = 0
@@ -194,23 +147,6 @@ def test_collated_rows_attend_by_sample_with_no_mask_over_the_row(options, share
         torch.testing.assert_close(
             collate.split(model(**inputs).logits, batch), alone, atol=1e-4, rtol=1e-4
         )
-
-
-def test_flash_attention_stays_in_charge_where_nothing_is_shared(monkeypatch):
-    edges = []
-
-    def stand_in(module, query, key, value, mask, cu_seq_lens_q=None, **options):
-        edges.append(cu_seq_lens_q.tolist())
-        return query.transpose(1, 2), None
-
-    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_stand_in", stand_in)
-    model = small("llama")
-    model.config._attn_implementation = "flash_stand_in"
-    enable_packing(model, share_prefixes=True)
-    mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
-    model(torch.tensor([[5, 6, 7], [8, 9, 0]]), mask)
-    model(torch.tensor([[5, 6, 7], [5, 9, 0]]), mask)
-    assert edges == [[0, 3, 5]] * 2
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -280,10 +216,6 @@ def test_under_torch_compile():
     )
 
 
-def traces(model):
-    return [sorted(vars(module)) for module in model.modules()], model.config._attn_implementation
-
-
 def test_disabling_leaves_no_trace_even_after_an_interrupt():
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -304,8 +236,6 @@ def test_disabling_leaves_no_trace_even_after_an_interrupt():
         (lambda: small("lfm2", layer_types=["conv", "full_attention"]), "recurrent or convolution"),
         (lambda: small("qwen3_next"), "recurrent or convolution"),
         (lambda: small("bloom", attention="eager"), "AttentionInterface"),
-        (lambda: small("gemma2", attention="eager"), "soft cap"),
-        (lambda: small("gpt_oss", attention="eager"), "sinks"),
         (lambda: small("llama4_text", intermediate_size_mlp=32), "chunks"),
         (lambda: small("t5", AutoModelForSeq2SeqLM, "eager"), "encoder and a decoder"),
         (lambda: small("bert", AutoModel), "both ways"),
@@ -318,25 +248,6 @@ def test_refusals(make, cause, check):
     with pytest.raises(PackingError, match=f"cannot be packed: .*{cause}"):
         enable_packing(model, share_prefixes=True, check=check)
     assert traces(model) == before
-
-
-def test_the_trial_finds_what_the_structure_hides():
-    model = small("llama").train()
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + out.roll(1, 1) / 20)
-    before, state = traces(model), torch.get_rng_state()
-    with pytest.raises(PackingError, match="trial differs"):
-        enable_packing(model)
-    assert (traces(model), model.training) == (before, True)
-    assert torch.get_rng_state().equal(state)
-
-
-def test_weights_that_are_not_loaded_yet_need_check_false():
-    with torch.device("meta"):
-        model = small("llama")
-    with pytest.raises(PackingError, match="check=False"):
-        enable_packing(model)
-    enable_packing(model, check=False)
-    assert packing_stats(model)["saved_tokens"] == 0
 
 
 def test_a_ready_mask_runs_unpacked_and_says_so():
@@ -355,13 +266,6 @@ def test_an_encoder_on_collated_rows(samples, options):
     batch = collate(samples)
     found = torch.cat(collate.split(enable_packing(model)(**batch)[0], batch))
     torch.testing.assert_close(found, torch.cat(alone), atol=1e-4, rtol=1e-4)
-
-
-def test_a_loss_that_reads_padding_is_told():
-    batch, model = padded_batch(), enable_packing(small("llama"))
-    labels = batch["input_ids"].where(batch["attention_mask"] > 0, -100)
-    with pytest.warns(UserWarning, match="reads outputs at padding"):
-        model(**batch, labels=labels).loss.backward()
 
 
 def test_adapters_that_differ_by_row_run_unpacked():
@@ -419,31 +323,67 @@ def test_a_second_thread_is_refused():
     assert model(**padded_batch()).logits.equal(model(**padded_batch()).logits)
 
 
-@pytest.mark.parametrize("bottom_right", [True, False])
-@pytest.mark.parametrize("name", ["qwen2", "mistral", "modernbert"])
-def test_a_variable_length_kernel_is_used_only_if_it_attends_as_we_do(
-    name, bottom_right, monkeypatch, request
-):
-    calls = []
+def test_embeddings_that_differ_in_one_feature_are_not_merged():
+    embeddings = torch.ones(2, 3, 128)
+    embeddings[1, 0, 5] = 2
+    model = small("llama", hidden_size=128)
+    expected = model(inputs_embeds=embeddings).logits
+    enable_packing(model, share_prefixes=True)
+    torch.testing.assert_close(model(inputs_embeds=embeddings).logits, expected)
 
-    def kernel(query, key, value, query_ends, key_ends, *_, scale, window_size):
-        calls.append(len(query))
-        back, ahead = (99 if each < 0 else each for each in window_size)
-        keys = (each.split(key_ends.diff().tolist()) for each in (key, value))
-        parts = []
-        for run in zip(query.split(query_ends.diff().tolist()), *keys, strict=True):
-            places = torch.arange(len(run[1]), device=query.device)
-            gaps = places.roll(len(run[0]) * bottom_right)[: len(run[0]), None] - places
-            heads = (each.transpose(0, 1) for each in run)
-            parts.append(sdpa(*heads, (gaps <= back) & (gaps >= -ahead), scale=scale))
-        return torch.cat(parts, dim=1).transpose(0, 1)
 
-    monkeypatch.setattr(varlen, "_kernel", lambda: kernel)
-    monkeypatch.setattr(varlen, "_has_flash", lambda query: True)
-    forget = varlen._attends_as_we_do.__wrapped__.cache_clear
-    forget()
-    request.addfinalizer(forget)
-    is_causal, batch = name in CAUSAL, padded_batch()
-    batch["attention_mask"][2] = 1  # a window over a hole takes another path
-    check_alike(small(name, AutoModelForCausalLM if is_causal else AutoModel), batch, is_causal)
-    assert (max(calls) > 3) == bottom_right
+def test_equal_embeddings_are_merged_only_if_their_origin_is_the_same():
+    def gradients(model):
+        prompts = torch.zeros(2, 2, 32, requires_grad=True)
+        embeddings = torch.cat([prompts, model.model.embed_tokens(tokens)], dim=1)
+        return torch.autograd.grad(model(inputs_embeds=embeddings).logits.square().sum(), prompts)
+
+    model, tokens = small("llama"), torch.tensor([[5, 6, 7], [5, 6, 8]])
+    expected = gradients(model)
+    torch.testing.assert_close(gradients(enable_packing(model, share_prefixes=True)), expected)
+    assert packing_stats(model, reset=True)["saved_tokens"] == 0
+    model(inputs_embeds=model.model.embed_tokens(tokens))
+    assert packing_stats(model)["saved_tokens"] == 2
+
+
+def test_neftune_on_a_collated_row_is_as_strong_as_on_the_padded_batch():
+    batch, model = PackedCollator()([[5] * 16] * 64), enable_packing(small("llama")).train()
+    clean = model.model.embed_tokens(batch["input_ids"])
+    activate_neftune(model, 5.0)
+    noise = model(**batch, output_hidden_states=True).hidden_states[0] - clean
+    assert noise.abs().max().item() == pytest.approx(5 / (16 * 32) ** 0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"align": 4, "fixed_shape": (32, 5)}])
+@pytest.mark.parametrize("name", ["qwen2", "roberta"])
+def test_a_classifier_scores_each_sample_of_a_collated_row(name, options):
+    samples = [[5, 6, 7], [8, 9], [5, 6, 10, 11, 12], [13]]
+    model, labels = small(name, AutoModelForSequenceClassification), torch.tensor([1, 0, 0, 1])
+    alone = torch.cat([model(torch.tensor([each])).logits for each in samples])
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(samples, labels, strict=True)]
+    found = enable_packing(model)(**PackedCollator(sample_fields=["labels"], **options)(rows))
+    torch.testing.assert_close(found.logits, alone, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found.loss, torch.nn.functional.cross_entropy(alone, labels))
+    torch.testing.assert_close(model(**PackedCollator(**options)(samples)).logits, found.logits)
+
+
+def test_a_collated_row_stays_apart_under_a_mask_of_ones_and_refuses_a_cache():
+    model, batch = enable_packing(small("llama")), PackedCollator()([[5, 6, 7], [8, 9]])
+    assert model(**batch, attention_mask=torch.ones(1, 5)).logits.equal(model(**batch).logits)
+    with pytest.raises(PackingError, match="use_cache=True, so the samples"):
+        model(**{**batch, "use_cache": True})
+
+
+def test_accelerates_autocast_may_come_and_go_around_ours():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    model, batch = enable_packing(small("llama")), padded_batch()
+    try:
+        accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+        expected = accelerator.prepare(model)(**batch).logits
+        assert enable_packing(disable_packing(model))(**batch).logits.equal(expected)
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
+        assert packing_stats(model)["padded_tokens"] == 2 * 8 * 24
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)

@@ -25,16 +25,18 @@ from packing.torch import (
     PackedCollator,
     PackedTrainerMixin,
     check_agreement,
+    check_isolation,
     enable_packing,
     equal_counts,
     gather,
     loss_scale,
     microbatches,
+    packing_stats,
     prepare_loader,
     scatter,
     sum_loss,
 )
-from tests.architectures import padded_batch, small
+from tests.architectures import leaky, padded_batch, small
 from tests.models import lengths_of, rollouts, tiny_model, tiny_vision_model
 
 SAMPLES = rollouts(11)
@@ -319,6 +321,39 @@ def a_packed_model_under_ddp_and_fsdp(_):
             microbatches(bad, capacity, group=dist.group.WORLD)
 
 
+def the_trial_leaves_a_sharded_model_whole(_):
+    batch, mesh = padded_batch(), init_device_mesh("cpu", (2,))
+
+    def gradients(model):
+        optimizer = torch.optim.SGD(model.parameters())
+        model(**batch).logits[batch["attention_mask"] > 0].square().mean().backward()
+        found = [p.grad for p in optimizer.param_groups[0]["params"]]
+        return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
+
+    def sharded(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def fails_if_packed(_, inputs):
+        assert inputs[0].shape[0] > 1
+
+    faulty, broken = sharded(leaky(small("llama"))), sharded(small("llama"))
+    broken.model.layers[1].mlp.register_forward_pre_hook(fails_if_packed)
+    for model, cause in (faulty, "see each other"), (broken, "does not run on a packed row"):
+        with pytest.raises(PackingError, match=cause):
+            enable_packing(model)
+    whole, by_its_decoder = sharded(small("llama")), sharded(small("llama"))
+    assert check_isolation(whole)
+    enable_packing(whole, share_prefixes=True)
+    enable_packing(by_its_decoder.model, share_prefixes=True)
+    expected = gradients(small("llama"))
+    for model in broken, whole, by_its_decoder:
+        torch.testing.assert_close(gradients(model), expected, atol=1e-5, rtol=1e-3)
+    assert packing_stats(whole) == packing_stats(by_its_decoder)
+    torch.testing.assert_close(gradients(faulty), gradients(leaky(small("llama"))))
+
+
 def microbatches_have_one_class_a_slot(_):
     rank, world = dist.get_rank(), dist.group.WORLD
     kinds = ["text"] * 3 + ["image"] * 6 if rank else ["image"] * 3 + ["text"] * 4
@@ -352,6 +387,7 @@ CHECKS = [
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
     a_packed_model_under_ddp_and_fsdp,
+    the_trial_leaves_a_sharded_model_whole,
     microbatches_have_one_class_a_slot,
     streams_get_equal_counts,
     trainer_resumes_on_more_ranks_and_weighs_by_label,
@@ -362,7 +398,7 @@ CHECKS = [
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for check in CHECKS:
+    for check in (each for each in CHECKS if sys.argv[2:] in ([], [each.__name__])):
         check(f"{sys.argv[1]}/{check.__name__}")
         print(f"passed {check.__name__}", flush=True)
     gc.collect()  # DDP must go before the group

@@ -26,14 +26,6 @@ class Tokens:
     owners: list[Any]
 
 
-def from_flat(values: Any, offsets: Int64s) -> Tokens:
-    """Sequence `s` is `values[offsets[s]:offsets[s + 1]]`."""
-    addresses = values.ctypes.data + offsets[:-1] * values.itemsize
-    return Tokens(
-        addresses=addresses, lengths=np.diff(offsets), width=values.itemsize, owners=[values]
-    )
-
-
 def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
     if not _is_series(sequences):
         raise bad_argument(

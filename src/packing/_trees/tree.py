@@ -69,12 +69,6 @@ class PrefixTree(Sequences):
         tree._arrange(lengths, parents, shared)
         return tree
 
-    @classmethod
-    def _of(cls, tokens: Tokens) -> "PrefixTree":
-        tree = cls.__new__(cls)
-        tree._grow(tokens)
-        return tree
-
     def _take(self, chosen: Any) -> "PrefixTree":
         tree = PrefixTree.__new__(PrefixTree)
         tree._hold(self.lengths[chosen], self._prefixes.take(chosen))

@@ -24,7 +24,7 @@ with needs_extra("torch", "packing.compat.verl"):
     import torch
     import torch.distributed as dist
 
-    from packing.torch._distributed.scatter import largest
+    from packing.torch._distributed.collectives import largest
 
 __all__ = [
     "calculate_workload",

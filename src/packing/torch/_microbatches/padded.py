@@ -11,7 +11,7 @@ from packing import PackingError, PrefixTree
 from packing._core.errors import bad_argument
 from packing._core.types import Bools
 from packing.torch._data.images import MEDIA_FIELDS, TOKEN_KINDS
-from packing.torch._model.row import Samples
+from packing.torch._model.tokens import Samples, token_keys
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", TOKEN_KINDS)
 _MEDIA = (*MEDIA_FIELDS, "multi_modal_inputs", "images", "videos")
@@ -46,16 +46,16 @@ def read_tree(batch: Any, real: Bools) -> PrefixTree:
     keys, (rows, width) = list(batch.keys()), real.shape
     if "input_ids" not in keys and "inputs_embeds" not in keys:
         raise PackingError("share_prefixes needs the batch's input_ids; add them, or leave it out")
-    traits = {name: batch[name] for name in _BY_TOKEN if name in keys}
+    fields = {name: batch[name] for name in _BY_TOKEN if name in keys}
     positions = (
         batch["position_ids"] if "position_ids" in keys else torch.arange(width).expand(rows, -1)
     )
     if getattr(positions, "ndim", 0) == 3:
         axes_first = not _is_tensordict(batch) and _row_axis("position_ids", positions, rows)
         positions = torch.as_tensor(positions).movedim(0 if axes_first else 1, 2)
-    traits["position_ids"] = positions
-    for name, trait in traits.items():
-        if np.shape(trait)[:2] != real.shape:
+    fields["position_ids"] = positions
+    for name, field in fields.items():
+        if np.shape(field)[:2] != real.shape:
             raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
     media = {name: batch[name] for name in _MEDIA if name in keys}
     kinds: dict[Hashable, int] = {}
@@ -63,10 +63,12 @@ def read_tree(batch: Any, real: Bools) -> PrefixTree:
         kinds.setdefault(_identity(take_rows(media, [row], rows)), len(kinds))
         for row in range(rows)
     ]
-    traits["media"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
+    fields["media"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
     offsets = np.append(0, real.sum(axis=1).cumsum())
-    samples = Samples(places=np.flatnonzero(real), offsets=offsets, size=real.size)
-    return samples.tree([torch.as_tensor(each) for each in traits.values()] if real.any() else [])
+    samples = Samples(indices=np.flatnonzero(real), offsets=offsets, shape=real.shape)
+    return samples.tree(
+        token_keys({k: torch.as_tensor(v) for k, v in fields.items()}) if real.any() else []
+    )
 
 
 def _identity(value: Any) -> Hashable:

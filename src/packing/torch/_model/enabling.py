@@ -1,12 +1,22 @@
 """`enable_packing`, `disable_packing` and `packing_stats`."""
 
-import warnings
 from typing import Any, TypeVar
 
 from packing import PackingError
 from packing._core.errors import with_context
-from packing.torch._model import survey
-from packing.torch._model.decoder import PackedDecoder
+from packing.torch._model.attention.switch import attention_forward
+from packing.torch._model.decoder import decoder_forward
+from packing.torch._model.inspection import (
+    attention_layers,
+    is_causal,
+    nested_models,
+    outermost,
+    refuse_by_structure,
+)
+from packing.torch._model.outer import outer_forward
+from packing.torch._model.patching import patch, unpatch
+from packing.torch._model.state import Packing, find_packing
+from packing.torch._model.trial import try_packing
 
 Model = TypeVar("Model")
 _PAD_INSTEAD = "to batch it with little padding, plan with padded=True"
@@ -22,33 +32,20 @@ def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = 
     Args:
         share_prefixes: also compute once the tokens with which several rows begin, at the same
             positions.
-        check: compare a short trial with the untouched model.
+        check: compare a short trial with the untouched model. If that cannot run yet, as when its
+            weights are not loaded, the trial runs at the first call.
     """
-    inner, before = survey.outermost(model), find_packed(model)
-    packed = None
+    inner, before = outermost(model), find_packing(model)
     try:
-        decoder = survey.find_decoder(inner)
-        layers = survey.attention_layers(decoder)
-        survey.refuse_by_structure(decoder, layers, share_prefixes)
-        is_causal = survey.is_causal(decoder, layers)
-        if share_prefixes and not is_causal:
-            raise PackingError(
-                "its tokens attend both ways, so a prefix depends on what follows it. Leave out "
-                "share_prefixes"
-            )
-        disable_packing(model)
-        packed = PackedDecoder(decoder, layers, bool(share_prefixes), is_causal)
+        refuse_by_structure(inner, share_prefixes)
+        causal = is_causal(nested_models(inner)[-1])
+        packing = Packing(share_prefixes=bool(share_prefixes), is_causal=causal)
+        _install(model, packing)
         if check:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                survey.refuse_by_trial(inner, packed)
+            try_packing(model, packing)
     except BaseException as error:
-        if packed is not None:
-            packed.remove()
-            if before is not None:
-                PackedDecoder(
-                    decoder, layers, before.share_prefixes, is_causal
-                ).counts = before.counts
+        if find_packing(model) is not before:
+            _install(model, before)
         if not isinstance(error, PackingError):
             raise
         raise with_context(
@@ -57,10 +54,28 @@ def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = 
     return model
 
 
+def _install(model: Any, packing: Packing | None) -> None:
+    """Patches the model's modules to follow `packing`, in place of any other."""
+    disable_packing(model)
+    if packing is None:
+        return
+    *outer, decoder = nested_models(outermost(model))
+    forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
+    forwards.update(dict.fromkeys(attention_layers(decoder), attention_forward))
+    for module, forward in forwards.items():
+        patch(module, forward)
+        module._packing = packing
+    packing.is_on = True
+
+
 def disable_packing(model: Model) -> Model:
     """Undo `enable_packing`. A model without it stays as it is."""
-    if (packed := find_packed(model)) is not None:
-        packed.remove()
+    if (packing := find_packing(model)) is not None:
+        packing.is_on = False  # for patches that another library has wrapped or copied since
+        for module in model.modules():  # type: ignore[attr-defined]
+            if vars(module).get("_packing") is packing:
+                del module._packing
+                unpatch(module)
     return model
 
 
@@ -70,15 +85,9 @@ def packing_stats(model: Any, *, reset: bool = False) -> dict[str, float]:
     `padded_tokens` is what the model was given, `real_tokens` leaves out the padding, and
     `computed_tokens` is what its decoder ran. `saved_tokens` is the first less the last.
     """
-    if (packed := find_packed(model)) is None:
+    if (packing := find_packing(model)) is None:
         raise PackingError("this model does not pack; call enable_packing on it first")
-    stats = {f"{name}_tokens": packed.counts[name] for name in ("padded", "real", "computed")}
+    stats = {f"{name}_tokens": packing.counts[name] for name in ("padded", "real", "computed")}
     if reset:
-        packed.counts.clear()
+        packing.counts.clear()
     return {**stats, "saved_tokens": stats["padded_tokens"] - stats["computed_tokens"]}
-
-
-def find_packed(model: Any) -> PackedDecoder | None:
-    return next(
-        (vars(each)["_packing"] for each in model.modules() if "_packing" in vars(each)), None
-    )

@@ -1,19 +1,20 @@
-"""`check_isolation`."""
+"""`check_isolation`: the trial, for collated rows."""
 
+import itertools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.images import find_rope_index
-from packing.torch._model.layers import evaluating, main_output, stateful_layer, trial_tokens
+from packing.torch._model.inspection import nested_models, outermost, stateful_layer
+from packing.torch._model.trial import LEAK, Trial, distance, entry_point, main_output
 
-_LENGTHS = (7, 5, 3)
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 
 
@@ -22,10 +23,9 @@ def check_isolation(
 ) -> bool:
     """Whether a transformers model keeps packed samples apart. Only a trial can tell.
 
-    True if changing one sample leaves the others' outputs as they were, and if those match the
-    outputs of each sample alone. If not, a warning says why and what to do. It runs a few short
-    rows in evaluation mode, and leaves the model and the random state as they were. Pass the model
-    without a DDP wrapper.
+    True if nothing passes from one sample to another, and if their outputs match those of each
+    sample alone. If not, a warning says why and what to do. It runs a few short rows in evaluation
+    mode, and leaves the model and the random state as they were.
 
     Args:
         row_length: also try a row this long. Pass your capacity: some models, such as Llama 4, go
@@ -39,94 +39,72 @@ def check_isolation(
 
 
 def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None) -> str | None:
-    table = model.get_input_embeddings().weight
-    *samples, other = trial_tokens(model, (*_LENGTHS, _LENGTHS[0]))
-    settings = settings_of(collator)
-    collator = PackedCollator(  # a subclass may need fields that the trial's samples lack
-        pad_token_id=settings.pad_token_id,
-        align=settings.align,
-        pad_to_multiple=min(settings.pad_to_multiple, 64),
-        vision_positions=settings.vision_positions,
+    """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
+    trial, inner = Trial(model), outermost(model)
+    row = settings_of(collator)
+    collator = PackedCollator(  # a subclass may want fields that the trial's samples lack
+        pad_token_id=row.pad_token_id,
+        align=row.align,
+        pad_to_multiple=min(row.pad_to_multiple, 64),
+        vision_positions=row.vision_positions,
     )
+    with entry_point(model, inner) as root:
 
-    def run(module: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        moved = {k: v.to(table.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
-        output = main_output(module(**moved))
-        if output.shape[:2] != inputs["input_ids"].shape:
-            raise PackingError(
-                f"the model gives shape {tuple(output.shape)}, not one output a token, so it "
-                "would treat a packed row as one sample; check and run its base_model instead"
-            )
-        return output
-
-    def packed(row: list[torch.Tensor], module: Any = model) -> list[torch.Tensor]:
-        batch = collator(row)
-        return collator.split(run(module, {k: v for k, v in batch.items() if k != "labels"}), batch)
-
-    def alone(module: Any = model) -> list[torch.Tensor]:
-        return [run(module, {"input_ids": each[None], "use_cache": False})[0] for each in samples]
-
-    with evaluating(model), torch.no_grad():
-        before, after = packed(samples), packed([other, *samples[1:]])
-        rounding = max(torch.finfo(table.dtype).eps, torch.finfo(before[0].dtype).eps)
-        if not _close(before[1:], after[1:], max(rounding, 1e-5)) or (
-            not _close(before[1:], after[1:], 0)
-            and _gradient_leaks(model, lambda: packed(samples)[1:])
-        ):
-            return _leak(model)
-        # Rows of another shape add up in another order, so they get more room.
-        tolerance = max(4 * rounding, 2e-3)
-        if not _close(before, alone(), tolerance):
-            return _misplaced(model, "in a packed row", "")
-        if row_length is not None:
-            times = -(-row_length // sum(aligned(n, settings.align) for n in _LENGTHS))
-            decoder = model.get_decoder()  # the logits of a long row would be large
-            if not _close(packed(samples * times, decoder), alone(decoder) * times, tolerance):
-                return _misplaced(
-                    model, f"far along a row of {row_length:,}", "lower the capacity, or "
+        def run(inputs: dict[str, Any]) -> Tensor:
+            """The decoder's hidden states. The logits of a long row would be large."""
+            moved = {k: v.to(trial.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+            if inner.get_output_embeddings() is not None and inner._supports_logits_to_keep():
+                moved["logits_to_keep"] = 1
+            found: list[Tensor] = []
+            decoder = nested_models(inner)[-1]
+            with decoder.register_forward_hook(lambda _, __, out: found.append(main_output(out))):
+                scores = main_output(root(**moved))
+            if scores.ndim < 3:
+                raise PackingError(
+                    f"the model gives shape {tuple(scores.shape)}, not one output per token; check "
+                    "and run its base_model instead"
                 )
+            return found[0]
+
+        def collated(samples: list[Tensor]) -> list[Tensor]:
+            batch = collator(samples)
+            return collator.split(run({k: v for k, v in batch.items() if k != "labels"}), batch)
+
+        def alone(samples: list[Tensor]) -> list[Tensor]:
+            return [run({"input_ids": each[None], "use_cache": False})[0] for each in samples]
+
+        try:
+            fault = trial.fault(collated, alone)
+        except PackingError:
+            raise
+        except Exception as error:
+            return _advice(inner, f" refuses a collated row ({error!r})")
+        if fault is not None:
+            leak = "'s attention lets packed samples see each other"
+            return _advice(inner, leak if fault == LEAK else _misplaced("in a packed row"))
+        if row_length is not None:
+            widths = (aligned(len(each), row.align) for each in itertools.cycle(trial.samples))
+            ends = enumerate(itertools.accumulate(widths), 1)
+            count = next(count for count, end in ends if end >= row_length)
+            order = [at % len(trial.samples) for at in range(count)]
+            with trial.isolated():
+                found, singly = collated([trial.samples[at] for at in order]), alone(trial.samples)
+            gaps = (distance([each], [singly[at]]) for each, at in zip(found, order, strict=True))
+            if not all(gap <= trial.tolerance for gap in gaps):
+                return _advice(inner, _misplaced(f"far along a row of {row_length:,}"))
     return None
 
 
-def _leak(model: Any) -> str:
-    name = type(model).__name__
+def _misplaced(where: str) -> str:
+    return f" gives a sample other outputs {where}, as its positions are not position_ids alone"
+
+
+def _advice(model: Any, cause: str) -> str:
     if layer := stateful_layer(model):
-        return (
-            f"{name} carries state from one packed sample to the next, in {layer}; {_PAD_INSTEAD}"
-        )
+        cause = f" carries state from one packed sample to the next, in {layer}"
     way = (
         "PackedCollator(vision_positions=True)"
         if find_rope_index(model)
         else "enable_packing(model)"
     )
-    return f"{name}'s attention lets packed samples see each other; try {way}, or {_PAD_INSTEAD}"
-
-
-def _misplaced(model: Any, where: str, advice: str) -> str:
-    return (
-        f"{type(model).__name__} gives a sample other outputs {where}, as it does not take its "
-        f"positions from position_ids alone; {advice}{_PAD_INSTEAD}"
-    )
-
-
-def _gradient_leaks(model: Any, later_outputs: Callable[[], list[torch.Tensor]]) -> bool:
-    """Tells a faint leak from rounding, which moves outputs when experts' batches change."""
-    embedded: list[torch.Tensor] = []
-
-    def watch(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with (
-        model.get_input_embeddings().register_forward_hook(watch),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        total = torch.cat(later_outputs()).float().square().sum()
-        (gradient,) = torch.autograd.grad(total, embedded[:1])
-    return bool(gradient[0, : _LENGTHS[0]].any())
-
-
-def _close(first: list[torch.Tensor], second: list[torch.Tensor], tolerance: float) -> bool:
-    ours, theirs = torch.cat(first).float(), torch.cat(second).float()
-    return bool((ours - theirs).abs().max() <= tolerance * ours.abs().max())
+    return f"{type(model).__name__}{cause}; try {way}, or {_PAD_INSTEAD}"

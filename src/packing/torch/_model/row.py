@@ -1,134 +1,148 @@
-"""Which of a batch's tokens make up the packed row, and what each attends to."""
+"""The packed row: which of a batch's tokens it holds, and the way back to the padded shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from packing import PrefixTree
-from packing._core.types import Bools, Int64s
-from packing._trees.tokens import from_flat
-
-_HASHED_FEATURES = 64
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from packing import PackingError
+from packing._core.types import Int64s
+from packing.torch._model.tokens import Samples
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Row:
-    """The row is a series of runs. A run's queries are the last tokens of its keys."""
+class PackedRow:
+    """The samples' distinct tokens in depth-first order, and then any padding that must run too."""
 
-    sources: torch.Tensor  # by token of the row: its place in the flattened batch
-    targets: torch.Tensor  # by place in the flattened batch: its token, or one past the last
-    queries: list[int]  # by run
-    keys: list[int]
-    key_tokens: torch.Tensor | None  # the runs' keys end to end, if those are not just the row
-    columns: Int64s | None  # beside the keys: their columns, if a sample has padding inside it
-    made: dict[Any, Any] = field(default_factory=dict)  # masks and offsets, for all layers to use
+    samples: Samples
+    indices: torch.Tensor  # by token of the row: its index in the flattened batch
+    inverse: torch.Tensor  # by index in the flattened batch: its token, or `len(self)` for none
+    owners: Int64s  # by real token of the row: its index among the samples' tokens
+    depths: Int64s  # by token: how many come before it in its sample
+    ends: Int64s  # by token: one past the last token that follows it in some sample
+    blind: torch.Tensor | None  # by token: whether it is padding, which attends to nothing
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return len(self.depths)
 
-    def gather(self, values: torch.Tensor) -> torch.Tensor:
+    @property
+    def is_shared(self) -> bool:
+        return len(self.owners) < len(self.samples.indices)
+
+    def pack(self, values: torch.Tensor) -> torch.Tensor:
         """`[B, T, ...]` to `[1, tokens, ...]`."""
-        return values.flatten(0, 1).index_select(0, self.sources.to(values.device))[None]
+        return values.flatten(0, 1).index_select(0, self.indices.to(values.device))[None]
 
-    def scatter(self, values: torch.Tensor) -> torch.Tensor:
-        """`[tokens, ...]` to `[B * T, ...]`, with zeros for padding."""
-        return select(torch.cat([values, values.new_zeros(1, *values.shape[1:])]), self.targets)
+    def visible(self, back: int, ahead: int, by_column: bool) -> Int64s:
+        """`[2, tokens]`: the depths of the first and the last token within a window of each.
+
+        The window counts tokens, or the batch's columns. A side of -1 has no limit.
+        """
+        samples, owners, depths = self.samples, self.owners, self.depths[: len(self.owners)]
+        back, ahead = (samples.size if side < 0 else side for side in (back, ahead))
+        first, last, starts = owners - back, owners + ahead, owners - depths
+        if by_column:
+            first = samples.indices.searchsorted(samples.indices[owners] - back)
+            last = samples.indices.searchsorted(samples.indices[owners] + ahead, "right") - 1
+        if ahead:
+            last = np.minimum(
+                last, samples.offsets[samples.offsets.searchsorted(owners, "right")] - 1
+            )
+        seen = np.zeros((2, len(self)), np.int64)
+        seen[:, : len(owners)] = np.maximum(first - starts, 0), last - starts
+        return seen
+
+
+def plan_row(
+    samples: Samples, keys: Sequence[torch.Tensor], device: Any, read: Int64s, unread: Int64s
+) -> PackedRow:
+    """Merges the tokens that `keys` show to be the same.
+
+    `read` and `unread` are indices of padding to compute as well. Only the first have outputs.
+    """
+    count, added = len(samples.indices), samples.lengths
+    owners = tokens = np.arange(count)
+    shared = np.zeros_like(added)
+    if keys and len(added) > 1 and (tree := samples.tree(keys)).tokens() < count:
+        layout = tree.layout(np.arange(len(added)))
+        distinct = samples.offsets[layout.sample_ids] + layout.position_ids
+        paths = np.concatenate(layout.paths)
+        if samples.agree(keys, samples.indices[distinct[paths]]):
+            owners, tokens, added = distinct, paths, np.diff(layout.cu_seqlens_q).astype(np.int64)
+            shared = np.diff(layout.cu_seqlens_k) - added
+
+    indices = np.concatenate([samples.indices[owners], read, unread])
+    inverse = np.full(samples.size, len(indices))
+    inverse[samples.indices], inverse[read] = tokens, len(owners) + np.arange(len(read))
+    padding = len(indices) - len(owners)
+    added, shared = (
+        np.append(added, np.ones(padding, int)),
+        np.append(shared, np.zeros(padding, int)),
+    )
+    return PackedRow(
+        samples=samples,
+        indices=torch.from_numpy(indices).to(device),
+        inverse=torch.from_numpy(inverse).to(device),
+        owners=owners,
+        depths=np.arange(len(indices)) - (added.cumsum() - added - shared).repeat(added),
+        ends=_ends(added, shared),
+        blind=torch.arange(len(indices), device=device) >= len(owners) if len(read) else None,
+    )
+
+
+def _ends(added: Int64s, shared: Int64s) -> Int64s:
+    """By token: where the first later run starts that does not share it.
+
+    >>> _ends(np.array([3, 1, 1]), np.array([0, 2, 0])).tolist()
+    [4, 4, 3, 4, 5]
+    """
+    stops = added.cumsum()
+    ends: Int64s = stops.repeat(added)
+    path = np.empty(0, np.int64)
+    for run in np.flatnonzero(np.append(shared[1:], 0) + shared):
+        ends[path[: shared[run]]] = stops[run]
+        path = np.append(path[: shared[run]], np.arange(stops[run] - added[run], stops[run]))
+    return ends
 
 
 def select(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """`values[tokens]`, with a repeated token's gradients added up in float32 on a GPU."""
     tokens = tokens.to(values.device)
     if values.is_cuda and values.is_floating_point():
-        # This adds up a repeated token's gradients in float32, where index_select would round each.
         flat = torch.nn.functional.embedding(tokens, values.flatten(1))
         return flat.view(len(tokens), *values.shape[1:])
     return values.index_select(0, tokens)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Samples:
-    """Sample `s` is the tokens at `places[offsets[s]:offsets[s + 1]]` of the flattened batch."""
+def unpack(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    """`values[inverse]`, with zeros where `inverse` is `len(values)`. No loss may read those."""
+    spread: torch.Tensor = _Unpack.apply(values, inverse.to(values.device))  # type: ignore[no-untyped-call]
+    return spread
 
-    places: Int64s
-    offsets: Int64s
-    size: int  # of the batch
 
-    @classmethod
-    def of(cls, real: Bools, restarts: Bools | None = None) -> "Samples":
-        """Each row is a sample, unless `restarts` marks where others begin in it."""
-        places = np.flatnonzero(real)
-        firsts = np.diff(places // real.shape[1], prepend=-1) > 0
-        if restarts is not None:
-            firsts |= restarts.ravel()[places]
-        return cls(
-            places=places, offsets=np.append(np.flatnonzero(firsts), len(places)), size=real.size
+class _Unpack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+        ctx.inverse, ctx.count = inverse, len(values)
+        ctx.padding = (inverse == len(values)).nonzero()[:, 0]
+        return values.index_select(0, inverse.clamp(max=len(values) - 1)).index_fill_(
+            0, ctx.padding, 0
         )
 
-    def columns(self) -> Int64s:
-        """By token: how far it stands from its sample's first."""
-        return self.places - self.places[self.offsets[:-1].repeat(np.diff(self.offsets))]
-
-    def tree(self, traits: Sequence[torch.Tensor]) -> PrefixTree:
-        """Tokens are alike if all their `traits`, each `[B, T, ...]`, hash alike."""
-        keys = self.columns()
-        for trait in traits:
-            keys = keys * 0x2545F4914F6CDD1D + _hashed(trait)[self.places]
-            keys ^= keys >> 29
-        return PrefixTree._of(from_flat(keys, self.offsets))
-
-
-def _hashed(trait: torch.Tensor) -> Int64s:
-    flat = trait.detach().reshape(trait.shape[0] * trait.shape[1], -1)
-    flat = flat[:, :: max(flat.shape[1] // _HASHED_FEATURES, 1)]
-    bits = flat.contiguous().view(_INTEGERS[flat.element_size()]).long()
-    if bits.shape[1] > 1:
-        factors = np.random.default_rng(0).integers(2**40, size=bits.shape[1]) * 2 + 1
-        bits = (bits * torch.from_numpy(factors).to(bits.device)).sum(dim=1)
-    hashes: Int64s = bits.reshape(-1).cpu().numpy()
-    return hashes
-
-
-def plan_row(
-    samples: Samples, traits: Sequence[torch.Tensor], device: Any, kept: int | None
-) -> Row:
-    """Without `traits` nothing is shared. `kept` is a place of padding to run as a sample too."""
-    lengths, count = np.diff(samples.offsets), len(samples.places)
-    firsts = tokens = keys = np.arange(count)
-    queries, key_counts = lengths, lengths
-    if traits and len(lengths) > 1 and (tree := samples.tree(traits)).tokens() < count:
-        layout = tree.layout(np.arange(len(lengths)))
-        owners = samples.offsets[layout.sample_ids] + layout.position_ids
-        paths = np.concatenate(layout.paths)
-        if _truly_alike(traits, samples.places, samples.places[owners[paths]]):
-            firsts, tokens, keys = owners, paths, layout.key_indices
-            queries, key_counts = np.diff(layout.cu_seqlens_q), np.diff(layout.cu_seqlens_k)
-
-    sources, columns = samples.places[firsts], samples.columns()
-    has_holes = columns.sum() > (lengths * (lengths - 1) // 2).sum()
-    columns = columns[firsts[keys]]
-    if kept is not None:
-        keys, sources = np.append(keys, len(sources)), np.append(sources, kept)
-        queries, key_counts, columns = (
-            np.append(each, 1) for each in (queries, key_counts, columns)
-        )
-    targets = np.full(samples.size, len(sources))
-    targets[samples.places] = tokens
-    return Row(
-        sources=torch.from_numpy(sources).to(device),
-        targets=torch.from_numpy(targets).to(device),
-        queries=queries.tolist(),
-        keys=key_counts.tolist(),
-        key_tokens=torch.from_numpy(keys).to(device) if len(firsts) < count else None,
-        columns=columns if has_holes else None,
-    )
-
-
-def _truly_alike(traits: Sequence[torch.Tensor], places: Int64s, stand_ins: Int64s) -> bool:
-    """Hashes can collide, and they cover only some of an embedding."""
-    replaced = places != stand_ins
-    pairs = torch.from_numpy(np.stack([places[replaced], stand_ins[replaced]]))
-    flat = (trait.detach().flatten(0, 1) for trait in traits)
-    return all(torch.equal(*each[pairs.to(each.device)]) for each in flat)
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        total = gradient.new_zeros(ctx.count + 1, *gradient.shape[1:], dtype=wide)
+        rows = max(2**22 // max(gradient[:1].numel(), 1), 1)  # converted at a time
+        for inverse, part in zip(ctx.inverse.split(rows), gradient.split(rows), strict=True):  # type: ignore[no-untyped-call]
+            total.index_add_(0, inverse, part.to(wide))
+        # An overflow in float16 leaves NaN everywhere, which is not above zero.
+        if len(ctx.padding) and total[-1].abs().max() > 0:
+            raise PackingError(
+                "the loss reads outputs at padding, which a packed model does not compute. Mask "
+                "them out (a label that follows padding too), pool at a real token, or give the "
+                "model its labels"
+            )
+        return total[:-1].to(gradient.dtype), None

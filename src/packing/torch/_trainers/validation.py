@@ -13,9 +13,9 @@ from packing._core.options import aligned
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.fields import IGNORED, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, request_of
-from packing.torch._model.decoder import uses_flash
-from packing.torch._model.enabling import find_packed
+from packing.torch._model.attention.mask import is_flash
 from packing.torch._model.isolation import isolation_fault
+from packing.torch._model.state import find_packing
 from packing.torch._trainers.weighting import token_labels
 
 _LONG_ROW = 1024
@@ -78,7 +78,7 @@ def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
 
 def check_sharing(model: Any, collator: Any) -> None:
     """Refuse a model that would not compute a shared prefix once, as a tree's plan assumes."""
-    packed = find_packed(model)
+    packed = find_packing(model)
     if packed is None or not packed.share_prefixes or not isinstance(collator, PackedCollator):
         raise PackingError(
             "batch_sampler counts a shared prefix once; use a PackedCollator and "
@@ -90,7 +90,11 @@ def check_model(model: Any, collator: PackedCollator, capacity: int) -> None:
     """Refuse a model that does not keep packed samples apart."""
     if not hasattr(model, "get_input_embeddings"):
         return
-    if capacity > _LONG_ROW and not uses_flash(model.config) and find_packed(model) is None:
+    if (
+        capacity > _LONG_ROW
+        and not is_flash(model.config._attn_implementation)
+        and find_packing(model) is None
+    ):
         warnings.warn(
             f"attention will span each whole row of {capacity:,} tokens, which is slower than "
             "padding; call packing.torch.enable_packing(model) first",

@@ -1,0 +1,75 @@
+"""The CPU kernel: each key meets all its queries in one call, and log-sum-exps merge the parts.
+
+No key is copied. Tensors are `[tokens, heads, size]`, and log-sum-exps `[tokens, heads]`.
+"""
+
+import torch
+from torch import Tensor
+
+from packing.torch._model.attention.pattern import Pattern, Tile
+
+_NOTHING = -1e30  # the log-sum-exp of no keys; two infinities would merge to NaN
+
+
+def _heads_first(values: Tensor) -> Tensor:
+    return values.transpose(0, 1)[None]
+
+
+def _bias(pattern: Pattern, tile: Tile, like: Tensor) -> Tensor | None:
+    return pattern.bias(tile.queries, pattern.depths[tile.keys], like) if tile.is_masked else None
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, window: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    output = query.new_empty(query.shape, dtype=wide)
+    lse = query.new_empty(query.shape[:2], dtype=wide)
+    written = 0  # a sample's first tile reaches its queries before any other does
+    for tile in pattern.tiles:
+        rows, bias = tile.queries, _bias(pattern, tile, query)
+        parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_heads_first, (query[rows], key[tile.keys], value[tile.keys])),
+            is_causal=tile.is_causal,
+            attn_mask=bias,
+            scale=scale,
+        )
+        part, part_lse = (each[0].transpose(0, 1) for each in parts)
+        if bias is not None:
+            part_lse.masked_fill_(bias.amax(dim=1, keepdim=True) < 0, _NOTHING)
+        if rows.start == written:
+            output[rows], lse[rows] = part, part_lse
+        else:
+            output[written : rows.stop], lse[written : rows.stop] = 0, _NOTHING
+            output[rows].lerp_(part.to(wide), (part_lse - lse[rows]).sigmoid()[..., None])
+            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+        written = max(written, rows.stop)
+    return output.to(query.dtype), lse
+
+
+def backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    pattern: Pattern,
+    window: list[int],
+    scale: float,
+) -> list[Tensor]:
+    """Given the merged output and log-sum-exp, each tile's gradients are its share of the whole."""
+    sums = [each.new_zeros(each.shape, dtype=lse.dtype) for each in (query, key, value)]
+    for tile in pattern.tiles:
+        rows, keys = tile.queries, tile.keys
+        given = gradient[rows], query[rows], key[keys], value[keys], output[rows], lse[rows]
+        parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *map(_heads_first, given),
+            0.0,
+            tile.is_causal,
+            attn_mask=_bias(pattern, tile, query),
+            scale=scale,
+        )
+        for total, place, part in zip(sums, (rows, keys, keys), parts, strict=True):
+            total[place].add_(part[0].transpose(0, 1))
+    return [total.to(query.dtype) for total in sums]

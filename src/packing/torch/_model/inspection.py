@@ -1,0 +1,129 @@
+"""Finds a model's parts, and what would keep us from running it exactly."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from packing import PackingError
+from packing.torch._model.attention.switch import NAME, ONE_THREAD
+from packing.torch._model.families import family_of
+
+_STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
+_PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
+_TORCH_CONTEXT_PARALLELISM = "torch.distributed.tensor.experimental._context_parallel._attention"
+
+
+def outermost(model: Any) -> Any:
+    """The transformers model inside any wrappers, such as PEFT's or DDP's."""
+    from transformers import PreTrainedModel
+
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if found is None:
+        raise PackingError(f"model is a {type(model).__name__}; give a transformers model")
+    return found
+
+
+def nested_models(model: Any) -> list[Any]:
+    """The transformers models that hold the token embeddings, from `model` in to its decoder."""
+    from transformers import PreTrainedModel
+
+    table = model.get_input_embeddings()
+    models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return [each for each in models if any(module is table for module in each.modules())]
+
+
+def attention_layers(decoder: Any) -> list[Any]:
+    """Those whose `forward` looks its attention up by name."""
+    codes = ((each, inspect.unwrap(type(each).forward).__code__) for each in decoder.modules())
+    return [module for module, code in codes if "ALL_ATTENTION_FUNCTIONS" in code.co_names]
+
+
+def is_causal(decoder: Any) -> bool:
+    parts = decoder.config, *attention_layers(decoder)
+    both_ways = getattr(decoder.config, "use_bidirectional_attention", None) in (True, "all")
+    return all(getattr(each, "is_causal", True) for each in parts) and not both_ways
+
+
+def stateful_layer(model: Any) -> str | None:
+    """The name of a layer that carries state along the row, which no mask can stop."""
+    text = model.get_decoder() if hasattr(model, "get_decoder") else model
+    for module in text.modules():
+        for child in module.children():
+            if isinstance(child, torch.nn.RNNBase) or (
+                isinstance(child, torch.nn.Conv1d) and child.kernel_size != (1,)
+            ):
+                return type(module).__name__
+    kinds = getattr(text.config, "layer_types", None) or ()
+    recurrent = (kind for kind in kinds if any(word in kind for word in _STATEFUL))
+    return next(recurrent, type(model).__name__ if getattr(model, "_is_stateful", False) else None)
+
+
+def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
+    if model.config.is_encoder_decoder:
+        raise PackingError("it has an encoder and a decoder, with attention between them")
+    decoder = nested_models(model)[-1]
+    if layer := stateful_layer(decoder):
+        raise PackingError(
+            f"{layer} is a recurrent or convolution layer, which no mask keeps apart"
+        )
+    if not attention_layers(decoder):
+        raise PackingError("its attention does not go through transformers' AttentionInterface")
+    if "position_ids" not in inspect.signature(type(decoder).forward).parameters:
+        raise PackingError("it takes no position_ids")
+    if cause := family_of(decoder).refusal:
+        raise PackingError(cause)
+    if share_prefixes and not is_causal(decoder):
+        raise PackingError(
+            "its tokens attend both ways, so a prefix depends on what follows it. Leave out "
+            "share_prefixes"
+        )
+    refuse_foreign_attention(decoder)
+
+
+def refuse_foreign_attention(decoder: Any) -> None:
+    """Raises if someone else's attention is in charge, which ours would silently replace."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = decoder.config._attn_implementation or "eager"
+    if name == NAME:
+        raise PackingError(ONE_THREAD)
+    function = ALL_ATTENTION_FUNCTIONS.get(name.removeprefix("paged|"))
+    home = _home(function)
+    if (
+        function is not None
+        and home.removeprefix("transformers.integrations.") not in _PLAIN_ATTENTION
+    ):
+        kind = "DeepSpeed's Ulysses" if "ulysses" in home else home
+        raise PackingError(
+            f"the attention {name!r} comes from {kind}, and packing would take its place. Use "
+            "transformers' own eager, SDPA or FlashAttention, or leave packing off"
+        )
+    by_torch = getattr(sys.modules.get(_TORCH_CONTEXT_PARALLELISM), "_replaced_functions", ())
+    hooks = (getattr(hook, "__qualname__", "") for hook in _pre_hooks(decoder))  # Accelerate's
+    if torch.nn.functional.scaled_dot_product_attention in by_torch or any(
+        "context_parallel" in hook for hook in hooks
+    ):
+        raise PackingError(
+            "context parallelism gives each rank a part of every row, and packing needs them "
+            "whole. Leave one of the two off"
+        )
+
+
+def adapts_by_row(decoder: Any) -> bool:
+    """PEFT passes `adapter_names`, aLoRA's offsets and their like in hooks that last one call."""
+    return "peft" in sys.modules and any(_home(h).startswith("peft.") for h in _pre_hooks(decoder))
+
+
+def _home(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
+def _pre_hooks(decoder: Any) -> Iterator[Any]:
+    modules = [decoder]
+    for module in modules:  # several times as fast as `decoder.modules()`
+        yield from module._forward_pre_hooks.values()
+        modules += filter(lambda child: child is not None, module._modules.values())

@@ -1,0 +1,100 @@
+"""The `forward` of the models around a decoder, which tells it what only they can see."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from packing import PackingError
+from packing.torch._data.fields import IGNORED
+from packing.torch._model.inputs import read_samples, tokens_of
+from packing.torch._model.state import OUTER_CALL, ROW_FIELDS, by_name, is_generating, outer_call
+
+
+def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    packing = vars(model).get("_packing")
+    given = by_name(model, args, kwargs)
+    if packing is None or not packing.is_on or is_generating(given) or tokens_of(given) is None:
+        return model._unpacked_forward(*args, **kwargs)
+    return _run(model, given)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
+def _run(model: Any, given: dict[str, Any]) -> Any:
+    given, token = _begin(model, given)
+    try:
+        return model._unpacked_forward(**given)
+    finally:
+        OUTER_CALL.reset(token)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    call = copy.copy(outer_call(model._packing))
+    if _pools(model):
+        given = _one_row_per_sample(model, given)
+    if given.get("inputs_embeds") is None:
+        call.input_ids = given["input_ids"]
+    if (read := _read_outputs(model, given)) is not None:
+        call.read = read
+    if not given.get("use_cache"):  # a vision tower would take these for its own
+        call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
+    return given, OUTER_CALL.set(call)
+
+
+def _pools(model: Any) -> bool:
+    return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__)
+
+
+def _read_outputs(model: Any, given: dict[str, Any]) -> torch.Tensor | None:
+    """`[B, T]`: where the model's own loss or pooling reads the decoder. None without a mask."""
+    mask, tokens = given.get("attention_mask"), tokens_of(given)
+    if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]:
+        return None
+    columns = torch.arange(mask.shape[1], device=tokens.device).expand(mask.shape)
+    if given.get("start_positions") is not None:  # an answer's softmax spans the whole row
+        return columns >= 0
+    if _pools(model) and not model._packing.is_causal:
+        return columns == 0
+    if _pools(model):
+        pad = model.config.get_text_config().pad_token_id
+        is_kept = 1 if pad is None or tokens.is_floating_point() else tokens != pad
+        return columns == (columns * is_kept).amax(dim=1, keepdim=True)
+    shifted = given.get("shift_labels")
+    labels = given.get("labels") if shifted is None else shifted
+    if not torch.is_tensor(labels) or labels.shape != mask.shape:
+        return None
+    if shifted is None and model._packing.is_causal and model.get_output_embeddings() is not None:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return labels != IGNORED
+
+
+def _one_row_per_sample(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """A collated row as a padded batch, for a head that gives each row one score."""
+    if given.get("attention_mask") is not None:
+        return given
+    samples = read_samples(given, model._packing.is_causal)
+    starts = samples.indices[samples.offsets[:-1]].tolist()
+    lengths = given.get("seq_lengths", samples.lengths)[: given.get("num_samples")].tolist()
+    if lengths == [samples.shape[1]] * samples.shape[0]:
+        return given
+    pad = model.config.get_text_config().pad_token_id
+    if pad is None or given.get("input_ids") is None or not all(lengths):
+        raise PackingError(
+            f"{type(model).__name__} scores whole rows. To score the samples of a collated one, it "
+            "needs their input_ids, none of them empty, and config.pad_token_id"
+        )
+
+    def padded(values: torch.Tensor, fill: int = 0) -> torch.Tensor:
+        flat = values.flatten(0, 1)
+        parts = [flat[start : start + n] for start, n in zip(starts, lengths, strict=False)]
+        return pad_sequence(parts, batch_first=True, padding_value=fill)
+
+    ids, labels = given["input_ids"], given.get("labels")
+    rest = {k: v for k, v in given.items() if k not in (*ROW_FIELDS, "position_ids")}
+    if given.get("token_type_ids") is not None:
+        rest["token_type_ids"] = padded(given["token_type_ids"])
+    if labels is not None:  # those of a whole row are the collator's default, which are tokens
+        rest["labels"] = None if labels.shape == ids.shape else labels[: len(lengths)]
+    return {**rest, "input_ids": padded(ids, pad), "attention_mask": padded(torch.ones_like(ids))}

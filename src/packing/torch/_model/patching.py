@@ -1,0 +1,43 @@
+"""Stands in for a module's `forward` or its attention, and leaves no trace afterwards."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def patch(module: Any, forward: Callable[..., Any]) -> None:
+    """Makes `module` call `forward(module, ...)`, which finds the old one in `_unpacked_forward`.
+
+    Unlike a closure, a partial is copied and pickled with its module, and Accelerate rebinds it.
+    """
+    if "_unpacked_forward" not in vars(module):
+        found = inspect.signature(type(module).forward).parameters.values()
+        names = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
+        module._unpacked_forward, module._argument_names = module.forward, tuple(names[1:])
+        module.forward = functools.partial(forward, module)
+        module.forward.__wrapped__ = module._unpacked_forward  # for those who read its signature
+
+
+def unpatch(module: Any) -> None:
+    """Undoes `patch`, unless another library has wrapped ours since. Ours must then do nothing."""
+    ours = getattr(vars(module).get("forward"), "func", None)
+    if getattr(ours, "__module__", "").startswith("packing."):
+        del module.forward, module._argument_names
+        if (before := vars(module).pop("_unpacked_forward")) != module.forward:
+            module.forward = before
+
+
+@contextlib.contextmanager
+def implementation(config: Any, name: str) -> Iterator[None]:
+    """Sets a config's attention. The public setter would reach the vision tower's config too."""
+    before = config._attn_implementation
+    if before == name:  # whoever set it, perhaps in another thread, puts it back
+        yield
+        return
+    config._attn_implementation_internal = name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before

@@ -1,0 +1,89 @@
+"""Decides how one call of a decoder runs: as which packed row, or as it is."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from packing import PackingError
+from packing._core.types import Int64s
+from packing.torch._model.families import scales_by_width
+from packing.torch._model.inputs import Inputs, odd_argument, read_inputs, tokens_of
+from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attention
+from packing.torch._model.row import PackedRow, plan_row
+from packing.torch._model.state import OuterCall
+from packing.torch._model.tokens import Samples
+
+_NONE = np.empty(0, np.int64)
+
+
+class Plan(NamedTuple):
+    inputs: Inputs
+    row: PackedRow
+
+
+def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | None:
+    """None if the call is to run as it is. Counts its tokens either way."""
+    packing = outer.packing
+    refuse_foreign_attention(decoder)
+    cause = odd_argument(decoder, given)
+    if cause or adapts_by_row(decoder):
+        return _as_it_is(given, outer, cause or "adapters that differ from row to row")
+    is_causal = packing.is_causal and given.get("is_causal") is not False
+    inputs = read_inputs(decoder, given, is_causal)
+    samples, row = inputs.samples, None
+    read = _read_padding(decoder, samples, outer.read)
+    if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
+        return _as_it_is(given, outer, "labels or a pooling that read outputs at padding")
+    if len(samples.indices):
+        keys = inputs.keys(outer.input_ids) if packing.share_prefixes and is_causal else []
+        unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
+        row = plan_row(samples, keys, inputs.positions.device, read, unread)
+        # A collated row of one sample may still need other positions, as RoBERTa's does.
+        is_plain = len(samples.lengths) == samples.shape[0] and "cu_seq_lens_q" not in given
+        if is_plain and len(row) >= samples.size:
+            row = None
+    computed = samples.size if row is None else len(row)
+    packing.counts.update(padded=samples.size, real=len(samples.indices), computed=computed)
+    return None if row is None else Plan(inputs, row)
+
+
+def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | None:
+    if (edges := given.get("cu_seq_lens_q")) is not None and len(edges) > 2:
+        raise PackingError(
+            f"this call has {cause}, so the samples of its collated row would not be kept apart; "
+            "leave that out, or pad the samples"
+        )
+    size, mask = tokens_of(given).shape[:2].numel(), given.get("attention_mask")
+    real = int(mask.count_nonzero()) if torch.is_tensor(mask) and mask.ndim == 2 else size
+    outer.packing.counts.update(padded=size, real=real, computed=size)
+    warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
+    return None
+
+
+def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> Int64s:
+    """The indices of the padding whose outputs the model's own head or pooler reads."""
+    wanted = np.zeros(samples.shape, bool)
+    if read is not None and read.shape == samples.shape:
+        wanted |= read.cpu().numpy()
+    wanted[:, :1] |= getattr(decoder, "pooler", None) is not None
+    wanted.flat[samples.indices] = False
+    return np.flatnonzero(wanted)
+
+
+def _attends_to_nothing(decoder: Any, samples: Samples, padding: Int64s) -> bool:
+    """Whether this padding all comes before its rows' tokens, where fused attention gives zeros.
+
+    Eager attention gives the mean of the whole row's values there.
+    """
+    row_starts = padding - padding % samples.shape[1]
+    before = samples.indices.searchsorted(padding) - samples.indices.searchsorted(row_starts)
+    return decoder.config._attn_implementation not in (None, "eager") and not before.any()
+
+
+def _farthest_padding(inputs: Inputs) -> Int64s:
+    """The index of the highest position, if only padding has it."""
+    highest = inputs.positions.reshape(inputs.samples.size, -1).amax(dim=1).cpu().numpy()
+    is_padding = highest.max() > highest[inputs.samples.indices].max()
+    return np.array([highest.argmax()]) if is_padding else _NONE

@@ -1,0 +1,70 @@
+"""What the patched modules of one model share."""
+
+import contextvars
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from packing import PackingError
+
+CACHES = ("cache", "past_key_values")
+# The collator's account of where its samples lie.
+ROW_FIELDS = (
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("seq_idx", "seq_lengths"),
+)
+
+
+@dataclass(kw_only=True, eq=False)
+class Packing:
+    """A model's settings and counts. Each module that we patch holds it as `_packing`."""
+
+    share_prefixes: bool
+    is_causal: bool
+    is_on: bool = True
+    needs_trial: bool = False  # it could not run yet, and runs at the first call
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(kw_only=True, eq=False)
+class OuterCall:
+    """What the models around the decoder were given, and the decoder is not."""
+
+    packing: Packing
+    input_ids: torch.Tensor | None = None  # from which they make its embeddings
+    read: torch.Tensor | None = None  # `[B, T]`: the outputs that their loss or pooling reads
+    row_fields: dict[str, Any] = field(default_factory=dict)
+
+
+OUTER_CALL: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("call", default=None)
+
+
+def outer_call(packing: Packing) -> OuterCall:
+    call = OUTER_CALL.get()
+    return call if call is not None and call.packing is packing else OuterCall(packing=packing)
+
+
+def find_packing(model: Any) -> Packing | None:
+    found = (vars(each).get("_packing") for each in model.modules())
+    return next((each for each in found if each is not None and each.is_on), None)
+
+
+class NoCache:
+    """What a packed call gives for a cache. With None, decoding would go on from nothing."""
+
+
+def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(module._argument_names, args, strict=False)), **kwargs}
+
+
+def is_generating(given: dict[str, Any]) -> bool:
+    """Whether a call reads a cache, or fills one outside training. `torch.compile` traces this."""
+    caches = [given.get(name) for name in CACHES]
+    if any(isinstance(cache, NoCache) for cache in caches):
+        raise PackingError(
+            "a packed call keeps no cache; pass use_cache=True to each call that needs one"
+        )
+    fills = bool(given.get("use_cache")) and given.get("cu_seq_lens_q") is None
+    return any(cache is not None for cache in caches) or (fills and not torch.is_grad_enabled())

@@ -1,0 +1,244 @@
+"""The trial: do samples that run together give what they should, and stay apart?"""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packing import PackingError
+from packing._core.errors import with_context
+from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.state import OUTER_CALL, Packing
+
+Layout = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
+
+# The first two samples begin alike, and so do the last two. The first two have ids of their own.
+_LENGTHS, _COLUMNS, _SHARED = (12, 8, 7, 8, 6), (0, 0, 5, 2, 2), 5
+LEAK = "its samples see each other"
+
+
+class CannotRun(PackingError):
+    """The untouched model fails, so there is nothing to compare with."""
+
+
+class _Result(NamedTuple):
+    outputs: list[Tensor]
+    gradients: Tensor | None  # `[group of outputs, group of ids, ids, hidden]`
+
+
+class Trial:
+    """Runs a few short samples in two layouts, and compares them."""
+
+    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+        self.model, self.table = model, outermost(model).get_input_embeddings()
+        weight = self.table.weight
+        self.device = device or (torch.device("cpu") if weight.is_meta else weight.device)
+        # Ids from the middle of the vocabulary are the least likely to be special.
+        size = getattr(self.table, "num_embeddings", len(weight))
+        self.low, self.span = size // 4, max(min(size // 4, 16), 1)
+        generator = torch.Generator().manual_seed(0)
+        self.samples = [
+            torch.randint(self.span, (length,), generator=generator)
+            + self.low
+            + self.span * (at > 1)
+            for at, length in enumerate(_LENGTHS)
+        ]
+        for first, second in (self.samples[:2], self.samples[-2:]):
+            second[:_SHARED] = first[:_SHARED]
+        # Rows of another shape add up in another order. A GPU may multiply in TensorFloat-32.
+        self.tolerance = 1e-4 if self.device.type == "cpu" else 1e-2
+        if weight.element_size() < 4 or torch.is_autocast_enabled(self.device.type):
+            self.tolerance = 0.1
+
+    def fault(self, tried: Layout, reference: Layout) -> str | None:
+        """What is wrong with `tried`, if anything. The model stays as it was."""
+        with self.isolated():
+            expected = self._reference(reference)
+            found = self._run(tried, expected.gradients is not None)
+            if self._leaks(tried, found):
+                return LEAK
+            if not (gap := distance(found.outputs, expected.outputs)) <= self.tolerance:
+                return f"its outputs differ by {gap:.2%}"
+            if found.gradients is not None and expected.gradients is not None:
+                gap = distance([found.gradients], [expected.gradients])
+                if not gap <= 10 * self.tolerance:
+                    return f"its gradients differ by {gap:.2%}"
+        return None
+
+    def _reference(self, layout: Layout) -> _Result:
+        try:
+            result = self._run(layout, False)
+            result.outputs[0].sum().item()  # weights on the meta device fail only here
+        except Exception as error:
+            raise CannotRun(f"the untouched model does not run ({error!r})") from error
+        # A backward pass would disturb sharded weights, and keep all offloaded ones.
+        if not _is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
+            with contextlib.suppress(RuntimeError):  # some quantised layers have none
+                return self._run(layout, True)
+        return result
+
+    def _run(self, layout: Layout, with_gradients: bool) -> _Result:
+        if not with_gradients:
+            return _Result(layout(self.samples), None)
+        offsets: list[Tensor] = []  # zeros, added to each id's embedding
+
+        def add_offsets(_: Any, inputs: Any, output: Tensor) -> Tensor:
+            if not offsets:
+                offsets.append(
+                    output.new_zeros(2 * self.span + 2, output.shape[-1]).requires_grad_()
+                )
+            rows = (inputs[0].to(output.device) - self.low + 1).clamp(0, 2 * self.span + 1)
+            return output + offsets[0][rows]
+
+        with self.table.register_forward_hook(add_offsets), torch.enable_grad():
+            outputs = layout(self.samples)
+            gradients: list[Tensor] = []
+            for group in (torch.cat(outputs[:2]), torch.cat(outputs[2:])):
+                weights = torch.randn(group.shape, generator=torch.Generator().manual_seed(0))
+                gradients += torch.autograd.grad(
+                    group, offsets, weights.to(group), retain_graph=True
+                )
+        by_group = torch.stack(gradients)[:, 1:-1].reshape(2, 2, self.span, -1)
+        return _Result([each.detach() for each in outputs], by_group)
+
+    def _leaks(self, layout: Layout, found: _Result) -> bool:
+        """By tests that rounding cannot hide: no gradient passes between samples, or no change."""
+        if found.gradients is not None:
+            return bool(found.gradients[0, 1].any() or found.gradients[1, 0].any())
+        changed = [each.clone() for each in self.samples]
+        for sample in changed[:2]:  # but not where they branch, which would reorder a packed row
+            sample[1:_SHARED] += self.span
+            sample[_SHARED + 1 :] += self.span
+        # Experts' batches change size, and quantised layers may scale by the whole batch.
+        names = " ".join(type(module).__name__ for module in self.model.modules())
+        is_loose = (
+            "Expert" in names or "Moe" in names or hasattr(outermost(self.model), "hf_quantizer")
+        )
+        gap = distance(layout(changed)[2:], found.outputs[2:])
+        return not gap <= (self.tolerance if is_loose else 1e-6)
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Evaluation mode, no gradients and no warnings, and then everything as it was."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        token = OUTER_CALL.set(None)
+        self.model.eval()
+        try:
+            with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        finally:
+            OUTER_CALL.reset(token)
+            for module, training in modes:
+                module.training = training
+
+
+def distance(found: list[Tensor], expected: list[Tensor]) -> float:
+    ours, theirs = torch.cat(found).double().cpu(), torch.cat(expected).double().cpu()
+    return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits or hidden states, which a router's loss may stand before."""
+    values = output.values() if isinstance(output, dict) else output
+    return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
+
+
+def _is_fsdp(module: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})
+
+
+def _is_sharded(model: Any) -> bool:
+    by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
+
+
+@contextlib.contextmanager
+def entry_point(model: Any, otherwise: Any) -> Iterator[Any]:
+    """The module to call: FSDP's root, which must come first and is reset afterwards."""
+    root = next(filter(_is_fsdp, model.modules()), None)
+    if root is None or not any(module is outermost(model) for module in root.modules()):
+        if _is_sharded(model):
+            raise CannotRun("its weights are sharded, and the outermost wrapper was not given")
+        yield otherwise
+        return
+    try:
+        yield root
+    finally:
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+        for module in root.modules():
+            if _is_fsdp(module) and hasattr(type(module), "reshard"):
+                module.reshard()
+
+
+def try_packing(model: Any, packing: Packing) -> None:
+    """Raises unless the packed model agrees with itself unpacked, now or at its first call."""
+    inner = outermost(model)
+    try:
+        with entry_point(model, inner.base_model) as root:
+            _compare(Trial(model), root, nested_models(inner)[-1], packing)
+    except CannotRun:  # its weights are not loaded, say, or FlashAttention has no GPU yet
+        packing.needs_trial = True
+
+
+def try_at_first_call(decoder: Any, device: torch.device) -> None:
+    """The trial from within a real call, under its autocast, and with its weights gathered."""
+    packing = decoder._packing
+    packing.needs_trial = False
+    try:
+        _compare(Trial(decoder, device), None, decoder, packing)
+    except BaseException as error:
+        packing.needs_trial = True
+        if not isinstance(error, PackingError):
+            raise
+        place = f"{type(decoder).__name__} cannot be packed: "
+        raise with_context(error, place=place, advice="call disable_packing") from error.__cause__
+
+
+def _compare(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
+    """Runs padded batches through `root`, or else straight through the decoder's `forward`."""
+
+    def padded(samples: list[Tensor]) -> list[Tensor]:
+        ids, mask = torch.zeros(2, len(samples), max(_LENGTHS), dtype=torch.long)
+        for row, sample in enumerate(samples):
+            start = 0 if getattr(decoder, "pooler", None) else _COLUMNS[row]  # it reads column 0
+            ids[row, start : start + len(sample)], mask[row, start : start + len(sample)] = (
+                sample,
+                1,
+            )
+        inputs = {"input_ids": ids.to(trial.device), "attention_mask": mask.to(trial.device)}
+        outputs: list[Any] = []
+        if root is None:
+            outputs.append(decoder.forward(**inputs, use_cache=False))
+        else:
+            with decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
+                root(**inputs, use_cache=False)
+        hidden = main_output(outputs[0])
+        return list(hidden[mask.to(hidden.device) > 0].split(_LENGTHS))  # type: ignore[no-untyped-call]
+
+    def unpacked(samples: list[Tensor]) -> list[Tensor]:
+        packing.is_on = False
+        try:
+            return padded(samples)
+        finally:
+            packing.is_on = True
+
+    counts, packing.counts = packing.counts, Counter()
+    try:
+        fault = trial.fault(padded, unpacked)
+        if not packing.counts["computed"] < packing.counts["padded"]:
+            fault = "it builds its own masks before its decoder is called"
+    except PackingError:
+        raise
+    except Exception as error:
+        raise PackingError(f"it does not run on a packed row ({error!r})") from error
+    finally:
+        packing.counts = counts
+    if fault:
+        raise PackingError(f"a packed trial differs from the padded one: {fault}")
