@@ -17,6 +17,9 @@ FLAGS = [
     {"comma": "thousands"},
     {"comma": "decimal"},
     {"together": "id"},
+    {"lists": "lengths"},
+    {"column": "usage.n", "finds_step": True},
+    {"column": "1", "added": ["2"], "group": "id", "share_prefixes": True},
 ]
 
 
@@ -33,6 +36,7 @@ def readers(folder):
         '{"id": 1, "input_ids": [1, 2]}\n' * 2,
     ]
     texts += ['{"length": [3, 4], "count": [1, 2]}', ",0\r\n0,5e2\r\n"]
+    texts.append('{"input_ids": [1, 0], "attention_mask": [1, 0], "usage": {"n": 1}}\n' * 2)
     seeds = [*map(str.encode, texts), texts[1].encode("utf-16"), saved.getvalue()]
     seeds.append((STORED / "packed-1.parquet").read_bytes())
 

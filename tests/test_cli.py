@@ -233,7 +233,7 @@ LISTED = '{"input": 300, "output": [9000, 7000]}\n'
         ),
         ("4\n10\n6\n6\n4\n4\n", "--skip 2", [6, 6, 4, 4], "the file's numbers"),
         ("4\n10\n6\n6\n4\n4\n", "", [4, 10, 6, 6, 4, 4], "pass --skip 2"),
-        (LISTED * 2, "--column output", [2, 2], "were counted; if they hold lengths, pass --lists"),
+        (LISTED * 2, "--column output --lists count", [2, 2], "the sizes of the lists in"),
         (
             LISTED * 2,
             "--column output --lists lengths",
@@ -246,7 +246,7 @@ LISTED = '{"input": 300, "output": [9000, 7000]}\n'
             [9300, 7300],
             "plus column 'input'",
         ),
-        ("prompt,score\na,1\nb,0\n", "", [1, 0], "Lengths are column 'score'."),
+        ("prompt,size\na,1\nb,0\n", "", [1, 0], "Lengths are column 'size'."),
     ],
 )
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl"])
@@ -263,6 +263,7 @@ def test_the_output_says_how_the_file_was_read(run, name, text, flags, lengths, 
     ("command", "text", "message"),
     [
         ("pack --capacity 10", "4\n10\n6\n6\n4\n4\n", "BPPLIB instance, .* --skip 2"),
+        ("pack --capacity 99", "10\n9\n" + "4\n" * 10, "BPPLIB instance, .* --skip 2"),
         ("pack --capacity 5 --skip 1", "9\n1\n6\n", "line 3: item 1 has length 6"),
         ("pack --capacity 9", '{"id": 1, "messages": [{"role": "user"}]}\n' * 2, "tokenize first"),
         ("pack --capacity 9", '[{"role": "user"}]\n' * 2, "tokenize it first"),

@@ -55,6 +55,7 @@ def read(tmp_path_factory):
         "Lengths of run 7\n512\n0\n1200\n",
         "lengths\n512, 0, 1200\n",
         "size\n512\n0\n1200\n",
+        "sep=,\n0\n512\n0\n1200\n",
         "Report, May\n\nid,Seq Len\n1,512\n,\n2,0\n3,1200\n",
         "Rows,3\nname,length\na,512\nb,0\nc,1200\n",
         "sep=;\nname;size\na;512,0\nb;0,0\nc;1200,0\n",
@@ -78,9 +79,8 @@ def read(tmp_path_factory):
         '{"0": {"0": 512, "1": 0, "2": 1200}}',
         '{"0": 512, "1": 0, "2": 1200}',
         '{"data": [{"len": 512}, {"len": 0}, {"len": 1200}]}',
-        json.dumps([[7] * n for n in LENGTHS]),
         json.dumps({"input_ids": [[7] * n for n in LENGTHS], "labels": [1, 2, 3]}),
-        "\n".join(json.dumps([7] * n) for n in LENGTHS),
+        json.dumps({"input_ids": [[7] * n for n in LENGTHS], "meta": [{"n": 1}] * 3}),
         "\n".join(json.dumps({"labels": [1], "input_ids": [7] * n}) for n in LENGTHS),
         *("length\r\n512\r\n0\r\n1200\r\n".encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-be")),
         "name,length\ncaf\u00e9,512\nb,0\nc,1200\n".encode("cp1252"),
@@ -105,6 +105,9 @@ def test_no_items(read, content):
 @pytest.mark.parametrize(
     ("content", "flag", "value", "expected"),
     [
+        (json.dumps([[7] * n for n in LENGTHS]), "lists", "count", LENGTHS),
+        ("\n".join(json.dumps([7] * n) for n in LENGTHS), "lists", "count", LENGTHS),
+        ('{"length": [1]}\n{"length": [2, 3]}', "lists", "lengths", [1, 2, 3]),
         ("1,200\n3,400\n", "comma", "thousands", [1200, 3400]),
         ("1,200\n3,400\n", "comma", "separator", [1, 200, 3, 400]),
         ("1,200\n3,400\n", "column", "2", [200, 400]),
@@ -175,7 +178,6 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("[1, true]", "item 1: .*'true'"),
         ('{"n": 1,\n"lengths": [1,\nnull]}', "item 1: .*missing"),
         ('{"length": 1}\n\n{"other": 2}', "line 3: .*missing"),
-        ('{"length": [1]}\n{"length": [2]}', "line 1: .*nested"),
         ('{"length": 1}\n{"length": \n', "line 2: not valid JSON"),
         ("[" * 200_000, "too deeply"),
         (f"[{'9' * 10_000}]", "line 1"),
@@ -185,7 +187,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         (npy([1, np.nan]), "item 1: .*missing"),
         (npy([2**63], dtype="uint64"), "item 0: .*limit"),
         (npy([1, None], dtype=object), "integer array"),
-        (npy_header((MAX_ITEMS + 1,)), "cut short"),
+        (npy_header((MAX_ITEMS + 1,)), "more than"),
         (npy_header((MAX_ITEMS,)), "cut short"),
         (b"\x93NUMPY\x01\x00\x02\x00((", "damaged"),
         ("[np.int64(5), np.int64(7)]", "line 1"),
@@ -257,7 +259,7 @@ def test_a_legacy_encoding_keeps_names_labels_and_numbers(read):
 
 def test_the_suffix_says_what_a_lone_list_is(read):
     assert read("[5, 6]", "one.json").lengths.tolist() == [5, 6]
-    assert read("[5, 6]", "one.jsonl").lengths.tolist() == [2]
+    assert read("[5, 6]", "one.jsonl", lists="count").lengths.tolist() == [2]
 
 
 @pytest.mark.parametrize("zipped", [bytes, gzip.compress])
@@ -304,7 +306,7 @@ WRITERS = [
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_round_trip(read, lengths, write, encoding):
-    assert read(write(lengths).encode(encoding)).lengths.tolist() == lengths
+    assert read(write(lengths).encode(encoding), skip=0).lengths.tolist() == lengths
 
 
 FRAGMENTS = [*'01,;\t\n "[]{}:#.-e|\0', "length", "count", "Total", "null", "sep=", '"0":', "200"]

@@ -1,28 +1,35 @@
-"""`packing pack --output`: Parquet or Arrow in, packed Parquet out."""
+"""`packing pack --output`: JSON, Parquet or Arrow in, packed Parquet out."""
 
 import argparse
 import json
 import mmap
 import tempfile
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from packing import Packing, PackingError
 from packing._cli.display import progress_bar
-from packing._cli.reading import model
-from packing._cli.reading.columns import find_column, names_token_ids
-from packing._cli.source import packing_options, refuse_flags, with_flags
+from packing._cli.reading import name_of
+from packing._cli.reading.columns import find_column, find_mask, names_token_ids
+from packing._cli.reading.model import Flags, shown
+from packing._cli.reading.validator import require_tokens
+from packing._cli.source import limit_caps, packing_options, refuse_flags, with_flags
 from packing._extras import needs_extra
 from packing._files import written_whole
 
 with needs_extra("datasets", "--output"):
     import pyarrow as pa
+    import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
-    from packing._arrow.columns import holds_numbers
+    from packing._arrow.columns import holds_numbers, is_list
     from packing._arrow.tables import Losses, PackedTable, Request
-    from packing._cli.reading.arrow import Shards, files_in
+    from packing._cli.reading.arrow import count_zeros
+    from packing._cli.reading.corpora import read_corpus
 
 _FEATURES = b"huggingface"
 
@@ -30,16 +37,30 @@ _FEATURES = b"huggingface"
 def pack_corpus(
     arguments: argparse.Namespace, options: dict[str, Any]
 ) -> tuple[Packing, Losses, str]:
-    """The plan, what it lost, and the column that gave the lengths."""
-    source, output = Path(arguments.file), Path(arguments.output)
-    _check_paths(source, output)
-    refuse_flags(arguments, "--output", "padded", "share_prefixes", "skip", "lists")
+    """The plan, what it lost, and a note on where the lengths came from."""
+    paths, output = list(map(Path, arguments.files)), Path(arguments.output)
+    source = name_of(*arguments.files)
+    for path in paths:
+        _check_paths(path, output)
+    unused = ("padded", "share_prefixes", "skip", "comma", "step_column", "group_column")
+    refuse_flags(arguments, "--output", *unused)
+    if arguments.lists == "lengths":
+        raise PackingError("--output writes tokens, which --lists lengths says the file has not")
     try:
-        shards = Shards(files_in(source) if source.is_dir() else [source])
-        request = _request(shards.schema, arguments, options)
-        joined = request.per_token(shards.schema)
-        packed = PackedTable(_mapped(shards, output.parent), request)
-        schema = _with_features(packed.schema, shards.schema, joined)
+        given, batches = read_corpus(paths, arguments.lists)
+        request = _request(given, arguments, options)
+        if request.column in request.sample_columns:
+            raise PackingError(f"--sample-column {shown(request.column)} gives the lengths")
+        joined = request.per_token(given)
+        note = f"Lengths are the sizes of the lists in {shown(request.column)}."
+        mask = find_mask(joined, request.column)
+        if mask is not None:
+            given, batches = _unpadded(given, batches, joined, joined[mask])
+            note += f" Any padding in {shown(joined[mask])} is left out."
+        elif arguments.lists is None:
+            require_tokens(request.column, Flags(name="the file"))
+        packed = PackedTable(_mapped(given, batches, output.parent), request)
+        schema = _with_features(packed.schema, given, joined)
         with (
             progress_bar("Writing", len(packed.plan)) as advance,
             written_whole(output) as target,
@@ -49,26 +70,57 @@ def pack_corpus(
                 writer.write_batch(batch)
                 advance(len(batch))
     except (PackingError, pa.ArrowException) as error:
-        raise PackingError(f"{source}: {with_flags(error, arguments.align)}") from error
+        is_placed = str(error).startswith(tuple(name_of(str(path)) for path in paths))
+        place = "" if is_placed else f"{source}: "
+        raise PackingError(place + with_flags(error, arguments.align)) from error
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
-    return packed.plan, packed.losses, request.column
+    return packed.plan, packed.losses, note
+
+
+def _unpadded(
+    schema: Any, batches: Iterable[Any], joined: list[str], mask: str
+) -> tuple[Any, Iterator[Any]]:
+    """The `joined` columns lose the places where `mask` is 0."""
+    fields = (
+        f.with_type(pa.large_list(f.type.value_type)) if f.name in joined and is_list(f.type) else f
+        for f in schema
+    )
+    ragged = pa.schema(fields, schema.metadata)
+
+    def unpadded(batch: Any) -> Any:
+        sizes = pc.list_value_length(batch[mask])
+        is_even = all(pc.list_value_length(batch[name]).equals(sizes) for name in joined)
+        if not is_even or sizes.null_count:  # `PackedTable` refuses the row, by its number.
+            return batch
+        offsets = np.append(0, (sizes.to_numpy() - count_zeros(batch[mask])).cumsum())
+        is_real = batch[mask].flatten().to_numpy(zero_copy_only=False) != 0
+        columns = [
+            pa.LargeListArray.from_arrays(offsets, column.flatten().filter(is_real))
+            if name in joined
+            else column
+            for name, column in zip(ragged.names, batch.columns, strict=True)
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=ragged)
+
+    return ragged, (unpadded(batch.cast(ragged)) for batch in batches)
 
 
 def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]) -> Request:
     """With the columns named as for reading lengths."""
 
     def named(given: str | None, flag: str) -> Any:
-        flags = model.Flags(name="the file")
+        flags = Flags(name="the file")
         return given and schema.names[find_column(schema.names, given, flag, flags)]
 
     if len(arguments.column) > 1:
         raise PackingError("--output takes one --column; join the columns' tokens first")
     lists = [each.name for each in schema if holds_numbers(each.type)]
     likely = [name for name in schema.names if names_token_ids(name)] or lists
+    caps = limit_caps(arguments).items()
     by_column = {
         "classes": named(arguments.classes, "--classes"),
-        "limits": {name: (named(name, "--limit"), cap) for name, cap in arguments.limit} or None,
+        "limits": {name: (named(name, "--limit"), cap) for name, cap in caps} or None,
     }
     return Request(
         arguments.capacity,
@@ -77,7 +129,7 @@ def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]
         else likely[0]
         if len(likely) == 1
         else "input_ids",
-        sample_columns=arguments.sample_column,
+        sample_columns=[named(name, "--sample-column") for name in arguments.sample_column],
         together=named(arguments.together, "--together"),
         options={**packing_options(arguments), **by_column, **options},
     )
@@ -85,7 +137,7 @@ def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]
 
 def _check_paths(source: Path, output: Path) -> None:
     if not source.is_file() and not source.is_dir():
-        raise PackingError(f"{source} is not a file; --output needs Parquet or Arrow to read")
+        raise PackingError(f"{source} is not a file; --output needs one, or a folder, to read")
     if output.exists() and (output.samefile(source) or not output.is_file()):
         raise PackingError(f"--output {output} is the input, or not a file; choose another name")
     if source.resolve() in output.resolve().parents:
@@ -94,11 +146,11 @@ def _check_paths(source: Path, output: Path) -> None:
         raise PackingError(f"--output {output}: the folder {output.parent} does not exist")
 
 
-def _mapped(shards: Shards, folder: Path) -> Any:
+def _mapped(schema: Any, batches: Iterable[Any], folder: Path) -> Any:
     """The table, decoded into a nameless file and mapped, so that any row is near at hand."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        with pa.ipc.new_stream(scratch, shards.schema) as writer:
-            for batch in shards.batches(shards.schema.names):
+        with pa.ipc.new_stream(scratch, schema) as writer:
+            for batch in batches:
                 writer.write_batch(batch)
         scratch.flush()
         mapped = mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_READ)

@@ -7,7 +7,6 @@ from typing import Any
 import packing
 from packing._cli import source
 from packing._cli.display import print_json, print_table, say, shortened
-from packing._cli.reading.model import shown
 
 SUMMARY = "Pack a file of lengths and print the bins."
 SHOWN_BINS = 20
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one of %(choices)s (default: best_fit_decreasing; with --effort, fewest_bins)",
     )
     source.add_effort(parser)
-    group = parser.add_argument_group("packing a corpus in Parquet or Arrow")
+    group = parser.add_argument_group("packing a corpus in JSON, Parquet or Arrow")
     group.add_argument("--output", metavar="PARQUET", help="write the packed rows to this file")
     group.add_argument(
         "--sample-column",
@@ -41,6 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         _report_corpus(arguments, options)
         return
+    if arguments.sample_column:
+        raise packing.PackingError(
+            "--sample-column needs --output; without it, no column is joined"
+        )
     given = source.read_source(arguments, arguments.capacity)
     if given.file.counts is not None:
         pack_histogram(given, arguments)
@@ -71,8 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _report_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     from packing._cli.corpus import pack_corpus  # needs pyarrow
 
-    result, losses, column = pack_corpus(arguments, options)
-    note = f"Lengths are the sizes of the lists in {shown(column)}."
+    result, losses, note = pack_corpus(arguments, options)
     if arguments.plot:
         result.plot(arguments.plot, title=arguments.output)
     if arguments.json:

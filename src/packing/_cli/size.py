@@ -14,6 +14,7 @@ from packing._cli.display import print_json, print_table, progress_bar, say
 from packing._core.errors import with_context
 from packing._core.inputs import MAX_RANKS, whole_number
 from packing._core.options import WHOLE_POLICIES
+from packing._core.types import Int64s
 
 SUMMARY = "Cut the file into steps, and try each capacity with each number of ranks."
 _MEANS = ("num_microbatches", "utilization", "lockstep", "imbalance", "lost_tokens")
@@ -22,7 +23,12 @@ _MEANS = ("num_microbatches", "utilization", "lockstep", "imbalance", "lost_toke
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_arguments(parser, policies=WHOLE_POLICIES, capacity=_numbers)
     group = parser.add_argument_group("steps", "--capacity and --ranks take lists, such as 8,16,32")
-    group.add_argument("--step-size", type=int, required=True, metavar="N", help="items in a step")
+    group.add_argument(
+        "--step-size",
+        type=int,
+        metavar="N",
+        help="items in a step (default: the steps in a column, or a step a file)",
+    )
     group.add_argument(
         "--ranks", type=_numbers, default=[1], metavar="N", help="data-parallel ranks (default: 1)"
     )
@@ -40,23 +46,18 @@ def _numbers(text: str) -> list[int]:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = stepping.read_settings(arguments)
-    size = whole_number(arguments.step_size, "--step-size")
+    size = None if arguments.step_size is None else whole_number(arguments.step_size, "--step-size")
     whole_number(arguments.capacity[-1], "--capacity")
     whole_number(arguments.ranks[-1], "--ranks", high=MAX_RANKS)
-    given = source.read_source(arguments, arguments.capacity[0])
+    given = source.read_source(arguments, arguments.capacity[0], by_step=True)
     if given.file.counts is not None:
         raise packing.PackingError(
             f"{given.name} is a histogram, which has no steps; list the items"
         )
-    items = len(given.file.lengths)
-    if items < size:
-        raise packing.PackingError(
-            f"{given.name} has {items:,} items, less than one step; lower --step-size"
-        )
-    count = items // size
+    cut = _steps(given, size)
     if arguments.max_steps is not None:
-        count = min(count, whole_number(arguments.max_steps, "--max-steps"))
-    steps = [given.part(slice(at * size, (at + 1) * size)) for at in range(count)]
+        cut = cut[: whole_number(arguments.max_steps, "--max-steps")]
+    steps, count = [(items, *given.part(items)) for items in cut], len(cut)
 
     pairs = list(itertools.product(arguments.capacity, arguments.ranks))
     with progress_bar("Planning", len(pairs) * count) as advance, given.located_errors():
@@ -65,7 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
     for row in rows:
         row["speed"] = row["speed"] and row["speed"] / base
 
-    title = f"{given.name}: {count:,} steps of {size:,} items, of {items:,} in all"
+    sizes = " to ".join(f"{n:,}" for n in sorted({min(map(len, cut)), max(map(len, cut))}))
+    title = f"{given.name}: {count:,} steps of {sizes} items, of {len(given.file.lengths):,} in all"
     if arguments.plot:
         _plots.write(_plots.draw_sizes(title, rows), arguments.plot)
     if arguments.json:
@@ -75,8 +77,38 @@ def run(arguments: argparse.Namespace) -> None:
         _print(rows)
 
 
+def _steps(given: source.Source, size: int | None) -> list[Int64s]:
+    """The rows of each step. `size` cuts up the file's own steps, and never mixes them."""
+    logged, is_logged = source.rows_by_step(given.file), given.file.steps is not None
+    if not len(given.file.lengths):
+        raise packing.PackingError(f"{given.name} has no items")
+    if size is None:
+        if not is_logged:
+            raise packing.PackingError(
+                f"{given.name} marks no steps; pass --step-size or --step-column, or name a file "
+                "for each step"
+            )
+        return logged
+    steps = [rows[at : at + size] for rows in logged for at in range(0, len(rows) - size + 1, size)]
+    longest = max(map(len, logged))
+    if not steps and is_logged:
+        raise packing.PackingError(
+            f"{given.name} has steps of at most {longest:,} items; lower --step-size or leave it "
+            "out, or pass --step-column none to mix the steps"
+        )
+    if not steps:
+        raise packing.PackingError(
+            f"{given.name} has {longest:,} items, less than one step; lower --step-size"
+        )
+    if is_logged:
+        given.file.notes.append(
+            "Each logged step or file is cut alone; --step-column none mixes them."
+        )
+    return steps
+
+
 def _try(
-    steps: list[tuple[Any, dict[str, Any]]],
+    steps: list[tuple[Int64s, Any, dict[str, Any]]],
     capacity: int,
     ranks: int,
     settings: dict[str, Any],
@@ -84,12 +116,12 @@ def _try(
 ) -> dict[str, Any]:
     """The means over the steps. `speed` is the work that is done in a unit of time."""
     row, figures, work, time = {"capacity": capacity, "ranks": ranks}, [], 0.0, 0.0
-    for at, (planned, options) in enumerate(steps):
+    for at, (items, planned, options) in enumerate(steps):
         try:
             plan = stepping.plan_step(planned, capacity, ranks, **settings, **options)
         except packing.PackingError as error:
             if error.index is not None:
-                error = with_context(error, index=at * len(planned) + error.index)
+                error = with_context(error, index=int(items[error.index]))
             if not isinstance(error, packing.OversizeError | packing.InfeasibleError):
                 raise error from None
             advance(len(steps) - at)

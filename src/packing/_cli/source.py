@@ -4,14 +4,14 @@ import argparse
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from packing import MAX_ITEMS, OversizeError, PackingError, PrefixTree
 from packing._cli.display import on_a_terminal, say
-from packing._cli.reading import LengthsFile, read_file
+from packing._cli.reading import LengthsFile, name_of, read_file
 from packing._core.errors import with_context
 from packing._core.inputs import whole_number
 from packing._core.options import POLICIES, with_amounts
@@ -27,8 +27,9 @@ def add_arguments(
     capacity: Callable[[str], Any] = int,
 ) -> None:
     parser.add_argument(
-        "file",
-        nargs="?" if optional else None,
+        "files",
+        nargs="*" if optional else "+",
+        metavar="FILE",
         help="lengths or tokens as text, CSV, JSON, .npy, Parquet or Arrow; - is standard input"
         + ("; generated rollouts if left out" if optional else ""),
     )
@@ -84,7 +85,17 @@ def add_arguments(
     reading.add_argument(
         "--lists",
         choices=("count", "lengths"),
-        help="a list is one item's tokens (the default), or several items' lengths",
+        help="a list is one item's tokens, or several items' lengths",
+    )
+    reading.add_argument(
+        "--step-column",
+        metavar="COLUMN",
+        help="each row's training step, or none (default: a column named like step)",
+    )
+    reading.add_argument(
+        "--group-column",
+        metavar="COLUMN",
+        help="with --share-prefixes, rows with one value in it share the first --column",
     )
     reading.add_argument("--skip", type=int, metavar="N", help="leave out the first N items")
     reading.add_argument(
@@ -103,6 +114,13 @@ def refuse_flags(arguments: argparse.Namespace, beside: str, *names: str) -> Non
     for name in names:
         if getattr(arguments, name):
             raise PackingError(f"--{name.replace('_', '-')} cannot be combined with {beside}")
+
+
+def limit_caps(arguments: argparse.Namespace) -> dict[str, int]:
+    caps = dict(arguments.limit)
+    if len(caps) < len(arguments.limit):
+        raise PackingError("--limit names one column twice; give each one cap")
+    return caps
 
 
 def packing_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -147,11 +165,11 @@ class Source:
     def planned(self) -> Int64s | PrefixTree:
         return self.lengths() if self.file.tree is None else self.file.tree
 
-    def part(self, rows: slice) -> tuple[Int64s | PrefixTree, dict[str, Any]]:
+    def part(self, rows: Int64s) -> tuple[Int64s | PrefixTree, dict[str, Any]]:
         """What `planned` and `options` are for these rows alone."""
         options = dict(self.options)
         for name in options.keys() & {"together", "classes"}:
-            options[name] = options[name][rows]
+            options[name] = [options[name][row] for row in rows.tolist()]
         if "limits" in options:
             options["limits"] = with_amounts(options["limits"], lambda amounts, _: amounts[rows])
         tree = self.file.tree
@@ -186,37 +204,49 @@ class Source:
             raise PackingError(f"{place}: {with_flags(error, self.options['align'])}") from error
 
 
-def read_source(arguments: argparse.Namespace, capacity: int | None) -> Source:
+def read_source(
+    arguments: argparse.Namespace, capacity: int | None, by_step: bool = False
+) -> Source:
     options = {**packing_options(arguments), **({"padded": True} if arguments.padded else {})}
     if arguments.share_prefixes:
         refuse_flags(arguments, "--share-prefixes", "padded", "together")
-    if arguments.file is None:
-        by_column = ("together", "column", "classes", "limit", "share_prefixes", "skip", "lists")
-        refuse_flags(arguments, "generated rollouts; name a file", *by_column)
+    elif arguments.group_column:
+        raise PackingError("--group-column needs --share-prefixes; --together keeps a group whole")
+    elif arguments.step_column and not by_step:
+        raise PackingError("--step-column needs --share-prefixes, or the command size")
+    if not arguments.files:
+        by_column = ("together", "column", "classes", "limit", "share_prefixes")
+        reading = ("skip", "lists", "comma")
+        refuse_flags(arguments, "generated rollouts; name a file", *by_column, *reading)
         capacity = GENERATED_CAPACITY if capacity is None else capacity
         name = "generated rollouts"
         file = LengthsFile(lengths=generated_rollouts(), where=lambda _: name, notes=[])
         return Source(name, file, capacity, options)
     if capacity is None:
         raise PackingError("give --capacity N, the most tokens in a bin")
-    caps = dict(arguments.limit)
-    if len(caps) < len(arguments.limit):
-        raise PackingError("--limit names one column twice; give each one cap")
+    caps = limit_caps(arguments)
+    has_steps = arguments.step_column != "none"
     file = read_file(
-        arguments.file,
+        *arguments.files,
         column=next(iter(arguments.column), None),
         added=arguments.column[1:],
         together=arguments.together,
         classes=arguments.classes,
         limits=list(caps),
         comma=arguments.comma,
-        lists=arguments.lists or "count",
+        lists=arguments.lists,
         share_prefixes=arguments.share_prefixes,
-        skip=whole_number(arguments.skip or 0, "--skip", 0, MAX_ITEMS),
+        step=arguments.step_column if has_steps else None,
+        finds_step=by_step and has_steps,
+        group=arguments.group_column,
+        skip=arguments.skip and whole_number(arguments.skip, "--skip", 0, MAX_ITEMS),
     )
-    name = "standard input" if arguments.file == "-" else arguments.file
-    if arguments.skip is None:
-        _look_for_a_preamble(file, name, capacity)
+    name = name_of(*arguments.files)
+    if not has_steps:
+        file = replace(file, steps=None)
+    if arguments.skip is None and file.is_bare:
+        for rows in rows_by_step(file):
+            _look_for_a_preamble(file, rows, capacity)
     if file.counts is not None:
         beside = f"{name}, which is a histogram; to take one item a row, pass --column"
         refuse_flags(arguments, beside, "together", "classes", "limit", "share_prefixes")
@@ -229,20 +259,26 @@ def read_source(arguments: argparse.Namespace, capacity: int | None) -> Source:
     return Source(name, file, capacity, options)
 
 
-def _look_for_a_preamble(file: LengthsFile, name: str, capacity: int) -> None:
+def rows_by_step(file: LengthsFile) -> list[Int64s]:
+    """In the order of their first rows. A file that marks no steps is one."""
+    if file.steps is None:
+        return [np.arange(len(file.lengths))]
+    rows: dict[str, list[int]] = {}
+    for row, step in enumerate(file.steps):
+        rows.setdefault(step, []).append(row)
+    return list(map(np.array, rows.values()))
+
+
+def _look_for_a_preamble(file: LengthsFile, rows: Int64s, capacity: int) -> None:
     """A BPPLIB instance begins with its count of items and its capacity."""
-    numbers = file.lengths
-    if (
-        file.is_bare
-        and len(numbers) > 3
-        and numbers[0] == len(numbers) - 2
-        and numbers[1] >= numbers[2:].max()
-    ):
+    numbers = file.lengths[rows]
+    if len(numbers) > 3 and numbers[0] == len(numbers) - 2 and numbers[1] >= numbers[2:].max():
         doubt = (
-            f"{name} begins like a BPPLIB instance, with a count of {numbers[0]} and a capacity of "
-            f"{numbers[1]}; pass --skip 2 to leave those out, or --skip 0 if they are lengths"
+            f"{file.where(rows[0])}: begins like a BPPLIB instance, with a count of {numbers[0]} "
+            f"and a capacity of {numbers[1]}; pass --skip 2 to leave those out, or --skip 0 if "
+            "they are lengths"
         )
-        if numbers[1] == capacity:
+        if numbers[1] == capacity or numbers[0] >= 10:  # A few small numbers do so by chance.
             raise PackingError(doubt)
         file.notes.append(f"{doubt}.")
 

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from packing import MAX_ITEMS, PackingError
-from packing._cli.reading.columns import choose_columns, names_lengths
+from packing._cli.reading.columns import choose_columns
 from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, shown
 from packing._cli.reading.opening import open_bytes
 from packing._core.inputs import printable
+from packing._core.types import Int64s
 from packing._extras import needs_extra
 
 with needs_extra("datasets", "Parquet or Arrow"):
@@ -31,22 +34,37 @@ class Shards:
         self.files = files
         with _opened(files[0]) as first:
             schema = first.schema_arrow if isinstance(first, pq.ParquetFile) else first.schema
-        # pandas saves its unnamed index as a column.
-        fields = [each for each in schema if not each.name.startswith("__index_level_")]
-        self.schema = plain_schema(pa.schema(fields, schema.metadata))
+        self.schema = plain_schema(pa.schema(_own_fields(schema), schema.metadata))
+        if sum(map(_declared_rows, files)) > MAX_ITEMS:
+            raise PackingError(f"holds more than {MAX_ITEMS:,} rows; split it")
 
-    def batches(self, names: list[str]) -> Iterator[Any]:
-        wanted = pa.schema([self.schema.field(name) for name in names])
+    def batches(self, names: list[str] | None = None) -> Iterator[Any]:
+        """Of these columns, or of all, which every file must then have alike."""
+        wanted = pa.schema(map(self.schema.field, names)) if names else self.schema
         for file in self.files:
             with _opened(file) as reader:
                 for batch in _batches(reader, names):
-                    if missing := set(names) - set(batch.schema.names):
+                    found = {each.name for each in _own_fields(batch.schema)}
+                    if missing := set(wanted.names) - found:
                         raise PackingError(
                             f"{file} has no column {shown(min(missing))}, unlike the first"
                         )
-                    yield from (
-                        with_plain_types(pa.table(batch.select(names))).cast(wanted).to_batches()
-                    )
+                    if not names and (extra := found - set(wanted.names)):
+                        raise PackingError(
+                            f"{file} has a column {shown(min(extra))}, unlike the first"
+                        )
+                    table = with_plain_types(pa.table(batch.select(wanted.names)))
+                    yield from table.cast(wanted).to_batches()
+
+
+def _own_fields(schema: Any) -> list[Any]:
+    """Without the unnamed index, which pandas saves as a column."""
+    return [each for each in schema if not each.name.startswith("__index_level_")]
+
+
+def _declared_rows(file: Path | BinaryIO) -> int:
+    with _opened(file) as reader:
+        return int(reader.metadata.num_rows) if isinstance(reader, pq.ParquetFile) else 0
 
 
 @contextmanager
@@ -66,13 +84,11 @@ def _opened(file: Path | BinaryIO) -> Iterator[Any]:
         yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
-def _batches(reader: Any, names: list[str]) -> Any:
+def _batches(reader: Any, names: list[str] | None) -> Any:
     if isinstance(reader, pa.RecordBatchFileReader):
         return map(reader.get_batch, range(reader.num_record_batches))
     if not isinstance(reader, pq.ParquetFile):
         return reader
-    if reader.metadata.num_rows > MAX_ITEMS:
-        raise PackingError(f"holds more than {MAX_ITEMS:,} rows; split the file")
     # By row group: a batch cannot span two whose dictionaries differ.
     groups = range(reader.num_row_groups)
     return (b for at in groups for b in reader.iter_batches(_ROWS_AT_ONCE, [at], names))
@@ -94,7 +110,9 @@ def files_in(folder: Path) -> list[Path]:
         found = (each.relative_to(folder) for each in folder.rglob("*.parquet") if each.is_file())
         files = sorted(folder / each for each in found if not any(p[0] in "._" for p in each.parts))
     if not files:
-        raise PackingError("cannot be read: the folder has no Parquet files or saved dataset")
+        raise PackingError(
+            "cannot be read: the folder has no Parquet files or saved dataset; name its files"
+        )
     return files
 
 
@@ -106,24 +124,30 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
         raise flags.error(str(error)) from None
     except pa.ArrowException as error:
         raise _unreadable(error, flags) from None
-    schema = shards.schema
-    numeric = [holds_numbers(pa.list_(kind)) for kind in schema.types]
-    names = {
-        role: schema.names[at] for role, at in choose_columns(schema.names, numeric, flags).items()
-    }
-    listed = [
-        role
-        for role in names
-        if role not in LABEL_ROLES and is_list(schema.field(names[role]).type)
-    ]
+    fields = [(each, [each.name]) for each in shards.schema]
+    for field, path in fields:  # A struct's own come after them, with names such as `usage.total`.
+        if pa.types.is_struct(field.type):
+            inner = zip(field.flatten(), field.type, strict=True)
+            fields.extend((named, [*path, own.name]) for named, own in inner)
+    numeric = [holds_numbers(pa.list_(field.type)) for field, _ in fields]
+    roles = choose_columns([field.name for field, _ in fields], numeric, flags)
+    chosen = {role: fields[at] for role, at in roles.items()}
+    names = {role: field.name for role, (field, _) in chosen.items()}
+    listed = [role for role in chosen if role not in LABEL_ROLES and is_list(chosen[role][0].type)]
     for role in listed:
-        _check_lists(schema.field(names[role]), flags)
+        _check_lists(chosen[role][0], flags)
+        if role.startswith("mask") and not numeric[roles[role]]:
+            raise flags.error(f"column {shown(names[role])} is not a flat list of 0 and 1")
     parts: dict[str, list[Any]] = {role: [] for role in names}
     try:
-        for batch in shards.batches(list(dict.fromkeys(names.values()))):
-            for role, name in names.items():
-                counted = role in listed and not flags.keeps_lists(role)
-                parts[role].append(pc.list_value_length(batch[name]) if counted else batch[name])
+        for batch in shards.batches(list(dict.fromkeys(path[0] for _, path in chosen.values()))):
+            for role, (_, path) in chosen.items():
+                column = pc.struct_field(batch[path[0]], path[1:]) if path[1:] else batch[path[0]]
+                if role in listed and role.startswith("padding"):
+                    column = pa.array(count_zeros(column))
+                elif role in listed and not flags.keeps_lists(role):
+                    column = pc.list_value_length(column)
+                parts[role].append(column)
     except (PackingError, pa.ArrowException) as error:
         raise _unreadable(error, flags) from None
     columns = {role: _cells(chunks) for role, chunks in parts.items()}
@@ -132,6 +156,13 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
         first, last = (shown(Path(str(shards.files[at])).relative_to(source)) for at in (0, -1))
         notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
     return Columns(columns, lambda row: f"{flags.name}, row {row}", names, listed, notes)
+
+
+def count_zeros(lists: Any) -> Int64s:
+    """How many each of the lists holds."""
+    zeros = np.flatnonzero(lists.flatten().to_numpy(zero_copy_only=False) == 0)
+    ends = pc.list_value_length(lists).fill_null(0).to_numpy().cumsum()
+    return np.asarray(np.diff(zeros.searchsorted(ends), prepend=0), np.int64)
 
 
 def _unreadable(error: Exception, flags: Flags) -> PackingError:
@@ -143,11 +174,6 @@ def _check_lists(field: Any, flags: Flags) -> None:
         raise flags.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
     if is_list(field.type.value_type):
         raise flags.error(f"column {shown(field.name)} is nested; save one flat list a row")
-    if names_lengths(field.name) and flags.lists == "count":
-        raise flags.error(
-            f"column {shown(field.name)} is nested; pass --column with the tokens', or "
-            "--lists lengths"
-        )
 
 
 def _cells(chunks: list[Any]) -> Any:

@@ -14,7 +14,12 @@ _COUNT = re.compile(r"counts?|freq|frequency|frequencies|occurrences|(n|num)(sam
 _TOKEN_IDS = re.compile(r"inputids|tokenids")
 _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
 _CHAT, _TEXT = re.compile(r"messages|conversations?|chat"), re.compile(r"text|prompt|chosen")
-_IDENTIFIER = re.compile(r"id|idx|row|step|group|labels?|capacity")
+_TOKENS = re.compile(r".*ids|tokens|labels|.*attentionmask")
+_STEP = re.compile(r"(global|train|training)?step")
+_SIZE = re.compile(r"len|size|tok|ids|total|input|output|response|completion")
+_NO_LENGTH = re.compile(
+    r"u?id|.*(idx|step|score|reward)|row|group|labels?|capacity|epoch|rank|timestamp|created"
+)
 
 
 def folded(name: str) -> str:
@@ -35,13 +40,40 @@ def names_token_ids(name: str) -> bool:
     return _TOKEN_IDS.fullmatch(folded(name)) is not None
 
 
+def names_tokens(name: str) -> bool:
+    """Whether the name says that a list has an entry a token. `output_tokens` does not."""
+    return _TOKENS.fullmatch(folded(name.rpartition(".")[2])) is not None
+
+
+def find_mask(names: Sequence[str], tokens: str) -> int | None:
+    """The place of the tokens' own mask, as in `chosen_attention_mask`, or of the plain one."""
+    known = list(map(folded, names))
+    stems = (re.sub(r"(input|token)?ids$", "", folded(tokens)), folded(tokens.rpartition(".")[0]))
+    masks = (f"{stem}attentionmask" for stem in (*stems, ""))
+    return next((known.index(mask) for mask in masks if mask in known), None)
+
+
 def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> dict[str, int]:
     """Each role's place among `names`. `numeric` marks the columns that could hold lengths."""
     roles = {
         role: find_column(names, name, flag, flags) for role, (flag, name) in flags.others.items()
     }
-    if flags.share_prefixes and {"parent", "shared"} <= set(names):
-        roles.update({n: names.index(n) for n in ("parent", "shared", "step") if n in names})
+    if flags.share_prefixes and flags.group is None and {"parent", "shared"} <= set(names):
+        roles.update({name: names.index(name) for name in ("parent", "shared")})
+    steps = [at for at, name in enumerate(names) if _STEP.fullmatch(folded(name))]
+    if steps and (flags.finds_step or roles.keys() & {"parent", "group"}):
+        roles.setdefault("step", min(steps, key=lambda at: folded(names[at]) != "step"))
+    roles = _with_lengths(roles, names, numeric, flags)
+    if flags.lists != "lengths" and not names_lengths(flags.column or ""):
+        masks = [find_mask(names, names[roles[r]]) for r in roles if r.startswith("length")]
+        for number, at in enumerate(dict.fromkeys(mask for mask in masks if mask is not None)):
+            roles[f"mask {number}"] = roles[f"padding {number}"] = at
+    return roles
+
+
+def _with_lengths(
+    roles: dict[str, int], names: Sequence[str], numeric: Sequence[bool], flags: Flags
+) -> dict[str, int]:
     if flags.column is not None:
         roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
         summed = [at for role, at in roles.items() if role.startswith("length")]
@@ -60,11 +92,11 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
         return {"length": token_ids[0], **roles}
     choices = [i for i in free if numeric[i] and (i > 0 or not _SAVED_INDEX.fullmatch(free[i]))]
     raw = [i for i in free if _CHAT.fullmatch(free[i]) or _TEXT.fullmatch(free[i])]
-    if raw and not named and not token_ids and all(_IDENTIFIER.fullmatch(free[i]) for i in choices):
+    if raw and not named and not token_ids and not any(_SIZE.search(free[i]) for i in choices):
         held = "records" if _CHAT.fullmatch(free[raw[0]]) else "text"
         raise flags.error(
             f"column {shown(names[raw[0]])} holds {held}, not tokens; tokenize first and save "
-            "input_ids, or pass --column"
+            f"input_ids, or pass --column with one of: {_listed(names, range(len(names)))}"
         )
     if len(names) == 1:
         choices = list(free)
@@ -74,8 +106,10 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
             "beside it in a column 'length', or pass --column if it holds lengths"
         )
     if len(choices) > 1:
-        choices = [i for i in choices if not free[i].startswith("unnamed")] or choices
-    if len(choices) == 1 and not named and not _IDENTIFIER.fullmatch(free[choices[0]]):
+        choices = [
+            i for i in choices if not re.match("unnamed|.*attentionmask", free[i])
+        ] or choices
+    if len(choices) == 1 and not named and not _NO_LENGTH.fullmatch(free[choices[0]]):
         return {"length": choices[0], **roles}
     listing = _listed(names, choices if len(choices) > 1 else range(len(names)))
     raise flags.error(

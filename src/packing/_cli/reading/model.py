@@ -11,14 +11,17 @@ from packing._core.types import Int64s
 
 Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
 Where: TypeAlias = Callable[[int], str]  # a row's place: "data.csv, line 7", "data.npy, item 6"
-LABEL_ROLES = ("label", "class", "step")
+LABEL_ROLES = ("label", "class", "step", "group")
 # Spreadsheet errors such as #N/A are bad values.
 _COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What a reader found, by role: "length", "count", a tree's, and those of `Flags.others`."""
+    """What a reader found, by role: "length", "count", a tree's, and those of `Flags.others`.
+
+    An attention mask has two roles: "mask N" is listed like tokens, and "padding N" is its zeros.
+    """
 
     cells: dict[str, Any]  # a list or an array for each role, not yet checked
     where: Where
@@ -39,6 +42,7 @@ class LengthsFile:
     classes: list[str] | None = None
     amounts: dict[str, Int64s] = field(default_factory=dict)  # by limit
     tree: PrefixTree | None = None
+    steps: list[str] | None = None  # from a column, or else the places of several files
     is_bare: bool = False  # numbers with no names
 
 
@@ -51,16 +55,25 @@ class Flags:
     added: Sequence[str] = ()  # to `column`
     together: str | None = None
     classes: str | None = None
+    step: str | None = None
+    group: str | None = None
     limits: Sequence[str] = ()
     comma: Comma | None = None
-    lists: Literal["count", "lengths"] = "count"
+    lists: Literal["count", "lengths"] | None = None
     share_prefixes: bool = False
-    skip: int = 0
+    finds_step: bool = False  # by its name, where `step` gives none
+    every_column: bool = False
+    skip: int | None = None  # With a number, no first row is left out unasked.
 
     @property
     def others(self) -> dict[str, tuple[str, str]]:
         """By role: the flag and the name of each column that is asked for beside `column`."""
-        labels = {"label": ("--together", self.together), "class": ("--classes", self.classes)}
+        labels = {
+            "label": ("--together", self.together),
+            "class": ("--classes", self.classes),
+            "step": ("--step-column", self.step),
+            "group": ("--group-column", self.group),
+        }
         return {
             **{f"length {at}": ("--column", name) for at, name in enumerate(self.added, 2)},
             **{role: (flag, name) for role, (flag, name) in labels.items() if name is not None},
@@ -69,7 +82,8 @@ class Flags:
 
     def keeps_lists(self, role: str) -> bool:
         """Otherwise a list is counted as it is read, and never held."""
-        return self.lists == "lengths" or (self.share_prefixes and role.startswith("length"))
+        is_tokens = role.startswith(("length", "mask"))
+        return self.lists == "lengths" or (self.share_prefixes and is_tokens)
 
     def at_line(self, line: int) -> str:
         return f"{self.name}, line {line}"

@@ -1,9 +1,12 @@
 """Reads NumPy's .npy format."""
 
+import math
 from typing import BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
+from packing import MAX_ITEMS, PackingError
 from packing._cli.reading.columns import choose_columns
 from packing._cli.reading.model import Columns, Flags, shown
 from packing._core.inputs import printable
@@ -11,17 +14,26 @@ from packing._core.inputs import printable
 
 def read_npy(stream: BinaryIO, flags: Flags) -> Columns:
     try:
-        values = np.load(stream)
+        is_first = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(stream)
     except Exception as error:  # The header is Python source, and its parser fails in many ways.
+        raise _damaged(error, flags) from None
+    if dtype.kind not in "iuf" or len(shape) not in (1, 2) or min(shape) < 0:
         raise flags.error(
-            f"is damaged, cut short or not numbers ({printable(str(error))}); save an integer array"
-        ) from None
-    if values.dtype.kind not in "iuf" or values.ndim not in (1, 2):
-        raise flags.error(
-            f"holds {shown(values.dtype)} values in shape {values.shape}; save a flat integer array"
+            f"holds {shown(dtype)} values in shape {shape}; save a flat integer array"
         )
-    is_table = values.ndim == 2 and values.size > 0 and flags.column != "all"
-    if is_table and (1 not in values.shape or flags.column or flags.others):
+    size = math.prod(shape)
+    is_grid = len(shape) == 2 and size > 0 and flags.column != "all"
+    is_table = is_grid and (1 not in shape or flags.column or flags.others)
+    if (shape[0] if is_table else size) > MAX_ITEMS:
+        raise flags.error(f"holds more than {MAX_ITEMS:,} items; split the file")
+    try:
+        flat = np.frombuffer(stream.read(), dtype, size)
+    except (ValueError, OverflowError) as error:
+        raise _damaged(error, flags) from None
+    values = flat.reshape(shape, order="F" if is_fortran else "C")
+    if is_table:
         names = [str(i + 1) for i in range(values.shape[1])]
         roles = choose_columns(names, [True] * len(names), flags)
         columns = {role: values[:, at] for role, at in roles.items()}
@@ -30,3 +42,7 @@ def read_npy(stream: BinaryIO, flags: Flags) -> Columns:
         columns, roles = {"length": values.ravel()}, {}
     chosen = {role: str(at + 1) for role, at in roles.items()}
     return Columns(columns, lambda row: f"{flags.name}, item {row}", chosen)
+
+
+def _damaged(error: Exception, flags: Flags) -> PackingError:
+    return flags.error(f"is damaged or cut short ({printable(str(error))}); save it again")

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -26,8 +27,36 @@ def read_text(lines: list[str], flags: Flags) -> Columns:
     for number, line in enumerate(lines[:2], 1):
         if re.match(r"```|\|[ :]*--", line):
             raise flags.error("this is Markdown; save the table alone, as CSV", number)
+    if lines and re.fullmatch(r"sep=.\s*", lines[0]):  # a hint for Excel
+        lines[0] = "\n"
     delimiter, sample = _find_delimiter(lines, flags)
-    header, body = _find_header(sample, flags)
+    if flags.skip is not None or not _is_numbered(sample):
+        return _read_body(lines, delimiter, sample, *_find_header(sample, flags), flags)
+    number, cells = sample[0]
+    header = [] if all(map(is_number, cells)) else cells
+    found = _read_body(lines, delimiter, sample, header, sample[1:], flags)
+    note = f"Line {number} is the header that pandas writes; if it is a sample, pass --skip 0."
+    return replace(found, notes=[note])
+
+
+def _is_numbered(rows: list[Row]) -> bool:
+    """Whether the first row numbers the columns from 0, as pandas does where they have no name."""
+    if len(rows) < 2 or len(cells := rows[0][1]) != _usual_width(rows) or "" in cells[:1]:
+        return False
+    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    is_index = len(cells) > 1 and all(c[0] == str(at) for at, (_, c) in enumerate(rows))
+    return bool(numbers) and numbers == list(map(str, range(len(numbers)))) and not is_index
+
+
+def _read_body(
+    lines: list[str],
+    delimiter: str,
+    sample: list[Row],
+    header: list[str],
+    body: list[Row],
+    flags: Flags,
+) -> Columns:
+    """`sample` is the first rows, and `body` those of them that hold data."""
     above = sample[-len(body) - 1][0] if len(sample) > len(body) else 0  # the last line of heading
     comments: list[int] = []
     rows = (row for row in _rows(lines, delimiter, flags, comments) if row[0] > above)
@@ -170,7 +199,12 @@ def _read_table(
         for role, at in roles.items():
             columns[role].append(cells[at])
     is_labelled = not is_number(cells[0]) or any(map(_SUMMARY.fullmatch, cells))
-    return _without_total(Columns(columns, flags.at_lines(places), names), is_labelled, flags)
+    listed = [role for role in columns if role.startswith(("mask", "padding"))]
+    for role in listed:  # A cell holds the mask as Python prints it.
+        entry = r"[\w.]+" if role.startswith("mask") else r"(?i)\bfalse|(?<![\w.])0\b"
+        columns[role] = [len(re.findall(entry, cell)) for cell in columns[role]]
+    found = Columns(columns, flags.at_lines(places), names, listed)
+    return _without_total(found, is_labelled, flags)
 
 
 def _without_total(found: Columns, is_labelled: bool, flags: Flags) -> Columns:

@@ -2,32 +2,30 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from packing import MAX_ITEMS, PackingError, PrefixTree
-from packing._cli.reading.columns import names_token_ids
+from packing._cli.reading.columns import names_tokens
 from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, LengthsFile, Where, shown
 from packing._cli.reading.numbers import as_text, whole_numbers
-from packing._core.errors import with_context
+from packing._cli.reading.trees import PARENT, located_tree, parent_rows, tree_of_groups
 from packing._core.types import Int64s
 
 _NO_LABEL = {"", "#N/A", "<NA>", "NaN", "nan", "null", "[...]"}
-_PARENT = "a parent is a row, counted from 0 in the file, or within its 'step' if it has one"
 _WHOLE_WITH_POINT = re.compile(r"-?\d+\.0*")
 
 
 def validated(found: Columns, flags: Flags) -> LengthsFile:
     notes = [_how(found, flags), *found.notes]
-    skipped_steps = found.cells.get("step", [])[: flags.skip]
+    _check_lists(found, flags)
     columns = {role: cells[flags.skip :] for role, cells in found.cells.items()}
     listed, rows = found.listed, None
 
     def where(item: int) -> str:
-        return found.where(flags.skip + int(item if rows is None else rows[item]))
+        return found.where((flags.skip or 0) + int(item if rows is None else rows[item]))
 
     if flags.lists == "lengths" and listed:
         columns, rows = _spread(columns, listed, where)
@@ -41,6 +39,17 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
 
     summed = [role for role in columns if role.startswith("length")]
     lengths = np.sum([numbers(role, "length") for role in summed], axis=0)
+    masks = [role for role in listed if role.startswith("mask")]
+    is_counted = set(summed) <= set(listed)
+    padding, is_masked = _padding(columns, masks, lengths, is_counted, where, flags)
+    are_tokens = is_counted and (is_masked or (flags.share_prefixes and "parent" not in columns))
+    for role in summed if len(lengths) and not flags.lists and not are_tokens else []:
+        if role in listed:
+            require_tokens(found.names.get(role), flags)
+    if padding.any():
+        lengths = lengths - padding
+        marks = " and ".join(shown(found.names[role]) for role in masks)
+        notes.append(f"The {padding.sum():,} tokens of padding in {marks} are left out.")
     counts = numbers("count", "count") if "count" in columns else None
     if max(len(lengths), 0 if counts is None else counts.sum(dtype=float)) > MAX_ITEMS:
         raise flags.error(f"holds more than {MAX_ITEMS:,} items; split the file")
@@ -49,23 +58,39 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
         for role, (flag, _) in flags.others.items()
         if role in LABEL_ROLES
     }
+    if "step" in columns and "step" not in labels:
+        labels["step"] = _labels(columns["step"], where, "--step-column")
     if "class" in labels:
         kinds = list(dict.fromkeys(labels["class"]))
         more = f" and {len(kinds) - 8:,} more" * (len(kinds) > 8)
         notes.append(f"The classes are {', '.join(map(shown, kinds[:8]))}{more}.")
     tree = None
-    if flags.share_prefixes and "parent" in columns:
-        steps = [*skipped_steps, *columns.get("step", [])]
-        parents = _parents(columns["parent"], steps, where, flags, notes)
-        tree = _tree(where, PrefixTree.from_parents, lengths, parents, numbers("shared", "count"))
+    if "parent" in columns:
+        if rows is not None:
+            raise flags.error("'parent' counts rows, so --lists lengths cannot be used with it")
+        unset = [""] * len(found.cells["parent"])
+        scopes = (map(as_text, found.cells.get(role, unset)) for role in ("file", "step"))
+        parents = parent_rows(columns["parent"], list(zip(*scopes, strict=True)), where, flags)
+        shared = numbers("shared", "count")
+        tree = located_tree(where, PrefixTree.from_parents, lengths, parents, shared)
+        notes.append(f"Prefixes are from the columns 'parent' and 'shared'; {PARENT}.")
+    elif flags.share_prefixes and (is_counted or not len(lengths)):
+        if "group" in columns and len(lengths):
+            raise flags.error("its token ids show what is shared; leave out --group-column")
+        tree = located_tree(where, PrefixTree, _real_tokens(columns, summed, masks, padding))
     elif flags.share_prefixes:
-        if len(lengths) and not set(summed) <= set(listed):
+        groups = labels.get("group", rows)
+        if groups is None or len(summed) < 2:
             raise flags.error(
-                "--share-prefixes needs lists of token ids, or the columns parent and shared"
+                "--share-prefixes needs lists of token ids, or the columns parent and shared, or "
+                "--column PROMPT --column RESPONSE --group-column GROUP"
             )
-        parts = zip(*(columns[role] for role in summed), strict=True)
-        tokens = [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
-        tree = _tree(where, PrefixTree, tokens)
+        scope = labels.get("step", columns.get("file", [""] * len(lengths)))
+        keys = list(zip(scope, groups, strict=True))
+        tree = tree_of_groups(lengths, numbers("length", "length"), keys, where)
+        notes.append(
+            f"Each group shares a prompt, of the length in {shown(found.names['length'])}."
+        )
     return LengthsFile(
         lengths=lengths,
         where=where,
@@ -75,6 +100,7 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
         classes=labels.get("class"),
         amounts={name: numbers(f"limit {name}", f"{shown(name)} amount") for name in flags.limits},
         tree=tree,
+        steps=labels.get("step", columns.get("file")),
         is_bare=not found.names and not listed,
     )
 
@@ -92,12 +118,69 @@ def _how(found: Columns, flags: Flags) -> str:
     text = "Lengths are " + " plus ".join(source(r) for r in columns if r.startswith("length"))
     if "count" in columns:
         text += f", each as often as {source('count')} says"
-    if "length" in listed and flags.lists == "count":
-        if names_token_ids(names.get("length", "")):
-            text += ", with any padding"
-        else:
-            text += " (the lists were counted; if they hold lengths, pass --lists lengths)"
+    if "step" in names:
+        text += f". Steps are {source('step')}"
     return f"{text}."
+
+
+def _check_lists(found: Columns, flags: Flags) -> None:
+    """Refuse a `--lists` that has no list to read, and a limit on lists without it."""
+    listed = [role for role in found.listed if not role.startswith(("mask", "padding"))]
+    if not len(found.cells["length"]):
+        return
+    if flags.lists and not listed and (found.names or flags.lists == "count"):
+        raise flags.error("its lengths are one number a row; leave out --lists, or pass --column")
+    for role in [] if flags.lists else listed:
+        if role.startswith("limit"):
+            raise flags.error(
+                f"{shown(found.names[role])} has a list a row; pass --lists count if the limit is "
+                "on how many entries they have, or else save each row's total"
+            )
+
+
+def require_tokens(name: str | None, flags: Flags) -> None:
+    """Refuse lists whose name does not say that they hold tokens."""
+    if name is None or not names_tokens(name):
+        raise flags.error(
+            f"{'its lists' if name is None else f'the lists in {shown(name)}'} may be token ids or "
+            "lengths; pass --lists count if each is one sample's tokens, or --lists lengths"
+        )
+
+
+def _padding(
+    columns: dict[str, Any],
+    masks: list[str],
+    lengths: Int64s,
+    is_counted: bool,
+    where: Where,
+    flags: Flags,
+) -> tuple[Int64s, bool]:
+    """How much of each length is padding, and whether the masks, joined, fit every length."""
+    sizes, padding = np.zeros((2, len(lengths)), np.int64)
+    for role in masks if is_counted or flags.column is None else []:
+        size = len if flags.keeps_lists(role) else int
+        sizes += np.array([0 if cell is None else size(cell) for cell in columns[role]], np.int64)
+        padding += np.array([n or 0 for n in columns[role.replace("mask", "padding")]], np.int64)
+    for row in np.flatnonzero((padding > 0) & (sizes != lengths) & is_counted)[:1].tolist():
+        raise PackingError(
+            f"{where(row)}: has {lengths[row]} tokens, and an attention mask of {sizes[row]} that "
+            "marks padding; pass --column for each list that the mask covers, or remove the mask"
+        )
+    # A tokenizer's own 'length' includes the padding, and is then the mask's size.
+    return np.where(sizes == lengths, padding, 0), bool(masks and (sizes == lengths).all())
+
+
+def _real_tokens(
+    columns: dict[str, Any], summed: list[str], masks: list[str], padding: Int64s
+) -> list[Any]:
+    def joined(roles: list[str], row: int) -> Any:
+        lists = [columns[role][row] for role in roles if columns[role][row] is not None]
+        return lists[0] if len(lists) == 1 else np.concatenate(lists)
+
+    return [
+        joined(summed, row)[joined(masks, row) != 0] if padded else joined(summed, row)
+        for row, padded in enumerate(padding.tolist())
+    ]
 
 
 def _spread(columns: dict[str, Any], listed: Any, where: Where) -> tuple[dict[str, Any], Int64s]:
@@ -114,35 +197,6 @@ def _spread(columns: dict[str, Any], listed: Any, where: Where) -> tuple[dict[st
         for role, cells in columns.items()
     }
     return spread, rows
-
-
-def _parents(cells: Any, steps: list[Any], where: Where, flags: Flags, notes: list[str]) -> Int64s:
-    """The rows that the cells name, counted among those that `--skip` leaves."""
-    roots = np.array([as_text(cell) == "-1" for cell in cells], bool)
-    others = [0 if root else cell for root, cell in zip(roots, cells, strict=True)]
-    parents = whole_numbers(others, "parent", where, flags.comma)
-    rows_of: dict[str, list[int]] = {}
-    for row, step in enumerate(map(as_text, steps)):
-        rows_of.setdefault(step, []).append(row)
-    for row, step in enumerate(map(as_text, steps[flags.skip :])):
-        if parents[row] >= len(rows_of[step]):
-            raise PackingError(f"{where(row)}: its step has no row {parents[row]}; {_PARENT}")
-        parents[row] = rows_of[step][parents[row]]
-    parents = np.where(roots, 0, parents - flags.skip)
-    for row in np.flatnonzero(parents < 0)[:1].tolist():
-        raise PackingError(f"{where(row)}: --skip leaves out its parent; skip whole trees")
-    notes.append(f"Prefixes are from the columns 'parent' and 'shared'; {_PARENT}.")
-    parents[roots] = -1
-    return parents
-
-
-def _tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -> PrefixTree:
-    try:
-        return make(*columns)
-    except PackingError as error:
-        hint = f" ({_PARENT})" * (error.field in ("parents", "shared"))
-        place = f"{where(error.index or 0)}: "
-        raise with_context(error, place=place, advice=error._advice + hint) from None
 
 
 def _labels(cells: Any, where: Where, flag: str) -> list[str]:
