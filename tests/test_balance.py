@@ -178,7 +178,7 @@ def test_counts():
         schedule([9, 9, 9], 10, ranks=2)
     short = schedule([9, 9, 9], 10, ranks=2, shortfall="empty")
     assert sorted(short.loads.tolist()) == [[9, 0], [9, 9]]
-    with pytest.raises(InfeasibleError, match="none found"):
+    with pytest.raises(InfeasibleError, match="proven impossible: no split into 2 bins"):
         partition([9, 1, 3, 3, 3, 1], 2, capacity=10, equal_size=True)
 
 

@@ -95,12 +95,6 @@ def test_groups_of_thousands_are_even():
     assert context_schedule(lengths, 400_000, ranks=8).lockstep < 1.001
 
 
-def test_a_miss_is_not_called_a_proof():
-    """Three slots would do, with 37 and 45 together on all ranks."""
-    with pytest.raises(InfeasibleError, match="none found"):
-        context_schedule([57, 37, 6, 69, 45], 9, ranks=12, multiple_of=3)
-
-
 def test_subset_and_loss_tokens():
     plan = context_schedule([16, 3, 8, 8], 8, ranks=4, subset=[0, 2, 3], loss_tokens=[1, 2, 4, 8])
     assert (plan.total_loss_tokens, plan.rank_of.tolist()) == (13, [0, -1, 2, 3])

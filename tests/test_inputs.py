@@ -1,5 +1,8 @@
+import inspect
+import itertools
 import pickle
 import re
+import tracemalloc
 from decimal import Decimal
 from fractions import Fraction
 
@@ -121,6 +124,82 @@ def test_bad_lengths(lengths, message):
 def test_bad_options(arguments, message):
     with pytest.raises(PackingError, match=re.escape(message)):
         packing.pack([1, 2**40], **{"capacity": 2**41, **arguments})
+
+
+def calls_with_a_boolean():
+    from datasets import Dataset
+
+    from packing import datasets, ray
+    from packing.compat import areal, nemo_rl, slime, verl
+
+    rows = {"input_ids": torch.ones(2, 3), "attention_mask": torch.ones(2, 3)}
+    data = type("Data", (), {"batch": rows})
+    arguments = {
+        packing.pack_histogram: ({1: 2}, 4),
+        packing.tune: (lambda x: x, {"x": (1, 2, 1)}),
+        datasets.pack_dataset: (Dataset.from_dict({"input_ids": [[1]]}), 4),
+        ray.pack_dataset: (None, 4),
+        areal.kk_allocate: ([1, 2], 4, 1),
+        nemo_rl.get_packer: ("concatenative", 4),
+        verl.rearrange_micro_batches: (rows, 4),
+        verl.prepare_dynamic_batch: (data, 4),
+    }
+    for module in (packing, datasets, ray, areal, nemo_rl, slime, verl):
+        for call in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+            for name, parameter in inspect.signature(call).parameters.items():
+                if str(parameter).startswith(f"{name}: bool"):
+                    yield call, arguments.get(call, ([1, 2, 1], 2)), name
+
+
+def test_text_is_no_boolean():
+    calls = list(calls_with_a_boolean())
+    assert len(calls) >= 20
+    for call, arguments, name in calls:
+        with pytest.raises(PackingError, match=f"^{name} is 'False'; give True or False"):
+            call(*arguments, **{name: "False"})
+    for value in (True, 1, np.True_, torch.tensor(True), False, 0, None):
+        assert packing.lower_bound([3, 1], 4, padded=value) == 1 + bool(value)
+
+
+MANY = range(10**7)  # 80 MB as an array
+TREE = packing.PrefixTree([[1], [2], [3]])
+BY_ITEM = {
+    "limits": lambda given: packing.first_fit([1] * 3, 9, limits={"a": (given, 1)}),
+    **{
+        name: lambda given, name=name: packing.schedule([1] * 3, 9, **{name: given})
+        for name in ("together", "classes", "cost", "loss_tokens", "owners", "subset")
+    },
+    "parents": lambda given: packing.PrefixTree.from_parents([1] * 3, given, [0] * 3),
+    "shared": lambda given: packing.PrefixTree.from_parents([1] * 3, [-1] * 3, given),
+    "marks": lambda given: packing.PrefixTree([[1]] * 3, marks=given),
+    "layout": TREE.layout,
+    "seconds": lambda given: packing.Cost.fit([[1], [2], [3]], given),
+}
+
+
+def refused_at_once(call, *arguments, **options):
+    tracemalloc.start()
+    try:
+        with pytest.raises(PackingError) as caught:
+            call(*arguments, **options)
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", BY_ITEM)
+def test_too_many_values_are_refused_before_they_are_read(name):
+    for given in (MANY, np.broadcast_to(0, len(MANY)), itertools.repeat(0, len(MANY))):
+        assert re.search("values for 3 items|has the index", refused_at_once(BY_ITEM[name], given))
+
+
+def test_sizes_are_checked_before_anything_is_allocated():
+    assert "limit of 1,000,000" in refused_at_once(packing.context_schedule, MANY, 9, ranks=2)
+    assert "has the index 3" in refused_at_once(TREE.tokens, MANY)
+    assert "10,000,000 values" in refused_at_once(first_fit([1], 9).restore, MANY)
+    for rows in ([range(2**48 + 1)], [np.broadcast_to(np.int8(1), 2**48 + 1)], range(10**30)):
+        assert re.search("past the limit|has over", refused_at_once(packing.PrefixTree, rows))
 
 
 def test_padding_cannot_overflow():

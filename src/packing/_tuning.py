@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packing._core.errors import InfeasibleError, PackingError
-from packing._core.inputs import MAX_ITEMS, show, whole_number
+from packing._core.inputs import MAX_ITEMS, flag, show, whole_number
 from packing._extras import needs_extra
 from packing._progress import status_line
 
@@ -65,7 +65,7 @@ def tune(
     with needs_extra("tune", "tune"):
         import scipy.optimize  # noqa: F401
 
-    with status_line(progress) as display:
+    with status_line(flag(progress, "progress")) as display:
         search = _Search(measure, axes, min(whole_number(budget, "budget"), size), display)
         try:
             with contextlib.suppress(_BudgetSpentError):

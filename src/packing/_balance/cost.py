@@ -12,7 +12,6 @@ from packing._core.errors import PackingError
 from packing._core.inputs import (
     MAX_AMOUNT,
     as_sequence,
-    check_one_each,
     read_amounts,
     read_lengths,
     show,
@@ -98,8 +97,7 @@ class Cost:
         (2.0, 0.1)
         """
         batches = [read_lengths(each, f"microbatches[{i}]") for i, each in enumerate(microbatches)]
-        times = read_amounts(seconds, "seconds")
-        check_one_each(times, len(batches), "seconds")
+        times = read_amounts(as_sequence(seconds, "seconds", len(batches)), "seconds")
         terms = np.array([[each.sum(), np.square(each, dtype=float).sum()] for each in batches])
         if len(batches) < 2 or not times.all() or not terms.any():
             raise PackingError(
@@ -119,9 +117,7 @@ class Cost:
 def item_costs(cost: Cost | Numbers | None, lengths: Int64s, align: int) -> Floats:
     if cost is None or isinstance(cost, Cost):
         return (cost or Cost())._of(aligned(lengths, align))
-    values = as_sequence(cost, "cost")
-    check_one_each(values, len(lengths), "cost")
-    return read_amounts(values, "cost")
+    return read_amounts(as_sequence(cost, "cost", len(lengths)), "cost")
 
 
 def with_costs(pieces: Pieces, cost: Cost | Numbers | None, costs: Floats) -> Pieces:

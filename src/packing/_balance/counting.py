@@ -7,6 +7,7 @@ from packing._core.inputs import MAX_SPARE_SLOTS
 from packing._core.pieces import Pieces
 from packing._core.problem import Assignment
 from packing._packers.assemble import add_alone
+from packing._packers.exhaustive import FEW, fit_into
 from packing._packers.solvers import search
 
 
@@ -27,6 +28,19 @@ class Counting(NamedTuple):
             pieces.fitting(), lambda bound: self.slots(bound + alone, ranks) * ranks - alone, tries
         )
         return add_alone(pieces, packed), self.slots(bound + alone, ranks)
+
+    def tightened(
+        self, pieces: Pieces, packed: Assignment, ranks: int, bound: int
+    ) -> tuple[Assignment, int]:
+        """What `pack` gave, after a slower search for fewer slots, down to `bound`."""
+        problem, alone = pieces.fitting(), pieces.num_alone
+        while (slots := self.slots(packed.bins, ranks)) > bound:
+            own = packed.bin_of if pieces.alone is None else packed.bin_of[~pieces.alone]
+            found = fit_into(problem, own, (slots - self.multiple_of) * ranks - alone)
+            if found is None:
+                return packed, slots if len(problem) <= FEW else bound
+            packed = add_alone(pieces, found)
+        return packed, bound
 
     def check_supply(self, pieces: int, ranks: int, slots: int, bound: int, holder: str) -> None:
         if pieces >= ranks * slots or self.may_be_empty:

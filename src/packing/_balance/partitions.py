@@ -11,12 +11,13 @@ from packing._balance.search import Total, even_out
 from packing._balance.starts import by_differencing, by_splitting, by_spreading, from_packing
 from packing._core.bounds import problem_bound
 from packing._core.errors import InfeasibleError, bad_argument
-from packing._core.inputs import MAX_TOTAL, read_lengths, whole_number
+from packing._core.inputs import MAX_TOTAL, flag, read_lengths, whole_number
 from packing._core.options import WHOLE_POLICIES, Limits, read_options
 from packing._core.pieces import Pieces, make_pieces
 from packing._core.problem import Assignment, Cap, Problem
 from packing._core.types import Labels, Numbers, UInt32s
 from packing._packers.assemble import add_alone, list_entries, number_by_first_use
+from packing._packers.exhaustive import FEW, try_every_way
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import by_class, join_classes
 from packing._plans.balanced import Partition
@@ -49,7 +50,7 @@ def partition(
     [[0, 1], [2, 3, 4]]
     """
     checked = read_lengths(lengths)
-    k = whole_number(k, "k")
+    k, equal_size = whole_number(k, "k"), flag(equal_size, "equal_size")
     capacity = None if capacity is None else whole_number(capacity, "capacity")
     options = read_options(
         len(checked),
@@ -77,7 +78,7 @@ def partition(
         raise InfeasibleError(
             f"proven impossible: {len(pieces.problem):,} {what} cannot fill {k:,} bins; lower k"
         )
-    found = add_alone(pieces, number_by_first_use(_split_fitting(pieces, k, bool(equal_size))))
+    found = add_alone(pieces, number_by_first_use(_split_fitting(pieces, k, equal_size)))
     entries, offsets = list_entries(pieces, found)
     fields = {
         "lengths": checked,
@@ -95,9 +96,14 @@ def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:
     if not len(problem) and not bins:
         return Assignment(np.empty(0, np.uint32), 0)
     counts = (len(problem) // bins, -(-len(problem) // bins)) if equal_size and bins > 0 else None
+    tried_all = False
     if problem.classes is not None and len(problem):
         parts = by_class(problem)
         fewest = [search_fast(part)[0].bins for _, part in parts]
+        for at, (_, part) in enumerate(parts):
+            while sum(fewest) > bins and len(part) <= FEW and try_every_way(part, fewest[at] - 1):
+                fewest[at] -= 1
+        tried_all = all(len(part) <= FEW for _, part in parts)
         if sum(fewest) <= bins:
             most, works = (
                 [len(part) for _, part in parts],
@@ -112,7 +118,13 @@ def _split_fitting(pieces: Pieces, k: int, equal_size: bool) -> Assignment:
         return Assignment(even_out(problem, starts, bins, Total(bins, bins), counts), bins)
     if counts is not None:
         problem = replace(problem, caps=(*problem.caps, Cap(counts[1])))
-    raise _no_partition(k, problem_bound(problem) + pieces.num_alone, equal_size)
+    bound = problem_bound(problem) + pieces.num_alone
+    if problem.classes is None:
+        tried_all = len(problem) <= FEW
+        if tried_all and bound <= k and (found := try_every_way(problem, bins, counts)):
+            start = [found.bin_of]
+            return Assignment(even_out(problem, start, bins, Total(bins, bins), counts), bins)
+    raise _no_partition(k, bound, equal_size, tried_all)
 
 
 def _starts(problem: Problem, bins: int, counts: tuple[int, int] | None) -> list[UInt32s]:
@@ -150,12 +162,14 @@ def _levelled(problem: Problem, start: UInt32s, bins: int) -> UInt32s:
     return even_out(counted, [start], bins, Total(bins, bins))
 
 
-def _no_partition(k: int, bound: int, equal_size: bool) -> InfeasibleError:
+def _no_partition(k: int, bound: int, equal_size: bool, tried_all: bool) -> InfeasibleError:
     way_out = "raise k or the capacity" + (", or give up equal_size" if equal_size else "")
     if bound > k:
         return InfeasibleError(
             f"proven impossible: the items need at least {bound:,} bins, and k is {k:,}; {way_out}"
         )
+    if tried_all:
+        return InfeasibleError(f"proven impossible: no split into {k:,} bins fits; {way_out}")
     return InfeasibleError(
         f"none found: the search could not fit the items in {k:,} bins, though a way may exist; "
         + way_out

@@ -75,7 +75,7 @@ def schedule(
     one_of(objective, "objective", ("lockstep", "total"))
     one_of(shortfall, "shortfall", ("error", "empty"))
     one_of(order, "order", ("costliest", "pipeline"))
-    classes = None if classes is None else as_sequence(classes, "classes")
+    classes = None if classes is None else as_sequence(classes, "classes", len(checked))
     counting = Counting(
         whole_number(multiple_of, "multiple_of"),
         0
@@ -108,6 +108,7 @@ def schedule(
     check_spare(len(pieces.problem), ranks * counting.slots(0, 1))
     if rules is None or not (len(pieces.problem) or any(rules.least)):
         share = _share(pieces, owner_of, ranks, counting)
+        _tighten([share], counting)
         share.check_supply(share.slots, share.bound, counting, "")
         check_spare(len(pieces.problem), ranks * share.slots)
         found = Assignment(share.balanced(share.slots, objective, seed), ranks * share.slots)
@@ -144,6 +145,20 @@ def _share(pieces: Pieces, owner_of: Int64s | None, ranks: int, counting: Counti
     )
 
 
+def _tighten(shares: list[Free | Owned], counting: Counting) -> None:
+    """Search on for fewer slots, as long as there are too few pieces to fill those found."""
+    if counting.may_be_empty or any(share.bound > share.most_slots for share in shares):
+        return
+    most = sum(share.most_slots for share in shares) // counting.multiple_of * counting.multiple_of
+    excess = sum(share.slots for share in shares) - most
+    if counting.slots(sum(share.bound for share in shares), 1) <= most:
+        for share in sorted(shares, key=lambda share: share.slots <= share.most_slots):
+            if excess > 0 or share.slots > share.most_slots:
+                excess -= share.slots
+                share.tighten()
+                excess += share.slots
+
+
 def _by_class(
     pieces: Pieces,
     owner_of: Int64s | None,
@@ -163,15 +178,17 @@ def _by_class(
         _share(pieces.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number]))
         for number, own in zip(numbers, owns, strict=True)
     ]
+    _tighten(shares, counting)
     slots = counting.slots(sum(share.slots for share in shares), 1)
     bound = counting.slots(sum(share.bound for share in shares), 1)
     check_spare(len(problem), ranks * slots)
     works = [int(problem.work[own].sum()) for own in owns]
-    counts = allot(
-        [share.slots for share in shares], [share.most_slots for share in shares], works, slots
-    )
+    most = [share.most_slots for share in shares]
+    counts = allot([share.slots for share in shares], most, works, slots)
+    hopeless = bound > sum(most) or any(share.bound > share.most_slots for share in shares)
     for number, share, count in zip(numbers, shares, counts, strict=True):
-        share.check_supply(count, share.bound, counting, f"the class {show(rules.labels[number])}")
+        least = count if hopeless else share.bound
+        share.check_supply(count, least, counting, f"the class {show(rules.labels[number])}")
 
     bin_of, grids, first = np.empty(len(problem), np.uint32), [], 0
     for own, share, count in zip(owns, shares, counts, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from packing._core.errors import PackingError
 from packing._core.inputs import (
     as_int64,
-    check_one_each,
+    as_sequence,
     plain_label,
     read_indices,
     refuse_repeats,
@@ -28,8 +28,7 @@ def read_subset(subset: Numbers, count: int) -> Int64s:
 
 def read_owners(owners: Numbers, count: int, pieces: Pieces, ranks: int) -> Int64s:
     """Each piece's rank. Items outside the plan may have any owner, such as -1."""
-    given = as_int64(owners, "owners")
-    check_one_each(given, count, "owners")
+    given = as_int64(as_sequence(owners, "owners", count), "owners")
     items = np.arange(count) if pieces.item_of is None else pieces.item_of
     given = given[items]
     wrong = np.flatnonzero((given < 0) | (given >= ranks))

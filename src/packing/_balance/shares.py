@@ -44,10 +44,16 @@ class Free:
     """Any rank may take any piece."""
 
     def __init__(self, pieces: Pieces, ranks: int, counting: Counting) -> None:
-        self.pieces, self._ranks = pieces, ranks
+        self.pieces, self._ranks, self._counting = pieces, ranks, counting
         self._packed, self.bound = counting.pack(pieces, ranks)
         self.slots = counting.slots(self._packed.bins, ranks)
         self.most_slots = len(pieces.problem) // ranks  # with none empty
+
+    def tighten(self) -> None:
+        self._packed, self.bound = self._counting.tightened(
+            self.pieces, self._packed, self._ranks, self.bound
+        )
+        self.slots = self._counting.slots(self._packed.bins, self._ranks)
 
     def check_supply(self, slots: int, bound: int, counting: Counting, of: str) -> None:
         holder = f"{of} has" if of else "there are"
@@ -61,7 +67,7 @@ class Owned:
     """Each piece has its rank. With the ranks' totals fixed, only `lockstep` is left to improve."""
 
     def __init__(self, pieces: Pieces, owner_of: Int64s, ranks: int, counting: Counting) -> None:
-        self.pieces, self._ranks = pieces, ranks
+        self.pieces, self._ranks, self._counting = pieces, ranks, counting
         self._counts = np.bincount(owner_of, minlength=ranks)
         self._shares = {int(owner_of[own[0]]): own for own in members(owner_of)}
         self._packings = {}
@@ -76,6 +82,16 @@ class Owned:
             if packed.bins > self.bound:
                 self.bound = max(self.bound, counting.slots(pieces_bound(own), 1))
             self.slots = max(self.slots, counting.slots(packed.bins, 1))
+
+    def tighten(self) -> None:
+        slots = self.bound
+        for rank, own in self._shares.items():
+            packed, bound = self._counting.tightened(
+                self.pieces.take(own), self._packings[rank], 1, slots
+            )
+            self._packings[rank], self.bound = packed, bound if bound > slots else self.bound
+            slots = max(slots, self._counting.slots(packed.bins, 1))
+        self.slots = slots
 
     def check_supply(self, slots: int, bound: int, counting: Counting, of: str) -> None:
         holder = f"of {of}, " * bool(of) + f"rank {self._counts.argmin()} owns"

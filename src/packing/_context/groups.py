@@ -9,7 +9,6 @@ import numpy as np
 
 from packing._balance.cost import fixed_point
 from packing._balance.starts import by_spreading
-from packing._core.errors import InfeasibleError
 from packing._core.loads import members
 from packing._core.problem import Cap, Problem
 from packing._core.types import FloatRows, Int64s, Rows
@@ -83,8 +82,8 @@ def pack_groups(sharding: Sharding, riding: bool) -> list[Group]:
     return groups
 
 
-def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list[Group]]:
-    """Groups by slot, with no rank left over."""
+def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list[Group]] | None:
+    """Groups by slot, or None if a rank is left over."""
     groups = _with_more_groups(sharding, groups, slots)
     for level in {group.level for group in groups if len(group.items) > CROWD}:
         _even_out(sharding, [group for group in groups if group.level == level])
@@ -102,7 +101,8 @@ def fill_slots(sharding: Sharding, groups: list[Group], slots: int) -> list[list
             free[slot] -= size
             if free[slot] >= size:
                 heapq.heappush(queue, (count + spread, slot))
-    return [_widened(sharding, own, spare, slots) for own, spare in zip(plan, free, strict=True)]
+    plan = [_widened(sharding, own, spare) for own, spare in zip(plan, free, strict=True)]
+    return plan if all(plan) else None
 
 
 def _with_more_groups(sharding: Sharding, groups: list[Group], slots: int) -> list[Group]:
@@ -136,8 +136,8 @@ def _even_out(sharding: Sharding, groups: list[Group]) -> None:
             group.items = items[own].tolist()
 
 
-def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> list[Group]:
-    """Double the slowest groups until the slot is full, or else make one group of all ranks."""
+def _widened(sharding: Sharding, groups: list[Group], free: int) -> list[Group]:
+    """Double the slowest groups until the slot is full, or else make one of all ranks, or none."""
     sizes = sharding.sizes
 
     def entry(at: int) -> tuple[float, int]:
@@ -155,13 +155,4 @@ def _widened(sharding: Sharding, groups: list[Group], free: int, slots: int) -> 
     everything = [item for group in groups for item in group.items]
     if everything and sizes[-1] == sharding.ranks and sharding.fits(everything, len(sizes) - 1):
         return [Group(len(sizes) - 1, everything)]
-    raise too_few(sharding, slots, proven=False)
-
-
-def too_few(sharding: Sharding, slots: int, proven: bool) -> InfeasibleError:
-    return InfeasibleError(
-        f"{'proven impossible' if proven else 'none found'}: there are {len(sharding.loads):,} "
-        f"items, too few to fill {sharding.ranks:,} ranks x {slots:,} micro-batches in groups of "
-        f"at most {sharding.sizes[-1]}; add items, raise max_cp, or lower multiple_of or "
-        "min_microbatches"
-    )
+    return []

@@ -10,11 +10,13 @@ from packing._balance.cost import Cost
 from packing._balance.counting import Counting, check_spare
 from packing._balance.selection import read_subset
 from packing._context.annealing import Grouping, annealed
-from packing._context.groups import Sharding, fill_slots, pack_groups, too_few
+from packing._context.groups import Sharding, fill_slots, pack_groups
+from packing._context.shortage import regrouped
 from packing._core.errors import OversizeError, PackingError, bad_argument, with_context
 from packing._core.inputs import (
     MAX_RANKS,
     MAX_TOTAL,
+    as_sequence,
     check_total,
     read_amounts,
     read_counts,
@@ -64,6 +66,8 @@ def context_schedule(
     >>> plan.tolist(), plan.cp_sizes[:, 0].tolist()
     ([[[0]], [[0]], [[1]], [[2]]], [2, 2, 1, 1])
     """
+    if subset is None:
+        lengths = as_sequence(lengths, "lengths", most=MAX_CONTEXT_ITEMS)
     checked, capacity = read_lengths(lengths), whole_number(capacity, "capacity")
     ranks = whole_number(ranks, "ranks", high=MAX_RANKS)
     sizes = _group_sizes(ranks, min_cp, max_cp)
@@ -80,7 +84,7 @@ def context_schedule(
     chosen = np.arange(len(checked)) if subset is None else read_subset(subset, len(checked))
     if len(chosen) > MAX_CONTEXT_ITEMS:
         reason = f"has {len(chosen):,} items, past the limit of {MAX_CONTEXT_ITEMS:,} for one step"
-        raise bad_argument("lengths", reason, "plan a step at a time")
+        raise bad_argument("subset", reason, "plan a step at a time")
     if loss_tokens is not None:
         loss_tokens = read_counts(loss_tokens, len(checked), "loss_tokens")
 
@@ -178,13 +182,16 @@ def _plan(sharding: Sharding, counting: Counting, bound: int, best_possible: flo
         if slots <= bound:
             break
     slots, groups = min(tried, key=lambda each: each[0])
-    count, width = len(sharding.loads), sharding.sizes[-1]
-    if count * width < slots * sharding.ranks:
-        raise too_few(sharding, slots, proven=count * width < bound * sharding.ranks)
-    check_spare(count, slots * sharding.ranks)
     if not slots:
         return Grouping(*np.empty((3, 0), np.int64))
-    return annealed(sharding, fill_slots(sharding, groups, slots), best_possible)
+    count, plan = len(sharding.loads), None
+    if count * sharding.sizes[-1] >= slots * sharding.ranks:
+        check_spare(count, slots * sharding.ranks)
+        plan = fill_slots(sharding, groups, slots)
+    if plan is None:
+        plan = regrouped(sharding, counting, bound, slots)
+        check_spare(count, len(plan) * sharding.ranks)
+    return annealed(sharding, plan, best_possible)
 
 
 def _cells(sharding: Sharding, grouping: Grouping, items: Int64s) -> Int64s:

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import reprlib
-from collections.abc import Collection, Iterable, Mapping, Set, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -65,6 +65,14 @@ def whole_number(value: Any, name: str, low: int = 1, high: int = MAX_LENGTH) ->
     return number
 
 
+def flag(value: Any, name: str) -> bool:
+    """`value` as a bool. Text such as "False" would otherwise pass for true."""
+    value = plain_label(value)
+    if value is not None and not (isinstance(value, int) and value in (0, 1)):
+        raise bad_argument(name, f"is {show(value)}", "give True or False")
+    return bool(value)
+
+
 def one_of(value: Any, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise bad_argument(
@@ -81,9 +89,7 @@ def read_lengths(values: Numbers, name: str = "lengths") -> Int64s:
 
 def read_counts(values: Numbers, items: int, name: str) -> Int64s:
     """`read_lengths`, for an argument with one value an item."""
-    counts = read_lengths(values, name)
-    check_one_each(counts, items, name)
-    return counts
+    return read_lengths(as_sequence(values, name, items), name)
 
 
 def as_int64(values: Numbers, name: str = "lengths") -> Int64s:
@@ -119,8 +125,11 @@ def check_total(values: Int64s, name: str) -> None:
         )
 
 
-def as_sequence(values: Any, name: str) -> Any:
-    """`values` as a list, tuple, range or one-dimensional array, of no more than MAX_ITEMS."""
+def as_sequence(values: Any, name: str, count: int | None = None, most: int = MAX_ITEMS) -> Any:
+    """`values` as a list, tuple, range or one-dimensional array: `count`, or at most `most`.
+
+    The number is checked before anything is allocated, and an iterator is read no further.
+    """
     if type(values) is not list and type(values) is not tuple:
         if isinstance(values, Sequences):
             advice = "use best_fit_decreasing, fewest_bins or schedule, or pass tree.lengths"
@@ -138,20 +147,29 @@ def as_sequence(values: Any, name: str) -> Any:
                 name, f"has shape {tuple(values.shape)}, but must be flat", _ONE_EACH
             )
         if isinstance(values, range):
-            _check_count(-((values.start - values.stop) // values.step), name)
+            _check_count(size_of(values), name, count, most)
             return values
         if isinstance(values, Sized):
-            _check_count(len(values), name)
-        values = _materialise(values)
-    _check_count(len(values), name)
+            _check_count(len(values), name, count, most)
+        values = _materialise(values, most if count is None else count)
+        if count is not None and len(values) > count:
+            raise bad_argument(name, f"has over {count:,} values for {count:,} items", _ONE_EACH)
+    _check_count(len(values), name, count, most)
     return values
 
 
-def _materialise(values: Any) -> Any:
+def size_of(values: Sized) -> int:
+    """`len`, which overflows on a long range."""
+    if isinstance(values, range):
+        return max(-((values.start - values.stop) // values.step), 0)
+    return len(values)
+
+
+def _materialise(values: Any, most: int) -> Any:
     if np.ma.is_masked(values):
         return values.tolist()
     if not hasattr(values, "__array__"):
-        return list(itertools.islice(values, MAX_ITEMS + 1))
+        return list(itertools.islice(values, most + 1))
     try:
         converted = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):  # a tensor on a GPU, in a graph or in bfloat16
@@ -159,9 +177,11 @@ def _materialise(values: Any) -> Any:
     return converted if converted.ndim == 1 else list(converted)
 
 
-def _check_count(count: int, name: str) -> None:
-    if count > MAX_ITEMS:
-        raise bad_argument(name, f"has {count:,} items, past the limit of {MAX_ITEMS:,}", _IN_PARTS)
+def _check_count(found: int, name: str, count: int | None, most: int) -> None:
+    if count is not None and found != count:
+        raise bad_argument(name, f"has {found:,} values for {count:,} items", _ONE_EACH)
+    if found > most:
+        raise bad_argument(name, f"has {found:,} items, past the limit of {most:,}", _IN_PARTS)
 
 
 def _convert(values: Any, name: str) -> Int64s:
@@ -254,8 +274,7 @@ def _as_float(value: Any) -> float:
 
 
 def check_one_each(values: Sized, count: int, name: str) -> None:
-    if len(values) != count:
-        raise bad_argument(name, f"has {len(values):,} values for {count:,} items", _ONE_EACH)
+    _check_count(len(values), name, count, count)
 
 
 def plain_label(label: Any) -> Any:
@@ -264,8 +283,7 @@ def plain_label(label: Any) -> Any:
 
 def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
     """Number the labels 0, 1, 2, ... in order of first appearance."""
-    values = as_sequence(labels, name)
-    check_one_each(values, count, name)
+    values = as_sequence(labels, name, count)
     if isinstance(values, np.ndarray) and values.dtype.kind in "iubUS":
         _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
         return firsts.argsort().argsort().astype(np.int64)[inverse]
@@ -287,12 +305,17 @@ def read_labels(labels: Labels, count: int, name: str = "together") -> Int64s:
     return np.array(numbered, np.int64)
 
 
-def read_indices(indices: Any, count: int, name: str) -> Int64s:
-    """Indices or a mask, as owned indices."""
+def read_indices(indices: Any, count: int, name: str, repeats: bool = False) -> Int64s:
+    """Indices or a mask, as owned indices. Without `repeats`, the caller refuses those."""
+    if isinstance(indices, Iterator) and not repeats:
+        indices = itertools.islice(indices, count + 1)
     values = as_sequence(sorted(indices) if isinstance(indices, set | frozenset) else indices, name)
-    if len(values) and all(isinstance(value, bool | np.bool_) for value in values):
+    if len(values) and isinstance(values[0], bool | np.bool_):
         check_one_each(values, count, f"{name}, as a mask,")
-        return np.flatnonzero(values)
+        if all(isinstance(value, bool | np.bool_) for value in values):
+            return np.flatnonzero(values)
+    if not repeats or isinstance(values, range):
+        values = values[: count + 1]  # among more, one is outside or repeats
     chosen = as_int64(values, name).copy()
     for outside in chosen[(chosen < 0) | (chosen >= count)][:1]:
         raise bad_argument(name, f"has the index {outside}", f"give indices from 0 to {count - 1}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from packing._core.errors import PackingError, bad_argument
 from packing._core.inputs import (
     MAX_TOTAL,
+    flag,
     one_of,
     read_counts,
     read_labels,
@@ -81,7 +82,7 @@ def read_options(
         labels=None if together is None else read_labels(together, count),
         limits=read_limits(limits, count) if limits is not None else (),
         classes=None if classes is None else read_labels(classes, count, "classes"),
-        padded=bool(padded),
+        padded=flag(padded, "padded"),
         prefixes=prefixes,
     )
     if prefixes is not None:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn, TypeVar, overload
 
@@ -202,7 +202,9 @@ class Plan(Reported):
         torch = sys.modules.get("torch")
         is_tensor = torch is not None and isinstance(values, torch.Tensor)
         if not is_tensor and not isinstance(values, np.ndarray):
-            values = values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+            values = values.to_pylist() if hasattr(values, "to_pylist") else values
+            if not isinstance(values, Sized) or len(values) == len(self.indices):
+                values = list(values)
         given = len(values) if getattr(values, "ndim", 1) else 0
         if given != len(self.indices):
             raise PackingError(

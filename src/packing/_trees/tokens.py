@@ -1,14 +1,14 @@
 """Reads sequences of token ids, with no copy of those that are arrays already."""
 
 import array
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from packing._core.errors import bad_argument, bad_item
-from packing._core.inputs import MAX_ITEMS, check_one_each, show, whole_number
+from packing._core.inputs import MAX_ITEMS, MAX_LENGTH, as_sequence, show, size_of, whole_number
 from packing._core.types import Int64s
 
 Marks = Iterable[Mapping[int, Hashable] | None]
@@ -31,18 +31,21 @@ def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
         raise bad_argument(
             "sequences", f"is {show(sequences)}", "give one list of token ids a sample"
         )
-    if hasattr(sequences, "__len__") and len(sequences) > MAX_ITEMS:
+    if isinstance(sequences, Sized) and size_of(sequences) > MAX_ITEMS:
         raise bad_argument("sequences", f"has over {MAX_ITEMS:,} items", "plan them in parts")
     rows = [_as_array(row, index) for index, row in enumerate(sequences)]
+    lengths = np.array([len(row) for row in rows], np.int64)
+    for index in np.flatnonzero(lengths > MAX_LENGTH)[:1].tolist():
+        reason = f"has {lengths[index]:,} tokens, past the limit of {MAX_LENGTH:,}"
+        raise bad_item(index, "sequences", reason, "give the token ids of one sample")
     if marks is not None:
         if not _is_series(marks):
             raise bad_argument("marks", f"is {show(marks)}", "give one mapping, or None, a sample")
-        _apply(list(marks), rows)
+        _apply(as_sequence(marks, "marks", len(rows)), rows)
     kinds = {row.dtype for row in rows}
     kind = kinds.pop() if len(kinds) == 1 and kinds <= set(_IN_PLACE) else _IN_PLACE[0]
     rows = [np.ascontiguousarray(row, kind) for row in rows]
     addresses = np.array([row.ctypes.data for row in rows], np.int64)
-    lengths = np.array([len(row) for row in rows], np.int64)
     return Tokens(addresses=addresses, lengths=lengths, width=kind.itemsize, owners=rows)
 
 
@@ -63,7 +66,11 @@ def _as_array(row: Any, index: int) -> Any:
         return row
     tokens = row
     try:
-        if isinstance(row, list | tuple | range):
+        if isinstance(row, range):
+            if len(row) > MAX_LENGTH:
+                return row  # for `read_tokens` to refuse
+            tokens = np.arange(len(row), dtype=np.int64) * row.step + row.start
+        elif isinstance(row, list | tuple):
             tokens = np.frombuffer(array.array("q", row), np.int64)
         elif hasattr(row, "as_py"):  # an Arrow list
             tokens = row.values.to_numpy() if len(row) else np.empty(0, np.int64)
@@ -86,9 +93,8 @@ def _as_array(row: Any, index: int) -> Any:
     )
 
 
-def _apply(marks: list[Mapping[int, Hashable] | None], rows: list[Any]) -> None:
+def _apply(marks: Marks, rows: list[Any]) -> None:
     """Give each marked token an id of its own for each mark."""
-    check_one_each(marks, len(rows), "marks")
     ids: dict[tuple[int, Hashable], int] = {}
     for index, own in enumerate(marks):
         if own is None:

@@ -7,8 +7,8 @@ import numpy as np
 from packing._core.errors import PackingError, bad_item
 from packing._core.inputs import (
     as_int64,
+    as_sequence,
     check_format,
-    check_one_each,
     read_counts,
     read_indices,
     read_lengths,
@@ -51,8 +51,7 @@ class PrefixTree(Sequences):
         6
         """
         lengths = read_lengths(lengths)
-        parents = as_int64(parents, "parents").copy()
-        check_one_each(parents, len(lengths), "parents")
+        parents = as_int64(as_sequence(parents, "parents", len(lengths)), "parents").copy()
         shared = read_counts(shared, len(lengths), "shared")
         for index in np.flatnonzero((parents < -1) | (parents >= len(lengths)))[:1].tolist():
             advice = f"give a sample from 0 to {len(lengths) - 1}, or -1 for none"
@@ -107,7 +106,7 @@ class PrefixTree(Sequences):
         """The distinct tokens among these samples, or among all."""
         if indices is None:
             return int(self.lengths.sum() - self._prefixes.common.sum())
-        chosen = np.unique(read_indices(indices, len(self), "indices"))
+        chosen = np.unique(read_indices(indices, len(self), "indices", repeats=True))
         return int(self.lengths[chosen].sum() - self._prefixes.take(chosen).common.sum())
 
     def layout(self, indices: Numbers) -> TreeLayout:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packing import InfeasibleError, Partition, fewest_bins, partition
-from packing._core.inputs import read_lengths
+from packing._core.inputs import flag, read_lengths
 from packing._core.types import Int64s
 from packing.compat._shared import IndexLists, as_capacity, balance, ceildiv, roundup_divisible
 
@@ -90,7 +90,7 @@ def kk_allocate(
     values = _checked(values, capacity, least)
     needed = max(ceildiv(int(values.sum()), capacity), least)
     groups = min(roundup_divisible(needed, n_groups_divisor), len(values))
-    if equal_size and len(values) % groups:
+    if flag(equal_size, "equal_size") and len(values) % groups:
         raise RuntimeError(f"equal_size needs {len(values)} values to be divisible by {groups}")
     with contextlib.suppress(InfeasibleError):
         parts = partition(values, groups, capacity=capacity, equal_size=equal_size)

@@ -10,7 +10,7 @@ import numpy as np
 from sortedcontainers import SortedList
 
 from packing import Packing, first_fit, first_fit_decreasing, next_fit, worst_fit_decreasing
-from packing._core.inputs import read_lengths
+from packing._core.inputs import flag, read_lengths
 from packing._core.options import PLAIN
 from packing._core.pieces import make_pieces
 from packing._core.types import Int64s
@@ -49,10 +49,10 @@ class SequencePacker(abc.ABC):
         if bin_count_multiple is not None and bin_count_multiple < 1:
             raise ValueError(f"bin_count_multiple must be positive, not {bin_count_multiple}")
         self.bin_capacity = bin_capacity
-        self.collect_metrics = collect_metrics
+        self.collect_metrics = flag(collect_metrics, "collect_metrics")
         self.min_bin_count = min_bin_count
         self.bin_count_multiple = bin_count_multiple
-        self.metrics = PackingMetrics() if collect_metrics else None
+        self.metrics = PackingMetrics() if self.collect_metrics else None
 
     @abc.abstractmethod
     def _pack_implementation(self, sequence_lengths: Sequence[int]) -> IndexLists: ...

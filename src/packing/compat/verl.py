@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from packing import Cost, fewest_bins, partition
+from packing._core.inputs import flag
 from packing._extras import needs_extra
 from packing.compat._shared import (
     IndexLists,
@@ -63,6 +64,8 @@ def rearrange_micro_batches(
 
     A forced group that is over the cap sits alone.
     """
+    same_micro_num_in_dp = flag(same_micro_num_in_dp, "same_micro_num_in_dp")
+    use_dynamic_bsz_balance = flag(use_dynamic_bsz_balance, "use_dynamic_bsz_balance")
     if batch["input_ids"].is_nested:
         lengths = batch["input_ids"].offsets().diff().tolist()
         width = max(lengths, default=0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from packing._core.bounds import histogram_bound
 from packing._core.errors import PackingError, with_context
-from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, one_of, show, whole_number
+from packing._core.inputs import MAX_LENGTH, MAX_TOTAL, flag, one_of, show, whole_number
 from packing._core.loads import sum_by
 from packing._core.options import aligned, read_options
 from packing._core.pieces import make_pieces, oversize_error
@@ -42,6 +42,7 @@ def pack_histogram(
     """
     capacity = whole_number(capacity, "capacity")
     one_of(effort, "effort", EFFORTS)
+    progress = progress if callable(progress) else flag(progress, "progress")
     options = read_options(0, oversize="alone", align=align, max_items=max_items)
     histogram = _read_histogram(counts, options.align)
     max_items = min(options.max_items or MAX_COUNT, max(sum(histogram.values()), 1))

@@ -4,14 +4,15 @@ from typing import Literal
 
 import numpy as np
 
-from packing._core.inputs import one_of, whole_number
-from packing._core.loads import Sum
+from packing._core.inputs import flag, one_of, whole_number
+from packing._core.loads import Sum, Tree
 from packing._core.options import Limits, read_lengths_or_tree, read_options
 from packing._core.pieces import make_pieces
 from packing._core.prefixes import Sequences
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Labels, Numbers, Oversize
 from packing._packers.assemble import add_alone, assemble, number_by_first_use
+from packing._packers.exhaustive import FEW, fit_into
 from packing._packers.fewest.diving import Best
 from packing._packers.fewest.recipes import by_rounding, search_thoroughly
 from packing._packers.fewest.stock import as_table, assign_patterns, recipe_of, tally
@@ -59,6 +60,7 @@ def fewest_bins(
     checked, prefixes = read_lengths_or_tree(lengths)
     capacity = whole_number(capacity, "capacity")
     one_of(effort, "effort", EFFORTS)
+    progress = progress if callable(progress) else flag(progress, "progress")
     options = read_options(
         len(checked),
         oversize=oversize,
@@ -80,13 +82,26 @@ def fewest_bins(
     with reporter(progress) as report:
         report(bins, bound)
         for at, (_, part) in enumerate(parts):
-            if found[at].bins > bounds[at] and isinstance(part.load, Sum):
+            if found[at].bins > bounds[at] and not isinstance(part.load, Tree):
                 own = shifted(report, bins - found[at].bins, bound - bounds[at])
-                better, proven = _by_kinds(part, found[at], bounds[at], effort, own)
+                further = _by_kinds if isinstance(part.load, Sum) else _bin_by_bin
+                better, proven = further(part, found[at], bounds[at], effort, own)
                 bins, bound = bins + better.bins - found[at].bins, bound + proven - bounds[at]
                 found[at], bounds[at] = better, proven
     joined = add_alone(pieces, number_by_first_use(join_classes(parts, found)))
     return assemble(checked, capacity, options, pieces, joined, bound)
+
+
+def _bin_by_bin(
+    problem: Problem, found: Assignment, bound: int, effort: Effort, report: Report
+) -> tuple[Assignment, int]:
+    """The thorough search for padded bins, where other rules spoil the order by length."""
+    while effort == "thorough" and found.bins > bound:
+        if (fewer := fit_into(problem, found.bin_of, found.bins - 1)) is None:
+            return found, found.bins if len(problem) <= FEW else bound
+        found = fewer
+        report(found.bins, bound)
+    return found, bound
 
 
 def _by_kinds(
