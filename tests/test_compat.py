@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from packing import ALGORITHMS, Cost
+from packing import ALGORITHMS, Cost, InfeasibleError
 from packing.compat import areal, nemo_rl, openrlhf, slime, verl
 from tests import naive
 
@@ -321,5 +321,6 @@ def test_openrlhf_rounds_the_count_down_to_its_actors():
         return sorted(sum(lengths[i] for i in part) for part in parts)
 
     assert split([6] * 5 + [1], 2) == [1] + [6] * 5
-    with pytest.warns(UserWarning, match="pass the cap"):
-        assert split([6] * 5, 2) == [6, 6, 6, 12]
+    with pytest.raises(InfeasibleError, match=r"5 samples are too few .* raise the cap"):
+        split([6] * 5, 2)
+    assert len(openrlhf.get_capped_partitions([6] * 5, 4, 12, multiple_of=2)) == 4

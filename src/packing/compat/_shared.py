@@ -1,14 +1,13 @@
 """What several frameworks have in common."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from packing import MAX_LENGTH, Cost, fewest_bins, partition
-from packing._core.inputs import read_lengths, whole_number
+from packing import MAX_LENGTH, Cost, InfeasibleError, fewest_bins, partition
+from packing._core.inputs import flag, read_lengths, whole_number
 from packing._core.types import Numbers
 
 IndexLists = list[list[int]]
@@ -42,7 +41,7 @@ def get_seqlen_balanced_partitions(
     count = len(seqlen_list)
     insist(count >= k_partitions, f"{count} items cannot fill {k_partitions} partitions")
     insist(
-        not equal_size or count % k_partitions == 0,
+        not flag(equal_size, "equal_size") or count % k_partitions == 0,
         f"{count} items do not divide into {k_partitions} partitions of equal size",
     )
     return balance(seqlen_list, k_partitions, equal_size)
@@ -61,8 +60,7 @@ def get_capped_partitions(
     A larger count works too, up to the number of samples. An oversize sample sits alone.
 
     With `multiple_of`, a count that is too low for the cap is raised to the next multiple that
-    fits. If there are too few samples for that, it is raised as far as they allow and the cap is
-    passed, with a warning.
+    fits. If there are too few samples for that, it raises `InfeasibleError`.
     """
     capacity = as_capacity(max_tokens)
     lengths = read_lengths(seqlen_list)
@@ -70,15 +68,13 @@ def get_capped_partitions(
         multiple = whole_number(multiple_of, "multiple_of")
         fewest = len(fewest_bins(lengths, capacity, oversize="alone"))
         if fewest > k_partitions:
-            most = len(lengths) // multiple * multiple
-            if fewest > most:
-                warnings.warn(
-                    f"{len(lengths)} samples are too few to keep both the cap and a multiple of "
-                    f"{multiple}, so some parts pass the cap; raise the cap or the batch size",
-                    stacklevel=2,
-                )
-                return partition(lengths, max(most, k_partitions)).tolist()
             k_partitions = roundup_divisible(fewest, multiple)
+        if k_partitions > len(lengths):
+            raise InfeasibleError(
+                f"{len(lengths)} samples are too few for {k_partitions} parts, which the cap of "
+                f"{capacity:,} and a multiple of {multiple} call for; raise the cap or the "
+                "batch size"
+            )
     return partition(lengths, k_partitions, capacity=capacity, cost=cost, oversize="alone").tolist()
 
 
