@@ -230,9 +230,11 @@ def test_loss_scales_cover_each_window():
     steps = [a + b for a, b in zip(*samplers, strict=True)]
     windows = [steps[at & ~1] + steps[at | 1] for at in range(len(steps))]
     assert list(samplers[0].loss_scales()) == [2 / tokens[window].sum() for window in windows]
-    assert list(samplers[1].loss_scales("sample")) == [2 / len(window) for window in windows]
-    with pytest.raises(PackingError, match="needs loss_tokens"):
-        make().loss_scales()
+    scored = [np.count_nonzero(tokens[window]) for window in windows]
+    assert list(samplers[1].loss_scales("sample")) == [2 / count for count in scored]
+    for by in ("token", "sample"):
+        with pytest.raises(PackingError, match="needs loss_tokens"):
+            make().loss_scales(by)
 
 
 @pytest.mark.parametrize(

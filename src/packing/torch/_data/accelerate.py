@@ -70,6 +70,8 @@ class _PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         # The last loop stopped at its last batch, or the state was saved there.
         cursor = cursor_of(self.batch_sampler)
+        if cursor.is_done:
+            return iter(())
         if cursor.tracked_to_end or cursor.loaded_at_end:
             self.set_epoch(cursor.number + 1)
         return self._batches(self.batch_sampler.track(self._prepared))

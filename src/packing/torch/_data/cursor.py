@@ -1,22 +1,40 @@
 """A sampler's place in its epochs, and the state that saves it."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from packing import PackingError
 from packing._core.inputs import check_format, show, whole_number
 from packing.torch._data.epoch import Epoch, PlanRequest, decode
+from packing.torch._data.readers import Reader, current_reader
 
 _FORMAT = 1
+_PREPARE = "use packing.torch.prepare_loader(accelerator, loader)"
 Batch = TypeVar("Batch")
 
 
 class Cursor:
-    """The current epoch's `number`, and how many of its batches were handed out and consumed."""
+    """The current epoch's `number`, and how many of its batches were handed out and consumed.
+
+    After a state is loaded, the epochs before it are done: a loop that sets them gets no batches.
+    """
 
     def __init__(self, request: PlanRequest) -> None:
-        self.number, self.epochs_are_set = 0, False
+        self.number = self.done_epochs = 0
+        self.wanted: int | None = None  # the last argument of `set_epoch`
         self.replan(request)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the loop is in an epoch that came before the loaded state."""
+        return self.wanted is not None and self.wanted < self.done_epochs
+
+    def set_epoch(self, number: int) -> None:
+        self.wanted, self.loaded_at_end = number, False
+        if not self.is_done and number != self.number:
+            self.done_epochs = 0
+            self.begin(number)
 
     def replan(self, request: PlanRequest) -> None:
         """Begin the current epoch again, under `request`."""
@@ -27,8 +45,9 @@ class Cursor:
     def begin(self, number: int, planned: Epoch | None = None, position: int = 0) -> None:
         self.number, self._planned = number, planned
         # Passes begin at `start` until one ends, so a peek at the first batch loses nothing.
-        self.start = self._position = position
+        self.start = self._position = self._received = position
         self._consumed: int | None = None
+        self._reader = Reader()
         self._ended = self.tracked_to_end = self.loaded_at_end = False
         self._empty_passes = 0
 
@@ -44,38 +63,70 @@ class Cursor:
             self._ended = self.tracked_to_end
         if self._ended:
             self.begin(self.number, self._planned if self.epoch.skipped is None else None)
-        self._position = self.start
+        self._position = self._received = self.start
         if not tracked:
             self._consumed = None
 
-    def batches(self, rank: int) -> Iterator[list[int]]:
-        """One pass. Nothing moves until it is read: loaders make iterators that they never use."""
-        epoch = self.epoch
+    def batches(self, rank: int) -> Iterator[list[int] | None]:
+        """One pass, and then None for ever. Nothing moves until it is read.
+
+        Loaders make iterators that they never use.
+        """
+        epoch, start, reader = self.epoch, self.start, current_reader()
         count = epoch.plan.num_microbatches
-        if self.start == count:
+        if self.is_done:
+            self._refuse_to_skip(reader)
+            yield from itertools.repeat(None)
+        self._reader, self.done_epochs = reader, 0
+        if start == count:
             # StatefulDataLoader throws away its first pass over an epoch that it saved as ended.
             self._empty_passes += 1
-            self._ended = self._empty_passes > self.epochs_are_set
-        for position in range(self.start, count):
-            if epoch is self._planned:
-                self._position, self._ended = position + 1, position + 1 == count
-            yield epoch.batch(rank, position)
+            self._ended = self._empty_passes > (self.wanted is not None)
+        for asked in itertools.count(start + 1):
+            if epoch is self._planned and start < count and asked <= count + reader.ahead:
+                self._position = min(asked, count)
+                self._received = max(asked - reader.ahead, start)
+                self._ended = (self._position if reader.is_wrapped else self._received) == count
+            yield epoch.batch(rank, asked - 1) if asked <= count else None
+
+    def _refuse_to_skip(self, reader: Reader) -> None:
+        where = f"the loaded state is of epoch {self.number}, but epoch {self.wanted} was set"
+        if reader.by_accelerate:
+            raise PackingError(f"{where}, as a loader from accelerator.prepare does; {_PREPARE}")
+        if reader.replays:
+            raise PackingError(
+                f"{where}; with snapshot_every_n_steps above 1, begin the loop at the saved epoch"
+            )
 
     def count_consumed(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         self.rewind(tracked=True)
-        epoch = self.epoch
-        for count, batch in enumerate(loader, self.start + 1):
-            if epoch is self._planned:
+        batches = iter(loader)  # StatefulDataLoader loads its state here
+        epoch = None if self.is_done else self.epoch
+        for count, batch in enumerate(batches, self.start + 1):
+            if epoch and epoch is self._planned:
                 # A loop may stop at the last batch, and never come back for the end.
                 self._consumed, self.tracked_to_end = count, count == epoch.plan.num_microbatches
             yield batch
-        if epoch is self._planned:
-            self._consumed, self.tracked_to_end = None, True
+        if epoch and epoch is self._planned:
+            self._consumed, self.tracked_to_end, self._reader = None, True, Reader()
+            self._received = self._position
+
+    def _used(self) -> int:
+        """The batches that the loop got. A loader that saves the state wants those that it got."""
+        if current_reader().is_loader:
+            return self._position
+        if not self._reader.in_order and self._received < self.epoch.plan.num_microbatches:
+            raise PackingError(
+                "with in_order=False, the batches that were used are unknown; leave that option out"
+            )
+        if self._consumed is None and self._reader.is_wrapped:
+            way = _PREPARE if self._reader.by_accelerate else "loop over sampler.track(loader)"
+            raise PackingError(f"a wrapper reads ahead of the batches that were used; {way}")
+        return self._received if self._consumed is None else self._consumed
 
     def state(self, position: int | None = None) -> dict[str, Any]:
-        """The state after `position` batches: by default those consumed, or else handed out."""
-        if position is None:
-            position = self._position if self._consumed is None else self._consumed
+        """The state after `position` batches: by default, those that were used."""
+        position = self._used() if position is None else position
         return {
             "format": _FORMAT,
             "lengths": self.request.digest,
@@ -115,3 +166,11 @@ class Cursor:
             epoch, position = self.request.plan(number, served if served.any() else None), 0
         self.begin(number, epoch, position)
         self.loaded_at_end = position == epoch.plan.num_microbatches
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """`load`, for a loop that may begin at any epoch."""
+        self.load(state)
+        self.done_epochs = self.number
+        # StatefulDataLoader loads as its pass begins, when the loop has set its epoch.
+        if self.wanted is not None and not current_reader().is_loader:
+            self.wanted = self.number

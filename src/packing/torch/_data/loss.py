@@ -28,14 +28,15 @@ def loss_scale(plan: Totals, by: By = "token") -> float:
     """What to multiply each micro-batch's `sum_loss` by, for a `Schedule` or a `Share`.
 
     The accumulated gradient is then that of the mean over the whole step's loss tokens, or over its
-    samples. It assumes that the ranks' gradients are averaged, as DDP and FSDP do.
+    samples that have any. It assumes that the ranks' gradients are averaged, as DDP and FSDP do.
     """
     check_by(by)
-    total = plan.total_samples if by == "sample" else plan.total_loss_tokens
+    samples = getattr(plan, "total_loss_samples", plan.total_samples)
+    total = samples if by == "sample" else plan.total_loss_tokens
     if total is None:
         raise PackingError(
-            "scaling by token needs loss_tokens, one count a sample, when the plan is made; "
-            "lengths include prompts, so they are the wrong denominator"
+            f"scaling by {by} needs loss_tokens, one count a sample, when the plan is made; "
+            "lengths do not tell which tokens are masked"
         )
     return plan.ranks / max(total, 1)
 

@@ -15,6 +15,7 @@ from packing._core.types import Int64s, Labels, Numbers
 from packing.torch._data.cursor import Batch, Cursor
 from packing.torch._data.epoch import PlanRequest
 from packing.torch._data.loss import By, loss_scale
+from packing.torch._data.readers import Pass
 from packing.torch._distributed.ranks import find_rank, has_group, refuse_unvetted, vet_preparing
 
 _MOST = 2**64 - 1
@@ -115,11 +116,11 @@ class PackedBatchSampler(Sampler[list[int]]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Move to the start of `epoch`. If that is the current one, the position stays."""
-        epoch = whole_number(epoch, "epoch", 0)
-        self._cursor.epochs_are_set, self._cursor.loaded_at_end = True, False
-        if epoch != self.epoch:
-            self._cursor.begin(epoch)
+        """Move to the start of `epoch`. If that is the current one, the position stays.
+
+        After `load_state_dict`, the epochs before the saved one are done, and have no batches.
+        """
+        self._cursor.set_epoch(whole_number(epoch, "epoch", 0))
 
     def __len__(self) -> int:
         """The batches in a whole epoch. A resumed one yields only the rest."""
@@ -135,12 +136,12 @@ class PackedBatchSampler(Sampler[list[int]]):
         if not self._vetted:
             refuse_unvetted()
         cursor.rewind(tracked=False)
-        return cursor.batches(self.rank)
+        return Pass(cursor.batches(self.rank))
 
     def track(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Iterate `loader`, so that `state_dict` counts the batches you got, not those prefetched.
 
-        For a plain `DataLoader` with workers. `StatefulDataLoader` keeps its own count.
+        For a prefetcher of your own around the loader. A loader's workers are allowed for anyway.
         """
         cursor_of(self).rewind(tracked=True)  # now too, for `loss_scales` if that is read first
         return self._tracked(loader)
@@ -164,7 +165,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         """Resume exactly if the plan is the same, and otherwise pack the samples that are left."""
         if isinstance(state, Mapping) and "sampler" in state:  # a Trainer's packed_sampler.json
             state = state["sampler"]
-        cursor_of(self).load(state)
+        cursor_of(self).resume(state)
 
 
 def cursor_of(sampler: PackedBatchSampler) -> Cursor:
@@ -194,7 +195,7 @@ def with_request(sampler: PackedBatchSampler, request: PlanRequest) -> PackedBat
 def _scales(cursor: Cursor, by: By) -> Iterator[float]:
     """Each coming batch's scale. Lazy: StatefulDataLoader loads its state as its loop begins."""
     epoch, start, window = cursor.epoch, cursor.start, cursor.request.options["multiple_of"]
-    for position in range(start, epoch.plan.num_microbatches):
+    for position in range(start, 0 if cursor.is_done else epoch.plan.num_microbatches):
         first = position - position % window
         if position in (first, start):
             scale = _scale(cursor.request, epoch.items(first, first + window), by)
@@ -203,6 +204,10 @@ def _scales(cursor: Cursor, by: By) -> Iterator[float]:
 
 def _scale(request: PlanRequest, items: Int64s, by: By) -> float:
     ranks, counts = request.options["ranks"], request.options["loss_tokens"]
-    tokens = None if counts is None else int(counts[items].sum())
-    totals = SimpleNamespace(ranks=ranks, total_samples=len(items), total_loss_tokens=tokens)
+    totals = SimpleNamespace(
+        ranks=ranks,
+        total_samples=len(items),
+        total_loss_samples=None if counts is None else int(np.count_nonzero(counts[items])),
+        total_loss_tokens=None if counts is None else int(counts[items].sum()),
+    )
     return loss_scale(totals, by)
