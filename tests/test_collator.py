@@ -1,15 +1,20 @@
 import itertools
+import pickle
 import re
 
 import numpy as np
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.fabric.utilities import move_data_to_device
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
-from packing import PackingError, schedule
-from packing.torch import PackedCollator, check_isolation, loss_scale, sum_loss
+from packing import PackingError
+from packing.torch import PackedBatchSampler, PackedCollator, check_isolation, sum_loss
 from tests.models import rollouts, tiny_model
 
 every_model = pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3"])
@@ -241,14 +246,56 @@ def test_check_isolation_says_why():
     assert check_isolation(tiny_model(), row_length=1000)
 
 
-def test_a_sample_with_no_loss_can_be_left_out_of_the_mean():
-    lengths, counted = [2] * 16, [0] + [1] * 15
+def test_a_sample_with_no_loss_is_left_out_of_the_mean():
+    counted = [0] + [1] * 15
     batch = PackedCollator()([{"input_ids": [1, 2], "mask": [0, n]} for n in counted])
-    total = sum_loss(torch.ones(1, 32), batch["mask"], batch, "sample")
-    assert total * loss_scale(schedule(lengths, 32), "sample") == 15 / 16
-    assert total * loss_scale(
-        schedule(lengths, 32, subset=np.flatnonzero(counted)), "sample"
-    ) == pytest.approx(1)
+    (scale,) = PackedBatchSampler([2] * 16, 32, loss_tokens=counted).loss_scales("sample")
+    assert sum_loss(torch.ones(1, 32), batch["mask"], batch, "sample") * scale == pytest.approx(1)
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor])
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_default_labels_follow_a_mask(name, form):
+    samples = [{"input_ids": form([5, 6, 7]), name: form(m)} for m in ([0, 0, 1], [1, 1, 0])]
+    batch = PackedCollator(align=4)(samples)
+    assert batch["labels"].tolist() == [[-100, -100, 7, -100, -100, 6, -100, -100]]
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 0] * 2]
+    response = PackedCollator(response_fields=name)([{**samples[0], name: form([1])}])
+    assert response["labels"].tolist() == [[-100, -100, 7]]
+    own = PackedCollator()([{**samples[0], "labels": [5, 6, 7]}])
+    assert own["labels"].tolist() == [[-100, 6, 7]]
+
+
+def test_shifted_labels_give_the_unpadded_loss():
+    model, collate = tiny_model(), PackedCollator(align=8)
+    samples = [{name: each[name] for name in ("input_ids", "labels")} for each in rollouts(4)]
+    shifted = [
+        {"input_ids": s["input_ids"], "shift_labels": [*s["labels"][1:], -100]} for s in samples
+    ]
+    torch.testing.assert_close(model(**collate(shifted)).loss, model(**collate(samples)).loss)
+    assert model(**collate([{"input_ids": [5, 6], "shift_labels": [-100] * 2}])).loss == 0
+    assert "num_items_in_batch" not in collate([{"input_ids": [5], "shift_labels": [6]}])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_batch_moves_in_every_usual_way(monkeypatch):
+    samples = [{"input_ids": [5], "text": "a", "box": torch.ones(n)} for n in (1, 2)]
+    collate = PackedCollator(sample_fields="box")
+    (from_worker,) = DataLoader(samples, 2, collate_fn=collate, num_workers=1)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    batches = collate(samples), from_worker, pin_memory(from_worker), from_worker.to("cpu")
+    for batch in (*batches, pickle.loads(pickle.dumps(collate(samples)))):
+        for moved in (
+            batch.to("meta"),
+            {name: value.to("meta", non_blocking=True) for name, value in batch.items()},
+            dict(zip(batch, [value.to("meta") for value in batch.values()], strict=True)),
+            send_to_device(batch, "meta"),
+            move_data_to_device(batch, "meta"),
+        ):
+            given = {**moved}
+            assert given["input_ids"].is_meta and given["box"][1].is_meta
+            assert (type(given["max_length_q"]), given["text"]) == (int, ["a", "a"])
+            assert given["use_cache"] is False
 
 
 @given(

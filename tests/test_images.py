@@ -16,6 +16,7 @@ from packing.torch import (
     vision_position_ids,
 )
 from tests.architectures import image_sample, padded_images
+from tests.kernels import with_flash
 from tests.models import IMAGE, VISION_MODELS, lengths_of, tiny_vision_model
 from tests.test_trainer import ONE_STEP, QUIET
 from tests.two_ranks import PackedTrainer
@@ -41,7 +42,7 @@ def test_packed_logits_equal_separate_ones_under_two_caps(name, prepare):
     patches = [len(each.get("pixel_values", ())) for each in samples]
     limits = {"patches": (patches, 2 * max(patches))}
     sampler = PackedBatchSampler(lengths_of(samples), 64, limits=limits, align=4)
-    collator = PackedCollator(align=4, pad_to_multiple=16)
+    collator = PackedCollator(align=4, pad_to_multiple=16, image_token_ids=IMAGE)
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=collator)
     assert len(loader) == 2
     for batch, indices in [
@@ -64,8 +65,23 @@ def test_text_only_samples_need_nothing_of_their_own():
     assert check_isolation(model, collator)
     with pytest.warns(UserWarning, match="vision_positions=True"):
         assert not check_isolation(model)
-    with pytest.warns(UserWarning, match="only some samples have position_ids"):
-        PackedCollator()([bare, image])
+    for samples in ([bare, image], [image_sample("qwen2_5_vl", None)] * 2):
+        with pytest.raises(PackingError, match=r"sample 0 is for a vision.*vision_positions=True"):
+            PackedCollator()(samples)
+        assert collator(samples)["position_ids"].ndim == 3
+    assert PackedCollator(vision_positions=False)(samples)["position_ids"].ndim == 2
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_flash_attention_keeps_the_texts_offsets_from_the_tower(name, monkeypatch):
+    model = tiny_vision_model(name).eval()
+    alone = [model(**padded_images([each])).logits[0] for each in samples_for(name)]
+    collator = PackedCollator(image_token_ids=IMAGE, pad_to_multiple=16)
+    batch = collator(samples_for(name, model))
+    with torch.autocast("cpu", torch.float16):
+        logits = collator.split(with_flash(model, monkeypatch)(**batch).logits.float(), batch)
+    ours, theirs = torch.cat(logits), torch.cat(alone)
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 def test_positions_without_token_kinds():
@@ -80,6 +96,13 @@ def test_placeholders_stay_out_of_the_default_labels():
     batch = PackedCollator(image_token_ids=[IMAGE])([image_sample("llava", 1)])
     assert batch["labels"].tolist() == [[-100, 6, -100, -100, -100, -100, 7, 8, 9]]
     assert (batch["input_ids"] == IMAGE).sum() == 4
+    marked = PackedCollator(vision_positions=False)([image_sample("qwen3_vl", 1)])
+    assert (marked["labels"] == -100)[0, 1:].equal((marked["input_ids"] == IMAGE)[0, 1:])
+    sample = image_sample("llava", 1)
+    with pytest.raises(PackingError, match=r"sample 0 has pixel_values.*image_token_ids"):
+        PackedCollator()([sample])
+    assert IMAGE in PackedCollator(image_token_ids=())([sample])["labels"]
+    assert PackedCollator()([{**sample, "labels": [7] * 9}])["labels"].sum() == 7 * 8 - 100
 
 
 def test_faults_are_named():
@@ -122,8 +145,7 @@ def test_the_trainer_reaches_the_weights_of_a_padded_step(name, tmp_path):
 
     samples = samples_for(name, model)
     arguments = TrainingArguments(tmp_path, gradient_accumulation_steps=4, **QUIET, **ONE_STEP)
-    collator = PackedCollator(image_token_ids=IMAGE)
-    trainer = PackedTrainer(model, arguments, collator, train_dataset=samples, capacity=40)
+    trainer = PackedTrainer(model, arguments, train_dataset=samples, capacity=40)
     trainer.seen = []
     assert trainer.evaluate(samples)["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
     trainer.train()

@@ -10,7 +10,8 @@ import torch
 
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
-from packing.torch._data.fields import IGNORED, read_samples
+from packing.torch._data.batch import Batch
+from packing.torch._data.fields import IGNORED, LABELS, read_samples
 from packing.torch._data.images import MEDIA_FIELDS
 from packing.torch._data.joining import Joiner
 from packing.torch._data.row import RowSettings, describe, lay_out
@@ -21,18 +22,20 @@ class PackedCollator:
 
     A sample is a mapping with `input_ids`, or just its tokens. A field as long as `input_ids` is
     joined and padded to `[1, T, ...]`; a number a sample becomes `[samples]`; anything else stays a
-    list. `labels` default to `input_ids`, and each sample's first is ignored. No samples give a
-    dummy row whose loss is zero.
+    list. `labels` default to `input_ids`, less media placeholders and what a mask such as
+    `completion_mask` leaves out, and each sample's first is ignored. No samples give a dummy row
+    whose loss is zero. The batch is a dict with `to(device)`.
 
     Args:
         align, pad_to_multiple: as in `layout`. Give the sampler or packer the same `align`.
-        pad_values: padding by field. It is `pad_token_id`, -100 for `labels`, and otherwise 0.
+        pad_values: padding by field. It is `pad_token_id`, -100 for labels, and otherwise 0.
         response_fields: fields that cover only a sample's last tokens. They are padded on the left.
         sample_fields: fields that are one value a sample even though they are sequences.
         token_fields: per-token fields that a dummy row should have too, as it has the two above.
         media_fields: fields to join along their first dimension, beside `pixel_values`,
             `image_grid_thw` and their like. A sample may lack them.
-        image_token_ids: placeholders, which the default labels ignore.
+        image_token_ids: placeholders, which the default labels ignore. Needed for media that come
+            with neither labels nor `mm_token_type_ids`.
         vision_positions: whether `position_ids` are `[4, 1, T]`, as Qwen-VL needs. By default they
             are if a sample has its own of shape `[3, L]`, from `vision_position_ids`.
         fixed_shape: `(capacity, max_items)` gives every batch the same shapes, as in `layout`.
@@ -54,20 +57,24 @@ class PackedCollator:
         sample_fields: Collection[str] = (),
         token_fields: Collection[str] = (),
         media_fields: Collection[str] = (),
-        image_token_ids: int | Collection[int] = (),
+        image_token_ids: int | Collection[int] | None = None,
         vision_positions: bool | None = None,
         fixed_shape: tuple[int, int] | None = None,
     ) -> None:
         if not isinstance(pad_token_id, int | np.integer) or pad_token_id < 0:
             raise PackingError(f"pad_token_id is {pad_token_id!r}; give any token's id")
         layout([], align=align, pad_to_multiple=pad_to_multiple, fixed_shape=fixed_shape)  # checks
-        fills = {"input_ids": int(pad_token_id), "labels": IGNORED, **(pad_values or {})}
+        fills: dict[str, float] = {"input_ids": int(pad_token_id), **dict.fromkeys(LABELS, IGNORED)}
+        fills.update(pad_values or {})
         response, sample, token, media = (
             (names,) if isinstance(names, str) else tuple(names)
             for names in (response_fields, sample_fields, token_fields, media_fields)
         )
         named = (*response, *sample, *token)
-        ids = image_token_ids if isinstance(image_token_ids, Collection) else [image_token_ids]
+        ids: Any = image_token_ids
+        if ids is not None:
+            ids = list(ids) if isinstance(ids, Collection) else [ids]
+            ids = tuple(read_lengths(ids, "image_token_ids").tolist())
         self._settings = RowSettings(
             pad_token_id=int(fills["input_ids"]),
             align=int(align),
@@ -77,12 +84,12 @@ class PackedCollator:
             sample_fields=sample,
             token_fields=token,
             media_fields=(*media, *(name for name in MEDIA_FIELDS if name not in named)),
-            image_token_ids=tuple(read_lengths(list(ids), "image_token_ids").tolist()),
+            image_token_ids=ids,
             vision_positions=vision_positions,
             fixed_shape=fixed_shape and (int(fixed_shape[0]), int(fixed_shape[1])),
         )
 
-    def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
+    def __call__(self, samples: Sequence[Any]) -> Batch:
         settings, device = self._settings, None
         samples = read_samples(samples, settings.sample_fields, settings.media_fields)
         lengths = [len(sample["input_ids"]) for sample in samples]
@@ -93,10 +100,10 @@ class PackedCollator:
                 batch[name] = torch.from_numpy(value)
             elif device is None and torch.is_tensor(value) and not value.is_cpu:
                 device = value.device
-        batch.update(describe(samples, lengths, row, settings))
-        if device is None:
-            return batch
-        return {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
+        has_media = not batch.keys().isdisjoint(settings.media_fields)
+        whole = Batch()
+        whole.update(batch, **describe(samples, lengths, row, settings, has_media))
+        return whole if device is None else whole.to(device)
 
     def split(self, values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:
         """Per-token `values` of shape `[1, T, ...]` or `[T, ...]` by sample, without padding."""

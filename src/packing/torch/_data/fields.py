@@ -12,6 +12,9 @@ from packing.torch._data.images import TOKEN_KINDS, has_axes
 from packing.torch._data.positions import restarts
 
 IGNORED = -100  # a label with no loss
+LABELS = ("labels", "shift_labels")
+# Per-token masks of what to train on, as TRL, tokenizers and RL trainers name them.
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
 Sample = Mapping[str, Any]
 _MAPPINGS = (dict, Mapping)  # the first is far quicker to test
 _OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)

@@ -1,6 +1,5 @@
 """Images and other media in a packed row, and the positions that vision models give them."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,11 +16,20 @@ MEDIA_FIELDS = (
 )
 TOKEN_KINDS = "mm_token_type_ids"
 _GRIDS = ("image_grid_thw", "video_grid_thw")
-_AXIS_FIELDS = frozenset(("position_ids", *_GRIDS))
+_AXIS_FIELDS = frozenset(("position_ids", TOKEN_KINDS, *_GRIDS))
 
 
 def find_rope_index(model: Any) -> Callable[..., Any] | None:
     return next((m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index")), None)
+
+
+def placeholder_ids(model: Any) -> list[int]:
+    """The ids that stand for media, by the model's configuration."""
+    names = [
+        f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")
+    ]
+    found = (getattr(getattr(model, "config", None), name, None) for name in names)
+    return sorted({each for each in found if isinstance(each, int) and each >= 0})
 
 
 def vision_position_ids(model: Any, sample: Mapping[str, Any]) -> torch.Tensor:
@@ -97,13 +105,19 @@ def own_axes(
         return None
     own = [_read_axes(sample, index, joined) for index, sample in enumerate(samples)]
     missing = sum(each is None for each in own)
-    if not always and 0 < missing < len(own):
-        warnings.warn(
-            "only some samples have position_ids of shape [3, L]. In a row of just the others, "
-            "Qwen2.5-VL lets samples see each other; pass vision_positions=True",
-            stacklevel=4,
+    if not always and missing and (missing < len(own) or all(map(_is_marked_as_text, samples))):
+        index = [each is None for each in own].index(True)
+        raise PackingError(
+            f"sample {index} is for a vision model, but has no position_ids of shape [3, L], "
+            "without which Qwen2.5-VL lets the samples of a text-only row see each other; pass "
+            "vision_positions=True, or False for a model with one axis"
         )
     return own if always or missing < len(own) else None
+
+
+def _is_marked_as_text(sample: Mapping[str, Any]) -> bool:
+    kinds = sample.get(TOKEN_KINDS)
+    return kinds is not None and not torch.as_tensor(kinds).any()
 
 
 def _read_axes(sample: Mapping[str, Any], index: int, joined: Sequence[str]) -> torch.Tensor | None:

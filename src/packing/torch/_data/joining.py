@@ -10,8 +10,15 @@ import numpy as np
 import torch
 
 from packing import Layout, PackingError
-from packing.torch._data.fields import IGNORED, Sample, is_number, is_numeric_sequence
-from packing.torch._data.images import TOKEN_KINDS, join_media
+from packing.torch._data.fields import (
+    IGNORED,
+    LABELS,
+    LOSS_MASKS,
+    Sample,
+    is_number,
+    is_numeric_sequence,
+)
+from packing.torch._data.images import TOKEN_KINDS, is_present, join_media
 from packing.torch._data.row import RowSettings
 
 _FAULTS = (TypeError, ValueError, RuntimeError, OverflowError)
@@ -44,7 +51,8 @@ class Joiner:
                 per_token = name not in settings.sample_fields and _is_per_token(name, values)
                 batch[name] = (self._by_token if per_token else self._by_sample)(name, values)
         if "labels" not in batch:
-            batch["labels"] = self._default_labels(batch["input_ids"][0])
+            self._refuse_unmarked_media(samples, batch)
+            batch["labels"] = self._default_labels(batch)
         if "labels" not in settings.sample_fields:
             self._ignore_first_labels(batch)
         return batch
@@ -68,7 +76,7 @@ class Joiner:
                         "tokens; give one a token, or name it in response_fields or sample_fields"
                     )
         joined = _join(values, name)
-        if name in ("input_ids", "labels") and type(joined) is not np.ndarray:
+        if name in ("input_ids", *LABELS) and type(joined) is not np.ndarray:
             if joined.ndim > 1 or (joined.is_floating_point() and len(joined)):
                 raise PackingError(f"field {name!r} must be a flat sequence of integers a sample")
             joined = joined.long().numpy() if joined.is_cpu else joined.long()
@@ -91,15 +99,35 @@ class Joiner:
         padded[0, torch.from_numpy(self.row.token_indices if places is None else places)] = joined
         return padded
 
-    def _default_labels(self, tokens: Any) -> Any:
-        """The row's `[T]` tokens as labels `[1, T]`, with placeholders and padding ignored."""
+    def _refuse_unmarked_media(self, samples: list[Sample], batch: dict[str, Any]) -> None:
+        """Raises if the default labels would hold placeholders that nothing points out."""
+        if self.settings.image_token_ids is not None or "shift_labels" in batch:
+            return
+        for name in filter(batch.__contains__, self.settings.media_fields):
+            for index, sample in enumerate(samples):
+                if is_present(sample.get(name)) and sample.get(TOKEN_KINDS) is None:
+                    raise PackingError(
+                        f"sample {index} has {name} and no labels, and the default labels would "
+                        "train on its placeholders; give it labels, or pass the collator "
+                        "image_token_ids=model.config.image_token_id, or () if there are none"
+                    )
+
+    def _default_labels(self, batch: dict[str, Any]) -> Any:
+        """The tokens as labels `[1, T]`, less padding, placeholders and what a mask leaves out."""
+        tokens = batch["input_ids"][0]
         if self.row.cu_seqlens.item(-1) < len(tokens):
             real = tokens[self.row.token_indices]
         else:
             real = tokens.copy() if type(tokens) is np.ndarray else tokens.clone()
-        for placeholder in self.settings.image_token_ids:
+        for placeholder in self.settings.image_token_ids or ():
             real[real == placeholder] = IGNORED
-        return self._pad("labels", real)
+        labels = self._pad("labels", real)
+        for name in (TOKEN_KINDS, *LOSS_MASKS):
+            if getattr(batch.get(name), "shape", None) == labels.shape:
+                marks, labels = torch.as_tensor(batch[name]), torch.as_tensor(labels)
+                ignored = marks != 0 if name == TOKEN_KINDS else marks == 0
+                labels = labels.masked_fill(ignored.to(labels.device), IGNORED)
+        return labels
 
     def _ignore_first_labels(self, batch: dict[str, Any]) -> None:
         """Ignores each sample's first label, and adds a count where the mean would be NaN."""
@@ -107,6 +135,8 @@ class Joiner:
         if getattr(labels, "is_cpu", False):
             labels = labels.numpy()
         labels[starts if starts.item(-1) < len(labels) else starts[starts < len(labels)]] = IGNORED
+        if "shift_labels" in batch:  # the model's loss reads these, and no join is crossed
+            labels = batch["shift_labels"][0]
         if self.settings.fixed_shape:
             batch["num_items_in_batch"] = torch.as_tensor((labels != IGNORED).sum()).clamp(min=1)
         elif labels[-1] == IGNORED and (labels == IGNORED).all():
@@ -118,7 +148,7 @@ def _is_per_token(name: str, values: list[Any]) -> bool:
     if name == "input_ids" or all(numeric := list(map(is_numeric_sequence, values))):
         return True
     # An empty list may as well be one of text.
-    if name == "labels" or any(map(len, itertools.compress(values, numeric))):
+    if name in LABELS or any(map(len, itertools.compress(values, numeric))):
         raise PackingError(
             f"field {name!r} of sample {numeric.index(False)} is not a sequence of numbers; "
             "give one a token, or name it in sample_fields"

@@ -34,7 +34,7 @@ class RowSettings:
     sample_fields: tuple[str, ...]
     token_fields: tuple[str, ...]
     media_fields: tuple[str, ...]
-    image_token_ids: tuple[int, ...]
+    image_token_ids: tuple[int, ...] | None
     vision_positions: bool | None
     fixed_shape: tuple[int, int] | None
 
@@ -54,7 +54,7 @@ def lay_out(lengths: list[int], settings: RowSettings) -> Layout:
 
 
 def describe(
-    samples: list[Sample], lengths: list[int], row: Layout, settings: RowSettings
+    samples: list[Sample], lengths: list[int], row: Layout, settings: RowSettings, has_media: bool
 ) -> dict[str, Any]:
     """The fields that tell a model where each sample is."""
     # An empty sample has no sequence in the row: some attention kernels fail on one.
@@ -65,19 +65,30 @@ def describe(
         edges = np.pad(edges, (0, most + 2 - len(edges)), "edge")
         counts = np.pad(counts, (0, most - len(counts)))
         fixed = {"num_samples": torch.tensor(len(lengths))}
-    cu_seq_lens = torch.from_numpy(edges)
-    return {
-        "position_ids": _positions(samples, lengths, row, settings),
-        "seq_idx": torch.from_numpy(row.seq_idx[None]),
+    positions, cu_seq_lens = _positions(samples, lengths, row, settings), torch.from_numpy(edges)
+    for_kernels = {
         "cu_seq_lens_q": cu_seq_lens,
         "cu_seq_lens_k": cu_seq_lens,
         "max_length_q": row.max_seqlen,
         "max_length_k": row.max_seqlen,
+    }
+    return {
+        "position_ids": positions,
+        "seq_idx": torch.from_numpy(row.seq_idx[None]),
+        # LLaVA's tower would take them for its own. FlashAttention then reads the positions.
+        **({} if has_media and positions.ndim == 2 else for_kernels),
         "seq_lengths": torch.from_numpy(counts),
         # With a cache, transformers does not look for the samples' boundaries.
         "use_cache": False,
         **fixed,
     }
+
+
+def real_tokens(batch: Mapping[str, Any]) -> torch.Tensor:
+    """`[1, T]`: where a collated row has no padding."""
+    owners = batch["seq_idx"][0].long()
+    places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
+    return (places < torch.nn.functional.pad(batch["seq_lengths"], (0, 1))[owners])[None]
 
 
 def _positions(
