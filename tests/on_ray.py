@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from packing import OversizeError, PackingError, best_fit_decreasing
@@ -100,7 +101,62 @@ def limits_and_classes_hold_through_every_round(ray, pack_dataset, _):
     assert all(sum(row["tiles"]) <= 9 and len(set(row["kind"])) == 1 for row in packed)
 
 
+def long_files_and_then_short_ones(ray, pack_dataset, _):
+    """The leftovers fill several tasks, and each needs its share of every length."""
+    rng = np.random.default_rng(0)
+    files = [*rng.integers(520, 900, (2, 4000)), *rng.integers(100, 480, (2, 4000))]
+    tables = [
+        pa.table({"input_ids": pa.ListArray.from_arrays(ends, np.ones(ends[-1], np.int8))})
+        for ends in (np.append(0, lengths.cumsum()) for lengths in files)
+    ]
+    packed = pack_dataset(ray.data.from_arrow(tables), 1000, task_bytes=2**22, position_ids=False)
+    rows = [row["seq_lengths"] for row in packed.select_columns("seq_lengths").take_all()]
+    assert sorted(np.concatenate(rows)) == sorted(np.concatenate(files))
+    fewest = len(best_fit_decreasing(np.concatenate(files), 1000))
+    assert len(rows) <= 1.001 * fewest, len(rows) / fewest
+
+
+def columns_that_some_files_leave_null(ray, pack_dataset, folder):
+    rows = make_rows(LENGTHS[:400])
+    for at, row in enumerate(rows):
+        known = at // 100 % 2
+        row["source"] = "web" if known else None
+        row["meta"] = {"id": at, "score": 0.5 if known else None, "note": None}
+        row["spans"] = [1, 2] if known else []
+    tables = [pa.Table.from_pylist(rows[at : at + 100]) for at in range(0, 400, 100)]
+    out, options = Path(folder) / "packed", {"sample_columns": ["spans"], "task_bytes": 2**17}
+    pack_dataset(ray.data.from_arrow(tables), 256, **options).write_parquet(out)
+    packed = pa.concat_tables(map(pq.read_table, out.iterdir())).to_pylist()
+    check_packed(packed, make_rows(LENGTHS[:400]), 256)
+    for name in ("source", "meta", "spans"):
+        found = {n: v for row in packed for n, v in zip(row["name"], row[name], strict=True)}
+        assert found == {row["name"]: row[name] for row in rows}
+    mixed = ray.data.range(2, override_num_blocks=2).map(
+        lambda row: {"input_ids": [1], "source": "web" if row["id"] else 7}
+    )
+    with pytest.raises(PackingError, match=r"types differ.*source"):
+        pack_dataset(mixed, 8)
+
+
+def max_errored_blocks_covers_only_the_users_steps(ray, pack_dataset, _):
+    def read(block):
+        assert block["name"][0].as_py() != "row 0", "a damaged file"
+        return block
+
+    rows = make_rows([1, 2, 3, 4, 99, 5])
+    source = blocks_of(ray, rows, 2)
+    source.context.max_errored_blocks = -1
+    with pytest.raises(OversizeError, match="row 4 of 'input_ids' has length 99"):
+        pack_dataset(source, 8)
+    assert source.context.max_errored_blocks == -1
+    damaged = source.map_batches(read, batch_size=None, batch_format="pyarrow")
+    check_packed(pack_dataset(damaged, 128).take_all(), rows[2:], 128)
+
+
 CHECKS = [
+    long_files_and_then_short_ones,
+    columns_that_some_files_leave_null,
+    max_errored_blocks_covers_only_the_users_steps,
     limits_and_classes_hold_through_every_round,
     leftovers_are_packed_again,
     a_killed_worker_loses_nothing,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packing import PackingError, best_fit_decreasing
-from packing._core.inputs import whole_number
+from packing._core.inputs import flag, whole_number
 from packing._core.types import Int64s
 from packing._extras import needs_extra
 
@@ -17,6 +17,7 @@ with needs_extra("ray", "packing.ray"):
     import pyarrow as pa
     import ray.data
 
+    from packing._arrow.columns import Column
     from packing._arrow.plain import plain_schema, with_plain_types
     from packing._arrow.tables import (
         POSITIONS,
@@ -41,6 +42,7 @@ _COUNTS = ("figures", "lengths", "in_full", "in_part_filled")
 _REPORT_TYPE = pa.struct(
     [(name, pa.list_(pa.int64())) for name in _COUNTS]
     + [(name, pa.list_(pa.string())) for name in ("columns", "joined")]
+    + [("schema", pa.binary())]
 )
 _BY_BLOCK: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
 
@@ -71,9 +73,15 @@ def pack_dataset(
     request = Request(capacity, column, token_columns, sample_columns, None, options, position_ids)
     request.refuse_values_by_row("a Ray dataset")
     task_bytes = whole_number(task_bytes, "task_bytes")
-    bars = dataset.context.enable_progress_bars and progress
+    bars = flag(progress, "progress") and dataset.context.enable_progress_bars
     with _setting(dataset.context, "enable_progress_bars", bars):
-        return _pack_in_rounds(dataset, request, task_bytes)
+        # Ray may drop a block that fails. That is for the caller's own steps, and never for ours.
+        if allowed := dataset.context.max_errored_blocks:
+            dataset = dataset.materialize()
+        with _setting(dataset.context, "max_errored_blocks", 0):
+            packed = _pack_in_rounds(dataset, request, task_bytes)
+    packed.context.max_errored_blocks = allowed
+    return packed
 
 
 @contextlib.contextmanager
@@ -87,7 +95,9 @@ def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
         setattr(holder, name, before)
 
 
-def _pack_in_rounds(dataset: ray.data.Dataset, request: Request, task_bytes: int) -> Any:
+def _pack_in_rounds(
+    dataset: ray.data.Dataset, request: Request, task_bytes: int
+) -> ray.data.Dataset:
     schema = _arrow_schema(dataset)
     if not len(schema):  # Ray keeps none for some empty datasets
         return dataset
@@ -96,20 +106,20 @@ def _pack_in_rounds(dataset: ray.data.Dataset, request: Request, task_bytes: int
     last = False
     for turn in range(1, _MOST_ROUNDS + 1):
         packed = _pack_blocks(dataset, request, last or turn == _MOST_ROUNDS)
-        figures, histograms, joined = _add_up(packed.map_batches(_reports, **_BY_BLOCK))
+        figures, histograms, joined, common = _add_up(packed.map_batches(_reports, **_BY_BLOCK))
         *losses, full_bins, full_bytes, loose_bytes = figures.tolist()
         Losses(*losses).warn()
         if not histograms.any() and turn == 1:
             return ray.data.from_arrow(request.packed_schema(schema).empty_table())
         # Later rounds are shuffled, so their blocks are alike.
         lots = _lots_to_reopen(full_bins, histograms, request) if turn == 1 and loose_bytes else 0
-        results.append(packed.map_batches(_rows, fn_args=[lots, _LOTS], **_BY_BLOCK))
+        results.append(packed.map_batches(_rows, fn_args=[common, lots, _LOTS], **_BY_BLOCK))
         if not loose_bytes:
             break
         blocks = -(-(loose_bytes + full_bytes * lots // _LOTS) // task_bytes)
         last = blocks == 1
         dataset = packed.map_batches(
-            _leftovers, fn_args=[lots, joined, request.adds_positions(schema)], **_BY_BLOCK
+            _leftovers, fn_args=[common, lots, joined, request.adds_positions(schema)], **_BY_BLOCK
         )
         dataset = dataset.repartition(blocks, shuffle=not last)
     return results[0].union(*results[1:]) if len(results) > 1 else results[0]
@@ -172,6 +182,7 @@ def _pack_block(block: Any, request: Request, last: bool) -> Any:
         "in_part_filled": np.bincount(kinds[in_loose], minlength=len(lengths)),
         "columns": sorted(block.schema.names),
         "joined": sorted(request.per_token(block.schema)),
+        "schema": packed.schema.serialize().to_pybytes(),
     }
 
     blank = pa.table([pa.nulls(1, each.type) for each in packed.schema], schema=packed.schema)
@@ -185,10 +196,10 @@ def _reports(block: Any) -> Any:
     return block.select([_REPORT]).drop_null()
 
 
-def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s, list[str]]:
-    """The blocks' figures, counts by length in full and part-filled bins, and joined columns."""
+def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s, list[str], Any]:
+    """The figures, counts by length in full and part-filled bins, joined columns and schema."""
     figures, histograms = np.zeros(6, np.int64), np.zeros((2, 0), np.int64)
-    shapes = set()
+    shapes, schemas = set(), set()
     for batch in reports.iter_batches(batch_format="pyarrow"):
         for report in batch[_REPORT]:
             own, lengths, *counts = (report[name].values.to_numpy() for name in _COUNTS)
@@ -199,6 +210,7 @@ def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s, list[str]]:
             figures += own
             if len(lengths):
                 shapes.add((tuple(report["columns"].as_py()), tuple(report["joined"].as_py())))
+                schemas.add(report["schema"].as_py())
     if len(shapes) > 1:
         one, other = (
             f"{[*columns]} with {[*joined]} per token" for columns, joined in [*shapes][:2]
@@ -207,7 +219,20 @@ def _add_up(reports: ray.data.Dataset) -> tuple[Int64s, Int64s, list[str]]:
             f"one block has the columns {one}, and another {other}; give all rows the same "
             "columns, and name those that are not per-token in sample_columns"
         )
-    return figures, histograms, list(shapes.pop()[1]) if shapes else []
+    if not shapes:
+        return figures, histograms, [], None
+    return figures, histograms, list(shapes.pop()[1]), _common_schema(schemas)
+
+
+def _common_schema(serialized: set[bytes]) -> Any:
+    """Each block has its own types: where a file has only nulls in a column, that has none."""
+    schemas = [pa.ipc.read_schema(pa.py_buffer(each)) for each in sorted(serialized)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise PackingError(
+            f"the blocks' types differ ({error}); cast that column to one type, or drop it"
+        ) from None
 
 
 def _lots_to_reopen(full_bins: int, histograms: Int64s, request: Request) -> int:
@@ -233,18 +258,35 @@ def _lots_to_reopen(full_bins: int, histograms: Int64s, request: Request) -> int
     return _LOTS
 
 
-def _rows(block: Any, low: int, high: int) -> Any:
+def _rows(block: Any, schema: Any, low: int, high: int) -> Any:
     roles = block[_ROLE].to_numpy()
-    return block.filter((low <= roles) & (roles < high)).drop_columns([_ROLE, _REPORT])
+    rows = block.filter((low <= roles) & (roles < high))
+    if not len(rows):
+        return schema.empty_table()
+    return pa.table([_cast(rows[each.name], each.type) for each in schema], schema=schema)
 
 
-def _leftovers(block: Any, lots: int, joined: list[str], added: bool) -> Iterator[Any]:
-    """The samples of the bins that are packed again, one a row."""
-    for batch in _rows(block, _PART_FILLED, lots).to_batches():
+def _cast(column: Any, kind: Any) -> Any:
+    if column.type == kind:
+        return column
+    # Arrow's cast gives a nested field that stays null the wrong length.
+    return pa.array(column.to_pylist(), kind) if ": null" in str(kind) else column.cast(kind)
+
+
+def _leftovers(block: Any, schema: Any, lots: int, joined: list[str], added: bool) -> Iterator[Any]:
+    """The samples of the bins that are packed again, one a row.
+
+    Their order is random, as Ray's shuffle moves runs of rows, and bins stand in order of length.
+    """
+    tables = []
+    for batch in _rows(block, schema, _PART_FILLED, lots).to_batches():
         columns = {name: batch[name].flatten() for name in batch.schema.names}
         offsets = np.append(0, np.cumsum(columns.pop(SEQ_LENGTHS).to_numpy())).astype(np.int32)
         if added:
             del columns[POSITIONS]
         for name in joined:
             columns[name] = pa.ListArray.from_arrays(offsets, columns[name])
-        yield pa.table(columns)
+        tables.append(pa.table(columns))
+    if count := sum(map(len, tables)):
+        table, order = pa.concat_tables(tables), np.random.default_rng(0).permutation(count)
+        yield pa.table({name: Column(table[name]).take(order) for name in table.column_names})
