@@ -98,7 +98,7 @@ def test_empty_input_keeps_its_schema():
         packed = pack_dataset(Dataset(pa.Table.from_pylist(make_rows([0, 0]), TABLE.schema)), 64)
     assert (len(packed), packed.features) == (0, features)
     untyped = pack_dataset(Dataset.from_dict({"input_ids": []}), 64)
-    assert untyped.to_dict() == {"input_ids": [], "seq_lengths": [], "position_ids": []}
+    assert untyped.column_names == ["input_ids", "seq_lengths", "position_ids", "attention_mask"]
     no_tools = Dataset.from_dict({"input_ids": [[1], [2]], "tools": [[], []]})
     assert pack_dataset(no_tools, 64)["tools"] == [[[], []]]
 
@@ -249,13 +249,19 @@ def test_a_batch_of_one_is_not_one_token(column):
             list(pack_dataset(each, 4, column=column))
 
 
-def test_the_cache_can_be_bypassed(tmp_path):
-    def packed(label, **options):
+@pytest.mark.parametrize("file", [None, "mapped.arrow"])
+def test_a_map_that_ran_anew_is_packed_anew(tmp_path, file):
+    def mapped(label):
         rows = datasets.Dataset.from_dict({"input_ids": [[1]]})
-        rows = rows.map(lambda _: {"labels": [label]}, new_fingerprint="same")
-        return pack_dataset(rows, 4, cache_dir=tmp_path, **options)[0]["labels"]
+        options = {"cache_file_name": file and str(tmp_path / file), "load_from_cache_file": False}
+        return rows.map(lambda _: {"weights": [label]}, new_fingerprint="same", **options)
 
-    assert (packed(1), packed(2), packed(3, load_from_cache_file=False)) == ([1], [1], [3])
+    for label in (1, 2):
+        rows = mapped(label)
+        for each in (rows, rows, datasets.concatenate_datasets([rows, rows])):
+            packed = pack_dataset(each, 4, cache_dir=tmp_path)
+            assert packed[0]["weights"] == [label] * len(each)
+    assert len(list(tmp_path.glob("cache-*"))) == 4
 
 
 @pytest.mark.parametrize("streaming", [False, True])

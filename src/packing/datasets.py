@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,8 +12,8 @@ import numpy as np
 
 from packing import PackingError
 from packing._core.errors import with_context
-from packing._core.inputs import whole_number
-from packing._core.types import Labels
+from packing._core.inputs import flag, whole_number
+from packing._core.types import Int64s, Labels
 from packing._extras import needs_extra
 from packing._files import written_whole
 
@@ -22,11 +23,12 @@ with needs_extra("datasets", "packing.datasets"):
     from datasets.fingerprint import get_temporary_cache_files_directory
     from datasets.table import InMemoryTable, MemoryMappedTable
 
-    from packing._arrow.tables import FORMAT, PackedTable, Request, counted_from
+    from packing._arrow.tables import FORMAT, MASK, PackedTable, Request, counted_from
 
 __all__ = ["pack_dataset"]
 
 _MOST_IN_MEMORY = 2**28  # bytes, for a dataset that lives on disk
+_ROWS_HASHED_AT_ONCE = 1000
 
 
 def pack_dataset(
@@ -48,7 +50,8 @@ def pack_dataset(
 
     A `Dataset` is packed as a whole, a dict of them split by split, and an `IterableDataset` as it
     streams, `buffer_size` rows at a time. Rows with no tokens, and whatever `oversize` loses, are
-    reported by a warning.
+    reported by a warning. So that samples stay apart under `Trainer`, `attention_mask` is null, and
+    each sample's first value in `labels` is -100.
 
     Args:
         column: the column whose lengths count. It and every list of numbers are joined; any other
@@ -64,13 +67,16 @@ def pack_dataset(
             amounts in `limits`, as in `{"tiles": ("num_tiles", 14)}`.
 
     >>> rows = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]], "id": [7, 8, 9]})
-    >>> pack_dataset(rows, 4, progress=False)[0]
-    {'input_ids': [3, 4, 5, 6], 'id': [8, 9], 'seq_lengths': [3, 1], 'position_ids': [0, 1, 2, 0]}
+    >>> row = pack_dataset(rows, 4, progress=False)[0]
+    >>> row["input_ids"], row["id"], row["seq_lengths"], row["position_ids"]
+    ([3, 4, 5, 6], [8, 9], [3, 1], [0, 1, 2, 0])
     """
+    null_mask = flag(position_ids, "position_ids") and column == "input_ids"
     request = Request(
-        capacity, column, token_columns, sample_columns, together, options, position_ids
+        capacity, column, token_columns, sample_columns, together, options, position_ids, null_mask
     )
-    buffer_size = whole_number(buffer_size, "buffer_size")
+    buffer_size, progress = whole_number(buffer_size, "buffer_size"), flag(progress, "progress")
+    load_from_cache_file = flag(load_from_cache_file, "load_from_cache_file")
 
     def pack_one(split: Any) -> Any:
         if isinstance(split, datasets.IterableDataset):
@@ -97,6 +103,8 @@ def _packed_features(features: Any, request: Request) -> Any:
     packed = datasets.Features.from_arrow_schema(request.packed_schema(features.arrow_schema))
     joined = request.per_token(features.arrow_schema)
     for name, feature in features.items():
+        if name == MASK and request.null_mask:
+            continue
         if name not in joined:
             packed[name] = datasets.List(feature)
         elif hasattr(feature, "feature"):
@@ -116,8 +124,9 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, reuse: bool, pro
     packed = PackedTable(dataset.data.table, request, rows)
     packed.losses.warn()
     features = _packed_features(dataset.features, request)
-    identity = repr((FORMAT, dataset._fingerprint, packed.plan.fingerprint, features))
-    fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    identity = hashlib.sha256(
+        repr((FORMAT, dataset._fingerprint, packed.plan.fingerprint, features)).encode()
+    )
 
     def batches() -> Iterator[Any]:
         bar = datasets.utils.tqdm(
@@ -135,7 +144,8 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, reuse: bool, pro
     if cache_dir is None:
         table = InMemoryTable(pa.Table.from_batches(batches(), packed.schema))
     else:
-        path = Path(cache_dir) / f"cache-{fingerprint}.arrow"
+        _add_contents(identity, dataset.data, rows)
+        path = Path(cache_dir) / f"cache-{identity.hexdigest()[:16]}.arrow"
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (reuse and path.exists() and datasets.is_caching_enabled()):
             with written_whole(path) as file, pa.ipc.new_stream(file, packed.schema) as writer:
@@ -145,7 +155,7 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, reuse: bool, pro
 
     info = dataset.info.copy()
     info.features = features
-    result = datasets.Dataset(table, info, dataset.split, fingerprint=fingerprint)
+    result = datasets.Dataset(table, info, dataset.split, fingerprint=identity.hexdigest()[:16])
     shown, added = dataset.format, packed.schema.names[len(dataset.column_names) :]
     columns = None if shown["columns"] is None else [*shown["columns"], *added]
     if shown["type"] or shown["columns"] != dataset.column_names:
@@ -153,6 +163,19 @@ def _pack_whole(dataset: Any, request: Request, cache_dir: Any, reuse: bool, pro
             shown["type"], columns, shown["output_all_columns"], **shown["format_kwargs"]
         )
     return result
+
+
+def _add_contents(digest: Any, table: Any, rows: Int64s | None) -> None:
+    """A `map` that is run anew keeps its fingerprint, though its values may differ."""
+    digest.update(b"" if rows is None else rows.tobytes())
+    for block in itertools.chain(*getattr(table, "blocks", [[table]])):
+        batches = block.table.to_batches(_ROWS_HASHED_AT_ONCE)
+        if isinstance(block, MemoryMappedTable) and Path(block.path).exists():
+            # The file's time stands for all but its first rows, so that a hit reads little.
+            batches = batches[:1]
+            digest.update(str(Path(block.path).stat().st_mtime_ns).encode())
+        for batch in batches:
+            digest.update(batch.serialize())
 
 
 def _pack_streaming(dataset: Any, request: Request, buffer_size: int) -> Any:

@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packing import OversizeError, PackingError, pack
 from packing._arrow.columns import Column, ListColumn, as_list_type, holds_numbers, is_list, ranges
 from packing._core.errors import bad_argument, bad_item, with_context
-from packing._core.inputs import as_sequence, check_one_each, whole_number
+from packing._core.inputs import as_sequence, flag, whole_number
 from packing._core.options import with_amounts
 from packing._core.types import Int64s
 
 SEQ_LENGTHS = "seq_lengths"
 # Trainer drops columns that the model does not name. This one survives, and marks the same edges.
 POSITIONS = "position_ids"
+# Under any mask, even one of ones, a row's samples see each other. Collators make one unless the
+# row has this column. As a null, transformers' default collator skips it, and those that pad fail.
+MASK = "attention_mask"
 FORMAT = 2
 MAX_BIN = 2**31 - 1
 _BATCH_BYTES = 2**24
@@ -53,11 +57,13 @@ class Request:
     together: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     positions: bool = True
+    null_mask: bool = False
 
     def __post_init__(self) -> None:
         for name in ("token_columns", "sample_columns"):
             names = getattr(self, name) or ()
             object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
+        object.__setattr__(self, "positions", flag(self.positions, "position_ids"))
         # Checks the options now, before any work, and not later on a worker.
         pack([], self.capacity, **{**self.options, **self.by_row(lambda *_: [])})
 
@@ -116,7 +122,10 @@ class Request:
                 and self.options.get("oversize") != "alone"
             )
             fields.append((POSITIONS, pa.list_(pa.int16() if short else pa.int32())))
-        return pa.schema(fields)
+        by_name = {each.name: each for each in pa.schema(fields)}
+        if self.null_mask:
+            by_name[MASK] = pa.field(MASK, pa.null())
+        return pa.schema(by_name.values())
 
     def adds_positions(self, schema: Any) -> bool:
         return self.positions and POSITIONS not in schema.names
@@ -142,6 +151,10 @@ class PackedTable:
             self.schema.field(request.column).type.value_type
         ):
             raise _nested(request.column)
+
+        if request.null_mask and MASK in self._joined:
+            _refuse_padding(table[MASK], rows)
+            del self._joined[MASK]
 
         kept = np.flatnonzero(lengths)
         self._rows = rows[kept]
@@ -220,13 +233,39 @@ class PackedTable:
         by_token = np.append(0, sizes.cumsum())[by_sample].astype(np.int32)
         columns = {SEQ_LENGTHS: (by_sample, pa.array(sizes.astype(np.int32)))}
         for name, joined in self._joined.items():
-            columns[name] = by_token, joined.gather(rows, starts, sizes)
+            values = joined.gather(rows, starts, sizes)
+            if name == "labels" and pa.types.is_signed_integer(values.type):
+                values = _without_firsts(values, sizes)
+            columns[name] = by_token, values
         if self._places is not None:
             columns[POSITIONS] = by_token, ranges(self._places, np.zeros_like(sizes), sizes)
         for name, listed in self._listed.items():
             columns[name] = by_sample, listed.take(rows)
-        arrays = [pa.ListArray.from_arrays(*columns[name]) for name in self.schema.names]
+        arrays = [
+            pa.ListArray.from_arrays(*columns[each.name])
+            if is_list(each.type)
+            else pa.nulls(len(offsets) - 1)
+            for each in self.schema
+        ]
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def _without_firsts(labels: Any, sizes: Int64s) -> Any:
+    """Sets each sample's first label to -100: the sample before it would learn to predict that."""
+    firsts = np.zeros(len(labels), bool)
+    firsts[sizes.cumsum() - sizes] = True
+    return pc.if_else(firsts, pa.scalar(-100, labels.type), labels)
+
+
+def _refuse_padding(masks: Any, rows: Int64s) -> None:
+    padded = np.zeros(len(masks), bool)
+    for chunk, first in zip(masks.chunks, np.cumsum([0, *map(len, masks.chunks)]), strict=False):
+        if not (real := pc.list_flatten(chunk).cast(pa.bool_())).false_count:
+            continue
+        padded[first + np.asarray(pc.list_parent_indices(chunk).filter(pc.invert(real)))] = True
+    if padded[rows].any():
+        advice = "tokenize without padding, or remove that column to pack the padding too"
+        raise bad_item(int(padded[rows].argmax()), MASK, "has zeros", advice, _ROW)
 
 
 def counted_from(first_row: int, error: PackingError) -> PackingError:
@@ -236,8 +275,7 @@ def counted_from(first_row: int, error: PackingError) -> PackingError:
 
 def _values(table: Any, given: Any, name: str, rows: Int64s, kept: Int64s) -> Any:
     if not isinstance(given, str):
-        values = as_sequence(given, name)
-        check_one_each(values, len(rows), name)
+        values = as_sequence(given, name, len(rows))
         return (
             values[kept] if isinstance(values, np.ndarray) else [values[at] for at in kept.tolist()]
         )
