@@ -11,7 +11,7 @@ import tempfile
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
-from packing.torch import PackedTrainerMixin, enable_packing
+from packing.torch import PackedTrainerMixin
 
 
 class PackedTrainer(PackedTrainerMixin, Trainer):
@@ -29,7 +29,7 @@ def main() -> None:
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    model = enable_packing(AutoModelForCausalLM.from_config(config))
+    model = AutoModelForCausalLM.from_config(config)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-import warnings
 from pathlib import Path
 
 import datasets
@@ -27,6 +26,7 @@ from packing.torch import (
     PackedCollator,
     PackedTrainerMixin,
     enable_packing,
+    packing_stats,
     prepare_loader,
 )
 from tests.models import lengths_of, rollouts, tiny_model, tiny_tokenizer, tiny_vision_model
@@ -324,7 +324,7 @@ def test_a_state_saved_at_the_last_batch_goes_on_with_whole_epochs(tmp_path, epo
 
 @pytest.mark.parametrize("by_accelerate", [False, True])
 def test_a_loop_that_stops_at_the_last_batch_ends_the_pass(by_accelerate):
-    sampler = PackedBatchSampler(lengths_of(SAMPLES), 50)
+    sampler = PackedBatchSampler(lengths_of(SAMPLES), 50, loss_tokens=lengths_of(SAMPLES))
     next(iter(sampler))
     sampler.load_state_dict(sampler.state_dict())
     loader = DataLoader(range(21), batch_sampler=sampler, collate_fn=list)
@@ -335,14 +335,6 @@ def test_a_loop_that_stops_at_the_last_batch_ends_the_pass(by_accelerate):
         assert len(pairs) == len(sampler) - (epoch == 0)
         assert all(scale == 1 / len(batch) for scale, batch in pairs)
         assert sampler.epoch == epoch * by_accelerate
-
-
-def test_the_mixin_says_when_long_rows_would_be_slow(tmp_path):
-    with pytest.warns(UserWarning, match="enable_packing"):
-        make_trainer(tmp_path, 4096).get_train_dataloader()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*enable_packing")
-        make_trainer(tmp_path, 4096, model=enable_packing(tiny_model()), max_steps=1).train()
 
 
 def one_step(folder, model, samples, sampler, collator=None):
@@ -364,8 +356,11 @@ def test_a_tree_trains_as_its_lengths_do(tmp_path):
     plain = one_step(tmp_path, tiny_model(), samples, PackedBatchSampler(tree.lengths, 36))
     assert len(sampler) == 3
     torch.testing.assert_close(one_step(tmp_path, model, samples, sampler), plain)
-    with pytest.raises(PackingError, match="counts a shared prefix once"):
-        one_step(tmp_path, tiny_model(), samples, sampler)
+    for other in (tiny_model(), enable_packing(tiny_model())):
+        torch.testing.assert_close(one_step(tmp_path, other, samples, sampler), plain)
+        assert packing_stats(other)["computed_tokens"] == 3 * 36
+    with pytest.raises(PackingError, match=r"counts a shared prefix once.*tree\.lengths"):
+        one_step(tmp_path, tiny_model("bloom", "eager"), samples, sampler)
     with pytest.raises(PackingError, match="over the capacity of 36"):
         one_step(tmp_path, model, samples[1:2] + samples[:1] + samples[2:], sampler)
 

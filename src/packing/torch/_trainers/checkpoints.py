@@ -24,12 +24,16 @@ class Timeline:
     batches_left: int
     steps_left: int
     steps_an_epoch: int
+    pace: float  # the first run's steps an epoch, which its learning-rate scheduler counts
 
     def epochs_at(self, step: int) -> float:
         beyond = step - self.step - self.steps_left
         if beyond < 0:
             return self.epoch + 1 + (1 - self.done) * beyond / self.steps_left
         return self.epoch + 1 + beyond / self.steps_an_epoch
+
+    def first_run_step(self, step: int) -> float:
+        return round(self.epochs_at(step) * self.pace, 6)
 
     def step_at(self, epochs: float) -> int:
         beyond = epochs - self.epoch - 1
@@ -42,10 +46,10 @@ def steps_for(batches: int, accumulation: int) -> int:
 
 
 def save_position(
-    folder: Path, sampler: PackedBatchSampler, batches: int, accumulation: int
+    folder: Path, sampler: PackedBatchSampler, batches: int, accumulation: int, pace: float | None
 ) -> None:
     steps, state = steps_for(len(sampler), accumulation), cursor_of(sampler).state(batches)
-    saved = {"format": _FORMAT, "steps_an_epoch": steps, "sampler": state}
+    saved = {"format": _FORMAT, "steps_an_epoch": steps, "pace": pace or steps, "sampler": state}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _STATE_FILE).write_text(json.dumps(saved))
 
@@ -62,14 +66,15 @@ def load_position(
     step, epochs = counted["global_step"], counted["epoch"] or 0.0
     cursor = cursor_of(sampler)
     cursor.begin(int(epochs))
+    saved = _read(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else None
+    if saved is not None:
+        check_format(saved, _FORMAT, str(folder / _STATE_FILE))
     if not args.ignore_data_skip and epochs % 1:
-        if not (folder / _STATE_FILE).exists():
+        if saved is None:
             raise PackingError(
                 f"{folder} has no {_STATE_FILE}, so the samples that are left are unknown; resume "
                 f"from the end of an epoch, {_START_AGAIN}"
             )
-        saved = _read(folder / _STATE_FILE)
-        check_format(saved, _FORMAT, str(folder / _STATE_FILE))
         state = saved.get("sampler")
         check_format(state, _FORMAT, f"the sampler's state in {folder}")
         if state.get("lengths") not in (cursor.request.digest, request_of(given or sampler).digest):
@@ -77,13 +82,17 @@ def load_position(
                 f"{folder} was saved for other lengths; resume with the same samples in the same "
                 f"order, {_START_AGAIN}"
             )
-        sampler.load_state_dict({**state, "lengths": cursor.request.digest})
+        cursor.load({**state, "lengths": cursor.request.digest})
         if cursor.loaded_at_end:
             sampler.set_epoch(sampler.epoch + 1)
 
     accumulation, position = args.gradient_accumulation_steps, cursor.start
     steps = steps_for(len(sampler), accumulation)
-    if cursor.epoch.skipped is None and (step - sampler.epoch * steps) * accumulation == position:
+    pace = round(step / epochs, 6) if epochs else steps
+    if saved is not None:
+        pace = saved.get("pace") or saved.get("steps_an_epoch") or pace
+    in_step = pace == steps and (step - sampler.epoch * steps) * accumulation == position
+    if cursor.epoch.skipped is None and in_step:
         cursor.begin(sampler.epoch, cursor.epoch)
         return None, position
     left = sampler.plan.num_microbatches - position
@@ -94,6 +103,7 @@ def load_position(
         batches_left=left,
         steps_left=steps_for(left, accumulation),
         steps_an_epoch=steps,
+        pace=pace,
     ), position
 
 

@@ -11,14 +11,18 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset
 
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
-from packing.torch._data.fields import IGNORED, Sample, read_samples
+from packing.torch._data.fields import LABELS, LOSS_MASKS, Sample, read_samples
+from packing.torch._data.images import TOKEN_KINDS
 from packing.torch._data.row import ROW_FIELDS
 from packing.torch._trainers.hooks import TrainerPart
+
+_FOR_LABELS = (*LABELS, *LOSS_MASKS, TOKEN_KINDS)  # columns that Trainer would drop
 
 
 class PaddedEvaluation(TrainerPart):
     data_collator: Any
     eval_dataset: Any
+    _signature_columns: list[str]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -34,6 +38,8 @@ class PaddedEvaluation(TrainerPart):
         if not isinstance(collator, PackedCollator):
             return make_loader(argument)
         samples = by_sample(dataset, collator)
+        self._set_signature_columns_if_needed()
+        self._signature_columns = [*dict.fromkeys([*self._signature_columns, *_FOR_LABELS])]
         self.data_collator = functools.partial(
             padded_rows, with_settings(collator, fixed_shape=None)
         )
@@ -50,7 +56,7 @@ def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, A
     """A batch of shape `[samples, longest]`, with the fields that `collator` gives."""
     batch = collator(samples)
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    fills = {"labels": IGNORED, "input_ids": settings_of(collator).pad_token_id}
+    fills = settings_of(collator).pad_values
     rows = {name: values for name, values in batch.items() if name not in ROW_FIELDS}
     for name, values in rows.items():
         if torch.is_tensor(values) and values.shape[:2] == batch["input_ids"].shape:

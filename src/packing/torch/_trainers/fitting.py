@@ -1,4 +1,4 @@
-"""Makes a `Trainer`'s sampler fit the real dataset and the collator's padding."""
+"""Makes a `Trainer`'s collator fit its model, and its sampler fit the dataset and the collator."""
 
 import math
 from collections.abc import Mapping, Sized
@@ -10,10 +10,26 @@ from torch.utils.data import IterableDataset
 
 from packing import OversizeError, PackingError
 from packing._core.errors import with_context
+from packing._core.options import aligned
 from packing._core.types import Int64s
-from packing.torch._data.collator import PackedCollator, settings_of
+from packing.torch._data.collator import PackedCollator, settings_of, with_settings
 from packing.torch._data.fields import count_tokens
+from packing.torch._data.images import find_rope_index, placeholder_ids
 from packing.torch._data.sampler import PackedBatchSampler, request_of, with_request
+from packing.torch._trainers.weighting import is_classifier
+
+
+def for_model(collator: PackedCollator, model: Any) -> PackedCollator:
+    """`collator`, with what the model tells of its placeholders, positions and labels."""
+    row, changes = settings_of(collator), dict[str, Any]()
+    if ids := placeholder_ids(model):
+        changes["image_token_ids"] = (*(row.image_token_ids or ()), *ids)
+        changes["vision_positions"] = bool(row.vision_positions)
+    if find_rope_index(model):
+        changes["vision_positions"] = True
+    if is_classifier(model):
+        changes["sample_fields"] = (*row.sample_fields, "labels")
+    return with_settings(collator, **changes) if changes else collator
 
 
 def new_sampler(trainer: Any, capacity: int) -> PackedBatchSampler:
@@ -86,6 +102,23 @@ def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBa
     if lengths is request.lengths and all(options[name] == changes[name] for name in changes):
         return sampler
     return with_request(sampler, replace(request.with_options(**changes), lengths=lengths))
+
+
+def lowered(sampler: PackedBatchSampler, share: float, collator: Any) -> PackedBatchSampler:
+    """`sampler` with a share of its cap, or else the least cap that its samples fit."""
+    request = request_of(sampler)
+    lengths, options = request.lengths, request.options
+    capacity = options["capacity"]
+    least = aligned(int(lengths[lengths <= capacity].max(initial=1)), options["align"])
+    if isinstance(collator, PackedCollator):
+        if settings_of(collator).fixed_shape:
+            raise PackingError(
+                "auto_find_batch_size cannot shrink a row of fixed_shape; lower that yourself"
+            )
+        least = aligned(least, settings_of(collator).pad_to_multiple)
+    capacity = min(max(int(capacity * share), least), capacity)
+    changes = _padding_options(collator, capacity, options["align"], options["max_items"])
+    return with_request(sampler, request.with_options(**changes))
 
 
 def _padding_options(

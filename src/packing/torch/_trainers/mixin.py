@@ -7,29 +7,30 @@ from torch.utils.data import DataLoader
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing.torch._data.accelerate import without_sharding
-from packing.torch._data.collator import PackedCollator, with_settings
-from packing.torch._data.images import find_rope_index
+from packing.torch._data.collator import PackedCollator
 from packing.torch._data.sampler import PackedBatchSampler, request_of
 from packing.torch._trainers.evaluation import PaddedEvaluation
-from packing.torch._trainers.fitting import fitted, new_sampler
+from packing.torch._trainers.fitting import fitted, for_model, lowered, new_sampler
 from packing.torch._trainers.hooks import require_hooks
 from packing.torch._trainers.resuming import Resuming
-from packing.torch._trainers.validation import capped, check_model, check_sharing
-from packing.torch._trainers.weighting import LossWeighting
+from packing.torch._trainers.unpacked import AsUnpacked
+from packing.torch._trainers.validation import capped, check_model, pack_model
 
 # What the mixin and its parts override or call.
 _HOOKS = (
     *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "get_tp_size"),
     *("_get_collator_with_removed_columns", "get_batch_samples", "compute_loss"),
-    *("loss_is_scaled_for_ga", "train", "log", "save_model", "create_scheduler"),
-    *("set_initial_training_values", "_init_training_state", "_run_epoch"),
+    *("loss_is_scaled_for_ga", "log", "save_model", "_prepare_for_training"),
+    *("set_initial_training_values", "_init_training_state", "_run_epoch", "training_step"),
+    *("_inner_training_loop", "_track_num_input_tokens", "_set_signature_columns_if_needed"),
 )
 
 
-class PackedTrainerMixin(Resuming, LossWeighting, PaddedEvaluation):
+class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
     """Makes a `Trainer` pack its batches: `class Mine(PackedTrainerMixin, Trainer)`.
 
     `data_collator` defaults to a `PackedCollator`, and training keeps all of the dataset's columns.
+    The model gets `enable_packing` as training begins, unless that refuses it.
     The loss is the mean over a whole step's labels. Evaluation gets one padded row a sample.
     Resuming serves the samples that are left, under any cap and number of ranks.
 
@@ -60,12 +61,12 @@ class PackedTrainerMixin(Resuming, LossWeighting, PaddedEvaluation):
         elif len(args) < 3 and kwargs.get("data_collator") is None:
             kwargs["data_collator"] = PackedCollator()
         self._capacity = 0 if capacity is None else whole_number(capacity, "capacity")
-        self._given_sampler, self._unchecked = batch_sampler, check
+        self._given_sampler, self._checks, self._is_checked = batch_sampler, check, False
         self._fitted: tuple[Any, PackedBatchSampler] | None = None
         self._logged = ""  # the fingerprint of the last plan that was logged
         super().__init__(*args, **kwargs)
-        if isinstance(self.data_collator, PackedCollator) and find_rope_index(self.model):
-            self.data_collator = with_settings(self.data_collator, vision_positions=True)
+        if isinstance(self.data_collator, PackedCollator):
+            self.data_collator = for_model(self.data_collator, self.model)
 
     @property
     def batch_sampler(self) -> PackedBatchSampler:
@@ -89,8 +90,6 @@ class PackedTrainerMixin(Resuming, LossWeighting, PaddedEvaluation):
                 "process a GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
         request, collator = request_of(self.batch_sampler), self.data_collator
-        if request.tree is not None:
-            check_sharing(self.model, collator)
         if request.options["padded"] and not isinstance(collator, PackedCollator):
             collator = super()._get_collator_with_removed_columns(collator, "training")
         loader = DataLoader(
@@ -103,14 +102,27 @@ class PackedTrainerMixin(Resuming, LossWeighting, PaddedEvaluation):
             prefetch_factor=self.args.dataloader_prefetch_factor,
         )
         prepared = without_sharding(self.accelerator, loader, super().get_tp_size())
-        if self._unchecked and isinstance(self.data_collator, PackedCollator):
-            check_model(self.model, self.data_collator, self.batch_sampler.plan.capacity)
-            self._unchecked = False
+        pack_model(self.model, self.data_collator, shares=request.tree is not None)
+        self._check(self.model, can_wait=True)
         return prepared
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._logged = ""
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+    def _check(self, model: Any, *, can_wait: bool) -> None:
+        if self._checks and not self._is_checked and isinstance(self.data_collator, PackedCollator):
+            capacity = self.batch_sampler.plan.capacity
+            self._is_checked = check_model(model, self.data_collator, capacity, can_wait=can_wait)
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check(model, can_wait=False)
+        return super().training_step(model, *args, **kwargs)
+
+    def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> Any:
+        """One attempt. After running out of memory, Trainer tries a smaller `batch_size`."""
+        self._logged, self._is_checked = "", False  # `model_init` makes a new model
+        if self.args.auto_find_batch_size and batch_size < self.args.train_batch_size:
+            self._fitted, share = None, batch_size / self.args.train_batch_size
+            sampler = lowered(self.batch_sampler, share, self.data_collator)
+            self._fitted = self.train_dataset, sampler
+        return super()._inner_training_loop(batch_size, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if logs.keys() & {"loss", "train_loss"} and self._logged != self.batch_sampler.fingerprint:

@@ -5,34 +5,33 @@ Under another plan, a `Timeline` takes the place of that.
 """
 
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
 from packing.torch._data.sampler import cursor_of
 from packing.torch._trainers.checkpoints import Timeline, load_position, save_position
 from packing.torch._trainers.hooks import TrainerPart
+from packing.torch._trainers.pacing import Paced, paced
 
 
 class Resuming(TrainerPart):
     _timeline: Timeline | None = None
+    lr_scheduler: Any
     _served = (0, 0)  # the epoch, and how many of its batches
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        from transformers.trainer_utils import get_last_checkpoint
-
-        folder, sampler = resume_from_checkpoint, self.batch_sampler
-        if folder is True:
-            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+    def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> Any:
+        folder, sampler = kwargs.get("resume_from_checkpoint"), self.batch_sampler
         self._timeline, self._served = None, (0, 0)
+        cursor = cursor_of(sampler)
+        cursor.done_epochs = 0
         if folder:
             self._timeline, position = load_position(
                 Path(folder), sampler, self._given_sampler, self.args
             )
             self._served = sampler.epoch, position
-        elif (cursor := cursor_of(sampler)).start or cursor.epoch.skipped:
+        elif cursor.start or cursor.epoch.skipped:
             cursor.begin(0)  # the place is left over from an earlier call
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        return super()._inner_training_loop(batch_size, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         batches, labels = super().get_batch_samples(*args, **kwargs)
@@ -46,7 +45,8 @@ class Resuming(TrainerPart):
         self._correct_epoch()
         if output_dir and self.is_in_train and self.args.should_save:
             accumulation = self.args.gradient_accumulation_steps
-            save_position(Path(output_dir), self.batch_sampler, self._served[1], accumulation)
+            pace = self._timeline.pace if self._timeline and self.args.max_steps <= 0 else None
+            save_position(Path(output_dir), self.batch_sampler, self._served[1], accumulation, pace)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         self._correct_epoch()
@@ -64,26 +64,18 @@ class Resuming(TrainerPart):
             steps = self._timeline.step_at(args.num_train_epochs)
         return epochs, *between, steps
 
-    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        """Has the scheduler made and loaded as in the first run, whoever makes it."""
+        if isinstance(self.lr_scheduler, Paced):  # from an earlier call
+            self.lr_scheduler = self.lr_scheduler.scheduler
         timeline = self._timeline
         if timeline is None or self.args.max_steps > 0:
-            return super().create_scheduler(num_training_steps, *args, **kwargs)
-        if self.lr_scheduler is not None:
-            warnings.warn(
-                f"under the new plan training ends at step {num_training_steps:,}; make sure that "
-                "your own learning-rate scheduler does too",
-                stacklevel=2,
-            )
-            return self.lr_scheduler
-        pace = timeline.steps_an_epoch
-        whole = math.ceil(self.args.num_train_epochs * pace)
-        scheduler = super().create_scheduler(whole, *args, **kwargs)
-        if hasattr(scheduler, "lr_lambdas"):
-            scheduler.lr_lambdas = [
-                lambda step, rate=rate: rate(timeline.epochs_at(step) * pace)
-                for rate in scheduler.lr_lambdas
-            ]
-        return scheduler
+            return super()._prepare_for_training(max_steps, *args, **kwargs)
+        self.state.max_steps = math.ceil(self.args.num_train_epochs * timeline.pace)
+        prepared = super()._prepare_for_training(self.state.max_steps, *args, **kwargs)
+        self.state.max_steps = max_steps
+        self.lr_scheduler = paced(self.lr_scheduler, timeline, self._created_lr_scheduler)
+        return prepared
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         place = super()._init_training_state(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""Refuses batches over the cap, and models that would not train rightly on packed rows."""
+"""Refuses batches over the cap, and makes sure that a model trains rightly on packed rows."""
 
-import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from packing import PackingError, PrefixTree
+from packing._core.errors import with_context
 from packing._core.options import aligned
 from packing.torch._data.collator import PackedCollator, settings_of
-from packing.torch._data.fields import IGNORED, tokens_of
+from packing.torch._data.fields import IGNORED, LABELS, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, request_of
-from packing.torch._model.attention.mask import is_flash
+from packing.torch._model.enabling import enable_packing
+from packing.torch._model.inspection import outermost
 from packing.torch._model.isolation import isolation_fault
+from packing.torch._model.sharding import CannotRun
 from packing.torch._model.state import find_packing
-from packing.torch._trainers.weighting import token_labels
-
-_LONG_ROW = 1024
+from packing.torch._trainers.weighting import is_classifier, token_labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,14 +58,15 @@ def _without_labels(batch: Any) -> Any:
             "too few samples are left to give every rank a batch, and only a loss by token can "
             "leave a stand-in out; train on fewer ranks, or with less accumulation"
         )
-    return {**batch, "labels": torch.full_like(labels, IGNORED)}
+    return {**batch, **{name: torch.full_like(labels, IGNORED) for name in LABELS if name in batch}}
 
 
 def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
     plan, request = sampler.plan, request_of(sampler)
     packs = isinstance(collator, PackedCollator)
     over = plan.loads.ravel() > plan.capacity
-    pads = request.options["padded"] and not packs
+    # Neither a padding collator nor a classifier's head makes do with no samples.
+    pads = "labels" in settings_of(collator).sample_fields if packs else request.options["padded"]
     multiple = settings_of(collator).pad_to_multiple if packs else 1
     return Capped(
         collate=collator,
@@ -76,42 +78,58 @@ def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
     )
 
 
-def check_sharing(model: Any, collator: Any) -> None:
-    """Refuse a model that would not compute a shared prefix once, as a tree's plan assumes."""
-    packed = find_packing(model)
-    if packed is None or not packed.share_prefixes or not isinstance(collator, PackedCollator):
-        raise PackingError(
-            "batch_sampler counts a shared prefix once; use a PackedCollator and "
-            "enable_packing(model, share_prefixes=True), or plan by tree.lengths"
-        )
-
-
-def check_model(model: Any, collator: PackedCollator, capacity: int) -> None:
-    """Refuse a model that does not keep packed samples apart."""
-    if not hasattr(model, "get_input_embeddings"):
+def pack_model(model: Any, collator: Any, shares: bool) -> None:
+    """Enables packing where the model allows it. A plan by tree needs it, with shared prefixes."""
+    way = "plan by tree.lengths"
+    if not isinstance(collator, PackedCollator):
+        if shares:
+            raise PackingError(
+                f"batch_sampler counts a shared prefix once; use a PackedCollator, or {way}"
+            )
         return
-    if (
-        capacity > _LONG_ROW
-        and not is_flash(model.config._attn_implementation)
-        and find_packing(model) is None
-    ):
-        warnings.warn(
-            f"attention will span each whole row of {capacity:,} tokens, which is slower than "
-            "padding; call packing.torch.enable_packing(model) first",
-            stacklevel=2,
-        )
-    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
+    packing = find_packing(model)
+    try:
+        if packing is None or (shares and not packing.share_prefixes):
+            enable_packing(model, share_prefixes=shares)
+    except PackingError as error:
+        if shares:
+            place = "batch_sampler counts a shared prefix once, but "
+            raise with_context(error, place=place, advice=way) from error
+
+
+def check_model(model: Any, collator: PackedCollator, capacity: int, *, can_wait: bool) -> bool:
+    """Refuses a model that does not keep packed samples apart. False if it cannot run yet."""
+    try:
+        inner, packing = outermost(model), find_packing(model)
+    except PackingError as error:
+        raise _unchecked(error) from error
+    chunk = getattr(inner.config.get_text_config(), "attention_chunk_size", None)
     row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
+    if is_classifier(inner):
+        if packing is None:
+            raise PackingError(
+                f"{type(inner).__name__} gives a whole row one score, and enable_packing refuses "
+                "it; batch it with PackedBatchSampler(padded=True) and a padding collator"
+            )
+        model = inner.base_model
+    counts = packing.counts.copy() if packing else Counter()
     try:
         fault = isolation_fault(model, collator, row_length)
-    except PackingError:
-        raise
-    except Exception as error:  # the weights are sharded, say
-        warnings.warn(
-            f"could not try whether the model keeps packed samples apart ({error!r}); run "
-            "check_isolation on it before it is sharded, and pass check=False",
-            stacklevel=2,
-        )
-        return
+    except CannotRun as error:  # the weights are sharded, or not loaded
+        if can_wait:
+            return False
+        if packing is None:
+            raise _unchecked(error) from error
+        packing.needs_trial, fault = True, None  # that one runs within the real call
+    if packing:
+        packing.counts = counts  # `packing_stats` is of the user's calls
     if fault:
         raise PackingError(fault)
+    return True
+
+
+def _unchecked(cause: Exception) -> PackingError:
+    return PackingError(
+        f"cannot try whether the model keeps packed samples apart ({cause}); make sure of that "
+        "yourself, as with check_isolation on an unsharded copy, and pass check=False"
+    )

@@ -10,9 +10,18 @@ from packing.torch._trainers.hooks import TrainerPart
 
 def token_labels(batch: Any) -> Any:
     """The batch's labels if they are integers of shape `[B, T]`, and otherwise None."""
-    labels = batch.get("labels")
+    labels = batch.get("shift_labels", batch.get("labels"))
     by_token = torch.is_tensor(labels) and labels.ndim == 2 and not labels.is_floating_point()
     return labels if by_token else None
+
+
+def is_classifier(model: Any) -> bool:
+    """Whether it gives each sample one score."""
+    return _has_head(model, "ForSequenceClassification")
+
+
+def _has_head(model: Any, *kinds: str) -> bool:
+    return any(type(module).__name__.endswith(kinds) for module in model.modules())
 
 
 class LossWeighting(TrainerPart):
@@ -20,8 +29,8 @@ class LossWeighting(TrainerPart):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        names = [type(module).__name__ for module in self.model.modules()]
-        if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
+        self._scores_samples = is_classifier(self.model)
+        if self._scores_samples or _has_head(self.model, "ForTokenClassification", "ForMaskedLM"):
             # These take the step's count of labels, and give a batch's mean all the same.
             self.model_accepts_loss_kwargs = False
 
@@ -51,6 +60,9 @@ class LossWeighting(TrainerPart):
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _count_labels(self, batch: Any) -> Any:
-        """How many labels count in a batch with one a token. None for any other batch."""
-        labels, shift = token_labels(batch), int(getattr(self, "_loss_shifts_labels", True))
+        """How many labels count in a batch with one a token or a score a sample, or else None."""
+        if self._scores_samples and torch.is_tensor(labels := batch.get("labels")):
+            return torch.as_tensor(batch.get("num_samples", len(labels)), device=labels.device)
+        labels = token_labels(batch)
+        shift = int(getattr(self, "_loss_shifts_labels", True) and "shift_labels" not in batch)
         return None if labels is None else (labels[:, shift:] != IGNORED).sum()
