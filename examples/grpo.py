@@ -3,7 +3,8 @@
     python examples/grpo.py
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/grpo.py
 
-`enable_packing` and `microbatches` are all that packing adds. The loss is the usual one.
+`microbatches` bounds what the decoder computes, and `token_logprobs` keeps no logits, so the cap
+bounds a step's memory. The loss is the usual one.
 """
 
 import gc
@@ -15,11 +16,11 @@ import torch.distributed.nn  # imported later, it would keep the process group a
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packing.torch import enable_packing, microbatches, packing_stats
+from packing.torch import enable_packing, microbatches, packing_stats, token_logprobs
 
 VOCABULARY, PAD, END = 16, 0, 1
 PROMPTS, GROUP, PROMPT_WIDTH, RESPONSE_WIDTH = 4, 8, 40, 16
-STEPS, FORWARD_CAP, TRAINING_CAP = 12, 512, 192
+STEPS, CAP = 12, 192
 
 
 def roll_out(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -41,33 +42,30 @@ def roll_out(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {
         "input_ids": tokens,
         "attention_mask": torch.cat([prompt_mask, response_mask], 1).long(),
-        "response_mask": response_mask,
+        "response_mask": torch.cat([torch.zeros_like(prompt_mask), response_mask], 1),
         "rewards": rewards,
         "advantages": advantages.view(-1, 1),
     }
 
 
 def log_probs(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, PROMPT_WIDTH - 1 : -1]
-    return logits.log_softmax(-1).gather(-1, batch["input_ids"][:, PROMPT_WIDTH:, None])[..., 0]
+    ids, mask = batch["input_ids"], batch["response_mask"]
+    return token_logprobs(model, ids, batch["attention_mask"], mask=mask)
 
 
 def grpo_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    ratio, advantages = (
-        (log_probs(model, batch) - batch["old_log_probs"]).exp(),
-        batch["advantages"],
-    )
+    ratio = (log_probs(model, batch) - batch["old_log_probs"]).exp()
+    advantages = batch["advantages"]
     losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
     return losses[batch["response_mask"]].mean()
 
 
 def accumulate(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> None:
     """Leaves the gradient of `grpo_loss` over the rows of all ranks."""
-    options = {"share_prefixes": True, "group": dist.group.WORLD}
-    with torch.no_grad():  # with no gradients to keep, this pass affords a larger cap
-        parts = microbatches(batch, FORWARD_CAP, **options)
+    options = {"share_prefixes": True, "group": dist.group.WORLD, "loss_tokens": "response_mask"}
+    parts = microbatches(batch, CAP, **options)
+    with torch.no_grad():  # on the same plan, so that rounding leaves the ratios at 1
         batch["old_log_probs"] = parts.restore(log_probs(model, part) for part in parts)
-    parts = microbatches(batch, TRAINING_CAP, loss_tokens="response_mask", **options)
     for part, weight in zip(parts, parts.loss_weights(), strict=True):
         (grpo_loss(model, part) * weight).backward()
 

@@ -42,3 +42,30 @@ def check_alike(model, batch, share=False, tolerance=1e-4, **options):
 
 def traces(model):
     return [sorted(vars(module)) for module in model.modules()], model.config._attn_implementation
+
+
+def by_logits(model, input_ids, attention_mask, mask=None, temperature=1.0, entropy=False, **rest):
+    """`token_logprobs`, from all of the logits."""
+    logits = model(input_ids=input_ids, attention_mask=attention_mask, **rest).logits
+    logprobs = (logits[:, -input_ids.shape[1] :].float() / temperature).log_softmax(-1)
+    found = logprobs.new_zeros(2, *input_ids.shape)
+    for row, real in enumerate(attention_mask):
+        columns = real.nonzero()[:, 0]
+        before = logprobs[row, columns[:-1]]
+        found[0, row, columns[1:]] = before.gather(1, input_ids[row, columns[1:], None])[:, 0]
+        found[1, row, columns[1:]] = -(before.exp() * before).sum(-1)
+    found = found if mask is None else found * mask.to(found)
+    return tuple(found) if entropy else found[0]
+
+
+def saved_bytes(model, function):
+    """What autograd keeps for the backward pass of `function()`, weights aside."""
+    storages, weights = {}, {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function()
+    return sum(each.nbytes() for at, each in storages.items() if at not in weights)

@@ -9,7 +9,7 @@ from packing.torch import PackedCollator, check_isolation, enable_packing
 from packing.torch._model.attention import operator, varlen
 from tests import kernels
 from tests.architectures import image_sample, padded_batch, small
-from tests.comparing import check_alike, every_mode
+from tests.comparing import check_alike, every_mode, saved_bytes
 from tests.models import tiny_vision_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels run instead")
@@ -120,3 +120,24 @@ def test_context_parallelism_is_refused():
     _attach_context_parallel_hooks(model)
     with pytest.raises(PackingError, match="context parallelism"):
         model(torch.tensor([[5, 6, 7]]))
+
+
+@pytest.mark.parametrize("way", ["tiles", "varlen", "sdpa", "dropout", "eager", "flash"])
+def test_what_is_saved_does_not_grow_with_the_rows_that_share_it(way, monkeypatch):
+    options = {"attention_dropout": 0.1} if way == "dropout" else {}
+    model = small("gemma2" if way == "eager" else "qwen2", attention="eager", **options)
+    model = model.train().bfloat16()
+    if way == "varlen":
+        monkeypatch.setitem(operator.KERNELS, "cpu", varlen)
+    if way == "sdpa":
+        monkeypatch.delitem(operator.KERNELS, "cpu")
+    if way == "flash":
+        kernels.with_flash(model, monkeypatch)
+    enable_packing(model, share_prefixes=True)
+
+    def saved(rows):
+        tokens = torch.full((rows, 96 + 32 // rows), 5)
+        tokens[:, 96] = torch.arange(rows) + 6
+        return saved_bytes(model, lambda: model.model(tokens, use_cache=False))
+
+    assert saved(32) <= 1.02 * saved(2)

@@ -99,8 +99,9 @@ def test_placeholders_stay_out_of_the_default_labels():
     marked = PackedCollator(vision_positions=False)([image_sample("qwen3_vl", 1)])
     assert (marked["labels"] == -100)[0, 1:].equal((marked["input_ids"] == IMAGE)[0, 1:])
     sample = image_sample("llava", 1)
+    assert PackedCollator()([sample])["labels"].equal(batch["labels"])
     with pytest.raises(PackingError, match=r"sample 0 has pixel_values.*image_token_ids"):
-        PackedCollator()([sample])
+        PackedCollator()([image_sample("llava", 1, response=(7, 7, 7))])
     assert IMAGE in PackedCollator(image_token_ids=())([sample])["labels"]
     assert PackedCollator()([{**sample, "labels": [7] * 9}])["labels"].sum() == 7 * 8 - 100
 

@@ -35,8 +35,10 @@ from packing.torch import (
     prepare_loader,
     scatter,
     sum_loss,
+    token_logprobs,
 )
 from tests.architectures import leaky, padded_batch, small
+from tests.comparing import by_logits
 from tests.models import lengths_of, rollouts, tiny_model, tiny_vision_model
 
 SAMPLES = rollouts(11)
@@ -354,6 +356,33 @@ def the_trial_leaves_a_sharded_model_whole(_):
     torch.testing.assert_close(gradients(faulty), gradients(leaky(small("llama"))))
 
 
+def token_logprobs_through_wrappers(_):
+    def sharded(units):
+        def wrap(model):
+            for unit in (*model.model.layers, *units(model), model):
+                fully_shard(unit)
+            return model
+
+        return wrap
+
+    whole = padded_batch(240)  # the ranks' heads run in different numbers of pieces
+    mine = {name: each[1:] if dist.get_rank() else each[:1] for name, each in whole.items()}
+    plain = small("granite", logits_scaling=2.0, tie_word_embeddings=False)
+    (by_logits(plain, **whole).sum() / 2).backward()
+    heads = (lambda _: (), lambda m: [m.lm_head], lambda m: [[m.model.norm, m.lm_head]])
+    for wrap, packs in itertools.product((DistributedDataParallel, *map(sharded, heads)), (0, 1)):
+        model = small("granite", logits_scaling=2.0, tie_word_embeddings=False)
+        wrapped = wrap(enable_packing(model, share_prefixes=True) if packs else model)
+        for _ in range(2):
+            model.zero_grad()
+            found = token_logprobs(wrapped, **mine)
+            found.sum().backward()
+            torch.testing.assert_close(found, by_logits(plain, **mine), atol=1e-4, rtol=1e-4)
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            gradient = ours.grad.full_tensor() if hasattr(ours.grad, "placements") else ours.grad
+            assert (gradient - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
+
+
 def microbatches_have_one_class_a_slot(_):
     rank, world = dist.get_rank(), dist.group.WORLD
     kinds = ["text"] * 3 + ["image"] * 6 if rank else ["image"] * 3 + ["text"] * 4
@@ -388,6 +417,7 @@ CHECKS = [
     scatter_and_gather,
     a_packed_model_under_ddp_and_fsdp,
     the_trial_leaves_a_sharded_model_whole,
+    token_logprobs_through_wrappers,
     microbatches_have_one_class_a_slot,
     streams_get_equal_counts,
     trainer_resumes_on_more_ranks_and_weighs_by_label,

@@ -18,6 +18,7 @@ with needs_extra("torch", "packing.torch"):
     from packing.torch._microbatches.splitting import Microbatches, microbatches
     from packing.torch._model.enabling import disable_packing, enable_packing, packing_stats
     from packing.torch._model.isolation import check_isolation
+    from packing.torch._model.logprobs import token_logprobs
     from packing.torch._trainers.mixin import PackedTrainerMixin
 
 __all__ = [
@@ -38,5 +39,6 @@ __all__ = [
     "prepare_loader",
     "scatter",
     "sum_loss",
+    "token_logprobs",
     "vision_position_ids",
 ]

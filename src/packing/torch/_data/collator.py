@@ -34,8 +34,8 @@ class PackedCollator:
         token_fields: per-token fields that a dummy row should have too, as it has the two above.
         media_fields: fields to join along their first dimension, beside `pixel_values`,
             `image_grid_thw` and their like. A sample may lack them.
-        image_token_ids: placeholders, which the default labels ignore. Needed for media that come
-            with neither labels nor `mm_token_type_ids`.
+        image_token_ids: placeholders, which the default labels ignore. By default they are what
+            `mm_token_type_ids` marks, or else the token that a sample with media repeats.
         vision_positions: whether `position_ids` are `[4, 1, T]`, as Qwen-VL needs. By default they
             are if a sample has its own of shape `[3, L]`, from `vision_position_ids`.
         fixed_shape: `(capacity, max_items)` gives every batch the same shapes, as in `layout`.

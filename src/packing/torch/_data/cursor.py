@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from packing import PackingError
 from packing._core.inputs import check_format, show, whole_number
+from packing.torch._data.caps import note_lengths
 from packing.torch._data.epoch import Epoch, PlanRequest, decode
 from packing.torch._data.readers import Reader, current_reader
 
@@ -74,6 +75,7 @@ class Cursor:
         """
         epoch, start, reader = self.epoch, self.start, current_reader()
         count = epoch.plan.num_microbatches
+        cap = int(epoch.plan.loads.max(initial=epoch.plan.capacity))
         if self.is_done:
             self._refuse_to_skip(reader)
             yield from itertools.repeat(None)
@@ -87,7 +89,10 @@ class Cursor:
                 self._position = min(asked, count)
                 self._received = max(asked - reader.ahead, start)
                 self._ended = (self._position if reader.is_wrapped else self._received) == count
-            yield epoch.batch(rank, asked - 1) if asked <= count else None
+            batch = epoch.batch(rank, asked - 1) if asked <= count else None
+            if self.request.tree is not None and batch and len(batch) > 1:
+                note_lengths(self.request.lengths[batch], cap)
+            yield batch
 
     def _refuse_to_skip(self, reader: Reader) -> None:
         where = f"the loaded state is of epoch {self.number}, but epoch {self.wanted} was set"

@@ -32,6 +32,15 @@ def placeholder_ids(model: Any) -> list[int]:
     return sorted({each for each in found if isinstance(each, int) and each >= 0})
 
 
+def placeholder_of(tokens: Any) -> int | None:
+    """The id of a sample's longest run of one token, if that is long and twice any other id's."""
+    ids, counts = torch.as_tensor(tokens).unique_consecutive(return_counts=True)
+    if not len(ids) or (longest := int(counts.max())) < 4:
+        return None
+    found = ids[counts.argmax()]
+    return None if (2 * counts[ids != found] > longest).any() else int(found)
+
+
 def vision_position_ids(model: Any, sample: Mapping[str, Any]) -> torch.Tensor:
     """The `position_ids` of shape `[3, L]` that a model such as Qwen-VL gives one sample.
 

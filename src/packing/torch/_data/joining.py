@@ -2,7 +2,7 @@
 
 import array
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ from packing.torch._data.fields import (
     is_number,
     is_numeric_sequence,
 )
-from packing.torch._data.images import TOKEN_KINDS, is_present, join_media
+from packing.torch._data.images import TOKEN_KINDS, is_present, join_media, placeholder_of
 from packing.torch._data.row import RowSettings
 
+_VALUES = frozenset(("pixel_values", "pixel_values_videos", "input_features"))
 _FAULTS = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
@@ -51,8 +52,7 @@ class Joiner:
                 per_token = name not in settings.sample_fields and _is_per_token(name, values)
                 batch[name] = (self._by_token if per_token else self._by_sample)(name, values)
         if "labels" not in batch:
-            self._refuse_unmarked_media(samples, batch)
-            batch["labels"] = self._default_labels(batch)
+            batch["labels"] = self._default_labels(batch, self._placeholders(samples, batch))
         if "labels" not in settings.sample_fields:
             self._ignore_first_labels(batch)
         return batch
@@ -99,27 +99,32 @@ class Joiner:
         padded[0, torch.from_numpy(self.row.token_indices if places is None else places)] = joined
         return padded
 
-    def _refuse_unmarked_media(self, samples: list[Sample], batch: dict[str, Any]) -> None:
-        """Raises if the default labels would hold placeholders that nothing points out."""
+    def _placeholders(self, samples: list[Sample], batch: dict[str, Any]) -> Collection[int]:
+        """The ids that stand for media: those given, or else the one that each sample repeats."""
         if self.settings.image_token_ids is not None or "shift_labels" in batch:
-            return
-        for name in filter(batch.__contains__, self.settings.media_fields):
-            for index, sample in enumerate(samples):
-                if is_present(sample.get(name)) and sample.get(TOKEN_KINDS) is None:
+            return self.settings.image_token_ids or ()
+        found, names = set(), list(filter(batch.__contains__, self.settings.media_fields))
+        for index, sample in enumerate(samples if names else ()):
+            media = [name for name in names if is_present(sample.get(name))]
+            if media and sample.get(TOKEN_KINDS) is None:
+                placeholder = placeholder_of(sample["input_ids"])
+                if placeholder is None or len(_VALUES.intersection(media)) > 1:
                     raise PackingError(
-                        f"sample {index} has {name} and no labels, and the default labels would "
-                        "train on its placeholders; give it labels, or pass the collator "
+                        f"sample {index} has {media[0]} and no labels, and nothing tells which "
+                        "tokens are its placeholders; give it labels, or pass the collator "
                         "image_token_ids=model.config.image_token_id, or () if there are none"
                     )
+                found.add(placeholder)
+        return found
 
-    def _default_labels(self, batch: dict[str, Any]) -> Any:
+    def _default_labels(self, batch: dict[str, Any], placeholders: Collection[int]) -> Any:
         """The tokens as labels `[1, T]`, less padding, placeholders and what a mask leaves out."""
         tokens = batch["input_ids"][0]
         if self.row.cu_seqlens.item(-1) < len(tokens):
             real = tokens[self.row.token_indices]
         else:
             real = tokens.copy() if type(tokens) is np.ndarray else tokens.clone()
-        for placeholder in self.settings.image_token_ids or ():
+        for placeholder in placeholders:
             real[real == placeholder] = IGNORED
         labels = self._pad("labels", real)
         for name in (TOKEN_KINDS, *LOSS_MASKS):

@@ -1,7 +1,7 @@
 """Reads a padded batch, and takes rows from it."""
 
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Container, Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from packing import PackingError, PrefixTree
 from packing._core.errors import bad_argument
 from packing._core.types import Bools
 from packing.torch._data.images import MEDIA_FIELDS, TOKEN_KINDS
+from packing.torch._data.media import Media
 from packing.torch._model.tokens import Samples, token_keys
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", TOKEN_KINDS)
@@ -41,8 +42,8 @@ def read_field(batch: Any, given: Any, option: str) -> Any:
     return batch[given]
 
 
-def read_tree(batch: Any, real: Bools) -> PrefixTree:
-    """What the decoder will share, or less: rows with other images are taken to share nothing."""
+def read_tree(batch: Any, real: Bools, media: list[Media]) -> PrefixTree:
+    """What the decoder will share, or less: rows with other listed images share nothing."""
     keys, (rows, width) = list(batch.keys()), real.shape
     if "input_ids" not in keys and "inputs_embeds" not in keys:
         raise PackingError("share_prefixes needs the batch's input_ids; add them, or leave it out")
@@ -51,24 +52,25 @@ def read_tree(batch: Any, real: Bools) -> PrefixTree:
         batch["position_ids"] if "position_ids" in keys else torch.arange(width).expand(rows, -1)
     )
     if getattr(positions, "ndim", 0) == 3:
-        axes_first = not _is_tensordict(batch) and _row_axis("position_ids", positions, rows)
+        axes_first = not is_tensordict(batch) and _row_axis("position_ids", positions, rows)
         positions = torch.as_tensor(positions).movedim(0 if axes_first else 1, 2)
     fields["position_ids"] = positions
     for name, field in fields.items():
         if np.shape(field)[:2] != real.shape:
             raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
-    media = {name: batch[name] for name in _MEDIA if name in keys}
+    joined = {name for each in media for name in each.fields}
+    listed = {name: batch[name] for name in _MEDIA if name in keys and name not in joined}
     kinds: dict[Hashable, int] = {}
     numbers = [
-        kinds.setdefault(_identity(take_rows(media, [row], rows)), len(kinds))
+        kinds.setdefault(_identity(take_rows(listed, [row], rows)), len(kinds))
         for row in range(rows)
     ]
-    fields["media"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
+    fields["listed"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
+    fields.update({str(at): each.origins() for at, each in enumerate(media)})
     offsets = np.append(0, real.sum(axis=1).cumsum())
     samples = Samples(indices=np.flatnonzero(real), offsets=offsets, shape=real.shape)
-    return samples.tree(
-        token_keys({k: torch.as_tensor(v) for k, v in fields.items()}) if real.any() else []
-    )
+    tensors = {name: torch.as_tensor(each) for name, each in fields.items()}
+    return samples.tree(token_keys(tensors) if real.any() else [])
 
 
 def _identity(value: Any) -> Hashable:
@@ -96,12 +98,12 @@ def _row_axis(name: Any, value: Any, rows: int) -> int | None:
     return int(len(shape) == 3 and shape[0] in (3, 4) and shape[1] == rows)
 
 
-def _is_tensordict(batch: Any) -> bool:
+def is_tensordict(batch: Any) -> bool:
     return hasattr(batch, "batch_size") and hasattr(batch, "select")
 
 
-def check_rows(batch: Any, rows: int) -> None:
-    if _is_tensordict(batch):
+def check_rows(batch: Any, rows: int, skipped: Container[str] = ()) -> None:
+    if is_tensordict(batch):
         if tuple(batch.batch_size[:1]) != (rows,):
             raise PackingError(
                 f"the TensorDict's batch_size is {list(batch.batch_size)}; set it to [{rows}]"
@@ -110,7 +112,7 @@ def check_rows(batch: Any, rows: int) -> None:
     for name, value in batch.items():
         if isinstance(value, Mapping):
             check_rows(value, rows)
-        elif _row_axis(name, value, rows) == 0 and len(value) != rows:
+        elif name not in skipped and _row_axis(name, value, rows) == 0 and len(value) != rows:
             raise bad_argument(
                 f"the field {name!r}",
                 f"has {len(value):,} rows, but attention_mask has {rows:,}",
@@ -118,11 +120,13 @@ def check_rows(batch: Any, rows: int) -> None:
             )
 
 
-def take_rows(batch: Any, chosen: list[int], rows: int) -> Any:
-    if _is_tensordict(batch):
+def take_rows(batch: Any, chosen: list[int], rows: int, skipped: Container[str] = ()) -> Any:
+    if is_tensordict(batch):
         return batch[torch.tensor(chosen, dtype=torch.long)]
     taken = {}
     for name, value in batch.items():
+        if name in skipped:
+            continue
         axis = _row_axis(name, value, rows)
         if isinstance(value, Mapping):
             taken[name] = take_rows(value, chosen, rows)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
@@ -11,15 +12,26 @@ import torch
 
 from packing import PackingError, Schedule, schedule
 from packing._core.errors import bad_argument
-from packing._core.inputs import check_one_each, read_lengths
+from packing._core.inputs import check_one_each, read_lengths, whole_number
 from packing._core.options import with_amounts
-from packing._core.types import Int64s, Numbers
+from packing._core.types import Bools, Int64s, Numbers
 from packing._plans.plan import NO_FILL
+from packing.torch._data.caps import note_cap
 from packing.torch._data.fields import IGNORED
 from packing.torch._data.loss import By, loss_scale
+from packing.torch._data.media import Media, find_media
 from packing.torch._distributed.collectives import all_gather, on_all_ranks
+from packing.torch._microbatches.columns import (
+    LABELS,
+    needed_spans,
+    padded_back,
+    predicting,
+    rectangle_lengths,
+    trimmed,
+)
 from packing.torch._microbatches.padded import (
     check_rows,
+    is_tensordict,
     read_field,
     read_mask,
     read_tree,
@@ -28,25 +40,35 @@ from packing.torch._microbatches.padded import (
 from packing.torch._microbatches.rank_sync import PlanRequest, agreed
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Source:
+    """A padded batch, and what was read from it."""
+
+    batch: Any
+    real: Bools
+    computed: Bools  # the real tokens, and the padding from which a first label is predicted
+    media: list[Media]
+    spans: Int64s | None  # the columns that each row needs, if parts are trimmed
+    loss_tokens: Int64s | None
+
+
 class Microbatches(Sequence[Any]):
-    """The rows of a padded batch, as batches with the same keys and widths.
+    """The rows of a padded batch, as batches with the same keys.
 
     Attributes:
         plan: the `Schedule` of this rank's rows.
         ranks, total_samples, total_tokens, total_loss_tokens: over the whole group.
     """
 
-    def __init__(
-        self, batch: Any, plan: Schedule, loss_tokens: Int64s | None, plans: list[Any]
-    ) -> None:
-        self._batch, self._loss_tokens = batch, loss_tokens
-        self.plan = plan
-        self.ranks = len(plans)
-        self.total_samples: int = sum(each["samples"] for each in plans)
-        self.total_tokens: int = sum(each["tokens"] for each in plans)
-        counts = [each["loss_tokens"] for each in plans]
-        self.total_loss_tokens: int | None = None if None in counts else sum(counts)
-        self._rows = plan[0]
+    def __init__(self, source: _Source, plan: Schedule, totals: list[Any]) -> None:
+        self._source, self._rows = source, plan[0]
+        self._last: Any = None  # keeps the latest part's cap known once it has moved to a GPU
+        self.plan, self.ranks = plan, len(totals)
+        samples, tokens, loss_tokens, loss_samples = zip(*totals, strict=True)
+        self.total_samples: int = sum(samples)
+        self.total_tokens: int = sum(tokens)
+        self.total_loss_tokens: int | None = None if None in loss_tokens else sum(loss_tokens)
+        self.total_loss_samples: int = sum(loss_samples)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -58,7 +80,34 @@ class Microbatches(Sequence[Any]):
     def __getitem__(self, at: int | slice) -> Any:
         if isinstance(at, slice):
             return [self[each] for each in range(len(self))[at]]
-        return take_rows(self._batch, self._rows[at], len(self.plan.rank_of))
+        source, rows = self._source, self._rows[at]
+        joined = {name for each in source.media for name in each.fields}
+        part = take_rows(source.batch, rows, len(source.real), joined)
+        for each in source.media:
+            part.update(each.take(rows))
+        if source.spans is not None:
+            part.update(trimmed(part, self._columns(rows), source.real.shape[1], joined))
+        if not is_tensordict(part) and any(name in part for name in LABELS):
+            part.update(self._divisor(rows))
+        self._last = part.get("input_ids", part["attention_mask"])
+        if torch.is_tensor(self._last) and len(rows) > 1:
+            note_cap(self._last, max(self.plan.capacity, int(self.plan.loads[0, at])))
+        return part
+
+    def _columns(self, rows: list[int]) -> slice:
+        assert self._source.spans is not None
+        starts, ends = self._source.spans[:, rows]
+        stop = int(ends.max(initial=1))
+        return slice(int(starts.min(initial=stop - 1)), stop)
+
+    def _divisor(self, rows: list[int]) -> dict[str, Any]:
+        """A `num_items_in_batch` under which the model's loss suits the part's weight."""
+        if self._source.loss_tokens is None or self.total_loss_tokens is None:
+            return {}
+        if not (count := int(self._source.loss_tokens[rows].sum())):
+            return {"num_items_in_batch": 1}  # the mean would be NaN
+        given = self._source.batch.get("num_items_in_batch")
+        return {} if given is None else {"num_items_in_batch": given * (count * loss_scale(self))}
 
     def loss_weights(self, by: By = "token") -> list[float]:
         """What to multiply each micro-batch's mean loss by, for the mean over the whole step.
@@ -67,10 +116,11 @@ class Microbatches(Sequence[Any]):
         ranks' gradients are averaged, as DDP and FSDP do.
         """
         scale = loss_scale(self, by)
-        if by == "sample" or self._loss_tokens is None:
+        if (counts := self._source.loss_tokens) is None:
             return [scale * len(rows) for rows in self._rows]
-        weights = [scale * int(self._loss_tokens[rows].sum()) for rows in self._rows]
-        if not all(weights):
+        counts = counts.clip(max=1) if by == "sample" else counts
+        weights = [scale * int(counts[rows].sum()) for rows in self._rows]
+        if not all(weights) and not any(name in list(self._source.batch.keys()) for name in LABELS):
             warnings.warn(
                 "a micro-batch has no loss tokens, so its mean is NaN, which a weight of 0 does "
                 "not remove; divide its sum by mask.sum().clamp(min=1)",
@@ -81,13 +131,17 @@ class Microbatches(Sequence[Any]):
     def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
         """Join one result a micro-batch, each with one value a row, in the batch's order.
 
-        For several results, give a dict of them for each micro-batch.
+        For several results, give a dict of them for each micro-batch. The results of trimmed
+        parts are padded back with zeros.
         """
-        parts = list(parts)
+        return self._restore(list(parts), fill, 0)
+
+    def _restore(self, parts: list[Any], fill: Any, padding: int) -> Any:
         if parts and all(hasattr(part, "keys") for part in parts):
             return {
-                key: self.restore((part[key] for part in parts), fill=fill)
+                key: self._restore([part[key] for part in parts], fill, IGNORED * (key in LABELS))
                 for key in list(parts[0].keys())
+                if key != "num_items_in_batch"
             }
         if parts and all(map(_holds_several_results, parts, self._rows)):
             raise PackingError(
@@ -102,6 +156,9 @@ class Microbatches(Sequence[Any]):
                 f"restore got parts of {sizes} rows for micro-batches of "
                 f"{list(map(len, self._rows))}; give each one's results, with one value a row"
             )
+        if parts and self._source.spans is not None:
+            columns = list(map(self._columns, self._rows))
+            parts = padded_back(parts, columns, self._source.real.shape[1], padding)
         if parts and all(torch.is_tensor(part) for part in parts):
             return self.plan.restore(torch.cat(parts), fill=fill)
         if parts and all(isinstance(part, np.ndarray) for part in parts):
@@ -129,13 +186,15 @@ def microbatches(
 
     Args:
         batch: a dict, `BatchEncoding` or TensorDict with `attention_mask`. Tensors, arrays and
-            lists have one entry a row. Any other value goes to every micro-batch as it is.
+            lists have one entry per row, but images may be joined as a processor gives them. Any
+            other value goes to every micro-batch as it is.
         share_prefixes: count a shared prefix once, as `enable_packing` then computes it.
         group: a process group. All its ranks must call, and get the same count or the same error.
         loss_tokens: for `loss_weights`: one count a row, or the key of those or of the loss mask.
             By default the `labels` that a causal model predicts, if there is one a token.
         options: those of `packing.schedule`, but for `ranks` and `owners`. A key of the batch may
-            stand for `together`, `classes` and the amounts in `limits`.
+            stand for `together`, `classes` and the amounts in `limits`. With `padded=True`, the cap
+            is on rows times width, and each part is trimmed.
 
     >>> mask = torch.tensor([[1, 1, 1], [0, 0, 1], [0, 1, 1]])
     >>> parts = microbatches({"attention_mask": mask, "name": ["a", "b", "c"]}, 3)
@@ -143,48 +202,56 @@ def microbatches(
     [['a'], ['b', 'c']]
     """
 
-    def read() -> PlanRequest:
+    def read() -> tuple[_Source, PlanRequest]:
         for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
             "ranks",
             "owners",
         }:
             raise PackingError(f"microbatches has no option {name}; for several ranks, pass group")
-        mask = read_mask(batch)
-        check_rows(batch, len(mask))
+        source = _read(batch, capacity, loss_tokens, bool(options.get("padded")))
         by_key = functools.partial(read_field, batch)
         settings = {
             **options,
             **{name: by_key(options.get(name), name) for name in ("together", "classes")},
             "limits": with_amounts(options.get("limits"), by_key),
-            "loss_tokens": _count_loss_tokens(batch, loss_tokens, mask.shape),
+            "loss_tokens": source.loss_tokens,
         }
-        planned = read_tree(batch, mask) if share_prefixes else mask.sum(axis=1)
-        return PlanRequest(planned, capacity, settings)
+        planned: Any = source.computed.sum(axis=1)
+        if share_prefixes:
+            planned = read_tree(batch, source.computed, source.media)
+        elif source.spans is not None:
+            planned = rectangle_lengths(source.spans)
+        return source, PlanRequest(planned, capacity, settings)
 
-    request = read() if group is None else on_all_ranks(read, group)
+    source, request = read() if group is None else on_all_ranks(read, group)
     made = request.plan() if group is None else agreed(request, group)
-    totals = {
-        "samples": made.total_samples,
-        "tokens": made.total_tokens,
-        "loss_tokens": made.total_loss_tokens,
-    }
-    plans = [totals] if group is None else all_gather(totals, group)
-    return Microbatches(batch, made, request.settings["loss_tokens"], plans)
+    counts = np.ones(len(source.real)) if source.loss_tokens is None else source.loss_tokens
+    tokens, scored = int(source.real[made.indices].sum()), int((counts[made.indices] > 0).sum())
+    totals = made.total_samples, tokens, made.total_loss_tokens, scored
+    return Microbatches(source, made, [totals] if group is None else all_gather(totals, group))
 
 
-def _count_loss_tokens(
-    batch: Any, given: str | Numbers | None, shape: tuple[int, ...]
-) -> Int64s | None:
-    keys = list(batch.keys())
-    if given is None and "labels" in keys and getattr(batch["labels"], "shape", None) == shape:
-        given = "labels"
-    if isinstance(given, str):
-        given = _count_field(torch.as_tensor(read_field(batch, given, "loss_tokens")), given)
-    if given is None:
-        return None
-    counts = read_lengths(given, "loss_tokens")
-    check_one_each(counts, shape[0], "loss_tokens")
-    return counts
+def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: bool) -> _Source:
+    real = computed = read_mask(batch)
+    media = [] if is_tensordict(batch) else find_media(batch, real)
+    joined = {name for each in media for name in each.fields}
+    check_rows(batch, len(real), joined)
+    fields = {name: value for name, value in batch.items() if name not in joined}
+    if (read := predicting(fields, real.shape)) is not None:
+        has_room = real.sum(axis=1, keepdims=True) < whole_number(capacity, "capacity")
+        computed = real | (read & (real.cumsum(axis=1) == 0) & has_room)
+        if loss_tokens is None or (isinstance(loss_tokens, str) and loss_tokens in LABELS):
+            loss_tokens = read.sum(axis=1)
+    if isinstance(loss_tokens, str):
+        values = torch.as_tensor(read_field(batch, loss_tokens, "loss_tokens"))
+        loss_tokens = _count_field(values, loss_tokens)
+    counts = None if loss_tokens is None else read_lengths(loss_tokens, "loss_tokens")
+    if counts is not None:
+        check_one_each(counts, len(real), "loss_tokens")
+    spans = needed_spans(fields, real) if trims else None
+    return _Source(
+        batch=batch, real=real, computed=computed, media=media, spans=spans, loss_tokens=counts
+    )
 
 
 def _count_field(values: torch.Tensor, key: str) -> torch.Tensor:

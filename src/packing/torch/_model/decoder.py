@@ -14,8 +14,10 @@ from packing import PackingError
 from packing.torch._model.attention.switch import attending_to
 from packing.torch._model.families import neftune_as_padded
 from packing.torch._model.inputs import one_token_for_no_rows, tokens_of
+from packing.torch._model.patching import patch_layer
 from packing.torch._model.planning import Plan, plan_call
 from packing.torch._model.row import unpack
+from packing.torch._model.scoring import SCORING
 from packing.torch._model.state import CACHES, NoCache, by_name, is_generating, outer_call
 from packing.torch._model.trial import try_at_first_call
 
@@ -43,10 +45,12 @@ class _Call:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, decoder: Any, given: dict[str, Any]) -> None:
+        for layer, forward in decoder._packing.layers.items():
+            patch_layer(layer, forward)
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
         outer, stand_in = outer_call(decoder._packing), one_token_for_no_rows(given)
-        self.decoder, self.is_empty = decoder, stand_in is not None
+        self.decoder, self.outer, self.is_empty = decoder, outer, stand_in is not None
         self.given = self.arguments = {**outer.row_fields, **(stand_in or given)}
         self.plan = plan_call(decoder, self.given, outer)
         with contextlib.ExitStack() as stack:
@@ -72,9 +76,7 @@ class _Call:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unpacked(self, output: Any) -> Any:
         if self.plan is not None:
-            fields = {
-                k: self._spread(self.plan, v) for k, v in output.items() if k != "pooler_output"
-            }
+            fields = self._fields(self.plan, output)
             if "pooler_output" in output:
                 fields["pooler_output"] = self.decoder.pooler(fields["last_hidden_state"])
             if self._would_cache():
@@ -84,6 +86,18 @@ class _Call:
             if not (self.decoder.config.return_dict if as_dict is None else as_dict):
                 output = output.to_tuple()
         return _without_rows(output) if self.is_empty else output
+
+    def _fields(self, plan: Plan, output: Any) -> dict[str, Any]:
+        """The outputs in the padded shape, but only the states that `token_logprobs` wants."""
+        fields, scoring = {}, SCORING.get()
+        if scoring is not None and vars(scoring.model).get("_packing") is self.decoder._packing:
+            fields["last_hidden_state"] = scoring.choose(output.last_hidden_state, plan.row)
+        elif self.outer.has_head and not self.is_empty:
+            self.outer.row, self.decoder._packing.head_skips = plan.row, True
+        for name, value in output.items():
+            if name not in (*fields, "pooler_output"):
+                fields[name] = self._spread(plan, value)
+        return fields
 
     def _spread(self, plan: Plan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""

@@ -4,8 +4,9 @@ from typing import Any, TypeVar
 
 from packing import PackingError
 from packing._core.errors import with_context
-from packing.torch._model.attention.switch import attention_forward
+from packing.torch._model.attention import switch
 from packing.torch._model.decoder import decoder_forward
+from packing.torch._model.head import add_hooks, remove_hooks
 from packing.torch._model.inspection import (
     attention_layers,
     is_causal,
@@ -14,7 +15,7 @@ from packing.torch._model.inspection import (
     refuse_by_structure,
 )
 from packing.torch._model.outer import outer_forward
-from packing.torch._model.patching import patch, unpatch
+from packing.torch._model.patching import patch, patch_layer, unpatch
 from packing.torch._model.state import Packing, find_packing
 from packing.torch._model.trial import try_packing
 
@@ -61,10 +62,15 @@ def _install(model: Any, packing: Packing | None) -> None:
         return
     *outer, decoder = nested_models(outermost(model))
     forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
-    forwards.update(dict.fromkeys(attention_layers(decoder), attention_forward))
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
+    packing.layers = dict.fromkeys(attention_layers(decoder), switch.forward)
+    for layer, forward in packing.layers.items():
+        patch_layer(layer, forward)
+        layer._packing = packing
+    if outer and (head := outer[0].get_output_embeddings()) is not None:
+        add_hooks(head, packing)
     packing.is_on = True
 
 
@@ -73,6 +79,7 @@ def disable_packing(model: Model) -> Model:
     if (packing := find_packing(model)) is not None:
         packing.is_on = False  # for patches that another library has wrapped or copied since
         for module in model.modules():  # type: ignore[attr-defined]
+            remove_hooks(module, packing)
             if vars(module).get("_packing") is packing:
                 del module._packing
                 unpatch(module)

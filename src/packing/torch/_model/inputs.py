@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from packing import PackingError
 from packing._core.types import Bools
+from packing.torch._data.media import find_media
 from packing.torch._data.positions import restarts
 from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
 from packing.torch._model.row import PackedRow
-from packing.torch._model.state import CACHES, ROW_FIELDS
+from packing.torch._model.state import CACHES, ROW_FIELDS, OuterCall
 from packing.torch._model.tokens import Samples, token_keys
 
 
@@ -23,15 +25,27 @@ class Inputs:
     by_image_token: list[torch.Tensor]
     others: dict[str, Any]
 
-    def keys(self, input_ids: torch.Tensor | None) -> list[torch.Tensor]:
-        """The `token_keys`, given the ids from which an outer model made the embeddings."""
-        lookup = getattr(self.by_token.get("inputs_embeds"), "grad_fn", None)
-        if input_ids is None and type(lookup).__name__ == "EmbeddingBackward0":
-            input_ids = lookup._saved_indices  # type: ignore[union-attr]
-        known = input_ids is not None and input_ids.shape == self.samples.shape
+    def keys(self, outer: OuterCall) -> list[torch.Tensor]:
         spread = {str(at): self._spread(each) for at, each in enumerate(self.by_image_token)}
         given = {**self.by_token, **spread, "position_ids": self.positions}
-        return token_keys(given, [input_ids] if known else [])  # type: ignore[list-item]
+        return token_keys(given, self._origins(outer.given))
+
+    def _origins(self, outer: dict[str, Any]) -> list[torch.Tensor]:
+        """The ids and media from which embeddings with a gradient were made, if that is known."""
+        embeddings, ids = self.by_token.get("inputs_embeds"), outer.get("input_ids")
+        if ids is None and embeddings is not None:
+            is_lookup = type(embeddings.grad_fn).__name__ == "EmbeddingBackward0"
+            ids = embeddings.grad_fn._saved_indices if is_lookup else None  # type: ignore[union-attr]
+        if embeddings is None or not embeddings.requires_grad or ids is None:
+            return []
+        if ids.shape != self.samples.shape:
+            return []
+        real = np.zeros(ids.shape, bool)
+        real.flat[self.samples.indices] = True
+        try:
+            return [ids, *(each.origins() for each in find_media(outer, real))]
+        except PackingError:
+            return []
 
     def _spread(self, values: torch.Tensor) -> torch.Tensor:
         spread = values.new_zeros(*self.samples.shape, values.shape[-1])

@@ -13,7 +13,8 @@ from packing._core.options import aligned
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.images import find_rope_index
 from packing.torch._model.inspection import nested_models, outermost, stateful_layer
-from packing.torch._model.trial import LEAK, Trial, distance, entry_point, main_output
+from packing.torch._model.sharding import entry_point
+from packing.torch._model.trial import LEAK, Trial, distance, main_output
 
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 

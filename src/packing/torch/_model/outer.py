@@ -1,6 +1,5 @@
 """The `forward` of the models around a decoder, which tells it what only they can see."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,7 +8,14 @@ from torch.nn.utils.rnn import pad_sequence
 from packing import PackingError
 from packing.torch._data.fields import IGNORED
 from packing.torch._model.inputs import read_samples, tokens_of
-from packing.torch._model.state import OUTER_CALL, ROW_FIELDS, by_name, is_generating, outer_call
+from packing.torch._model.state import (
+    OUTER_CALL,
+    ROW_FIELDS,
+    Packing,
+    by_name,
+    is_generating,
+    outer_call,
+)
 
 
 def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,21 +32,31 @@ def _run(model: Any, given: dict[str, Any]) -> Any:
     try:
         return model._unpacked_forward(**given)
     finally:
-        OUTER_CALL.reset(token)
+        _end(model._packing, token)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    call = copy.copy(outer_call(model._packing))
+    call = outer_call(model._packing)
+    if (head := model.get_output_embeddings()) is not None:
+        # A head that is compiled on its own may have to stay one graph.
+        call.has_head = not hasattr(head, "_orig_mod")
     if _pools(model):
         given = _one_row_per_sample(model, given)
     if given.get("inputs_embeds") is None:
-        call.input_ids = given["input_ids"]
+        call.given = given
     if (read := _read_outputs(model, given)) is not None:
         call.read = read
+    call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
     return given, OUTER_CALL.set(call)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _end(packing: Packing, token: Any) -> None:
+    OUTER_CALL.reset(token)
+    packing.head_skips &= OUTER_CALL.get() is not None
 
 
 def _pools(model: Any) -> bool:

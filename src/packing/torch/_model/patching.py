@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,11 +21,25 @@ def patch(module: Any, forward: Callable[..., Any]) -> None:
         module.forward.__wrapped__ = module._unpacked_forward  # for those who read its signature
 
 
+def patch_layer(layer: Any, forward: Callable[..., Any]) -> None:
+    """`patch` with a method, since `torch.compile` makes a graph for each partial that it meets.
+
+    A method is pickled by its name. That must be `forward`, and a loaded layer is patched anew.
+    """
+    if not _is_ours(vars(layer).get("_packed_forward")):
+        layer._unpacked_forward = layer.forward
+        layer.forward = layer._packed_forward = types.MethodType(forward, layer)
+
+
+def _is_ours(forward: Any) -> bool:
+    return str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("packing.")
+
+
 def unpatch(module: Any) -> None:
-    """Undoes `patch`, unless another library has wrapped ours since. Ours must then do nothing."""
-    ours = getattr(vars(module).get("forward"), "func", None)
-    if getattr(ours, "__module__", "").startswith("packing."):
-        del module.forward, module._argument_names
+    """Undoes a patch, unless another library has wrapped ours since. Ours must then do nothing."""
+    if _is_ours(vars(module).get("forward")):
+        for name in ("forward", "_argument_names", "_packed_forward"):
+            vars(module).pop(name, None)
         if (before := vars(module).pop("_unpacked_forward")) != module.forward:
             module.forward = before
 

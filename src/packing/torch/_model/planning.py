@@ -8,6 +8,7 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Int64s
+from packing.torch._data.caps import check_cap
 from packing.torch._model.families import scales_by_width
 from packing.torch._model.inputs import Inputs, odd_argument, read_inputs, tokens_of
 from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attention
@@ -32,12 +33,12 @@ def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | N
         return _as_it_is(given, outer, cause or "adapters that differ from row to row")
     is_causal = packing.is_causal and given.get("is_causal") is not False
     inputs = read_inputs(decoder, given, is_causal)
-    samples, row = inputs.samples, None
+    samples, row, unread = inputs.samples, None, _NONE
     read = _read_padding(decoder, samples, outer.read)
     if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
         return _as_it_is(given, outer, "labels or a pooling that read outputs at padding")
     if len(samples.indices):
-        keys = inputs.keys(outer.input_ids) if packing.share_prefixes and is_causal else []
+        keys = inputs.keys(outer) if packing.share_prefixes and is_causal else []
         unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
         # A collated row of one sample may still need other positions, as RoBERTa's does.
@@ -45,6 +46,12 @@ def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | N
         if is_plain and len(row) >= samples.size:
             row = None
     computed = samples.size if row is None else len(row)
+    why = "it does not share prefixes; call enable_packing(model, share_prefixes=True)"
+    if packing.share_prefixes:
+        why = "it cannot tell that the rows' prefixes are the same; plan without share_prefixes"
+    lengths = given.get("seq_lengths", torch.from_numpy(samples.lengths))
+    unplanned = len(unread) + max(len(samples.indices) - int(lengths.sum()), 0)
+    check_cap(_signatures(given, outer, lengths), computed - unplanned, why)
     packing.counts.update(padded=samples.size, real=len(samples.indices), computed=computed)
     return None if row is None else Plan(inputs, row)
 
@@ -57,9 +64,21 @@ def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | Non
         )
     size, mask = tokens_of(given).shape[:2].numel(), given.get("attention_mask")
     real = int(mask.count_nonzero()) if torch.is_tensor(mask) and mask.ndim == 2 else size
+    check_cap(
+        _signatures(given, outer), size, f"it has {cause}; change that, or plan with padded=True"
+    )
     outer.packing.counts.update(padded=size, real=real, computed=size)
     warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
     return None
+
+
+def _signatures(given: dict[str, Any], outer: OuterCall, *others: Any) -> list[Any]:
+    return [
+        outer.given.get("input_ids"),
+        given.get("input_ids"),
+        given.get("attention_mask"),
+        *others,
+    ]
 
 
 def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> Int64s:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from packing import PackingError
+from packing.torch._model.row import PackedRow
 
 CACHES = ("cache", "past_key_values")
 # The collator's account of where its samples lie.
@@ -23,19 +24,25 @@ class Packing:
 
     share_prefixes: bool
     is_causal: bool
+    layers: dict[Any, Any] = field(default_factory=dict)  # their `forward`, by layer
     is_on: bool = True
     needs_trial: bool = False  # it could not run yet, and runs at the first call
+    head_skips: bool = False  # a packed row has run, and its head is still to come
     counts: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(kw_only=True, eq=False)
 class OuterCall:
-    """What the models around the decoder were given, and the decoder is not."""
+    """What passes between the decoder and the models around it, in one call."""
 
     packing: Packing
-    input_ids: torch.Tensor | None = None  # from which they make its embeddings
+    given: dict[str, Any] = field(default_factory=dict)  # if they make its embeddings from ids
     read: torch.Tensor | None = None  # `[B, T]`: the outputs that their loss or pooling reads
     row_fields: dict[str, Any] = field(default_factory=dict)
+    logits_to_keep: Any = 0
+    has_head: bool = False
+    row: PackedRow | None = None  # what the decoder ran, for the head
+    head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row
 
 
 OUTER_CALL: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("call", default=None)

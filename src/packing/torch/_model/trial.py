@@ -12,6 +12,8 @@ from torch import Tensor
 from packing import PackingError
 from packing._core.errors import with_context
 from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.scoring import SCORING
+from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
 from packing.torch._model.state import OUTER_CALL, Packing
 
 Layout = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
@@ -19,10 +21,6 @@ Layout = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[
 # The first two samples begin alike, and so do the last two. The first two have ids of their own.
 _LENGTHS, _COLUMNS, _SHARED = (12, 8, 7, 8, 6), (0, 0, 5, 2, 2), 5
 LEAK = "its samples see each other"
-
-
-class CannotRun(PackingError):
-    """The untouched model fails, so there is nothing to compare with."""
 
 
 class _Result(NamedTuple):
@@ -76,7 +74,7 @@ class Trial:
         except Exception as error:
             raise CannotRun(f"the untouched model does not run ({error!r})") from error
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
-        if not _is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
+        if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
                 return self._run(layout, True)
         return result
@@ -125,14 +123,15 @@ class Trial:
     def isolated(self) -> Iterator[None]:
         """Evaluation mode, no gradients and no warnings, and then everything as it was."""
         modes = [(module, module.training) for module in self.model.modules()]
-        token = OUTER_CALL.set(None)
+        outer, scoring = OUTER_CALL.set(None), SCORING.set(None)
         self.model.eval()
         try:
             with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
         finally:
-            OUTER_CALL.reset(token)
+            OUTER_CALL.reset(outer)
+            SCORING.reset(scoring)
             for module, training in modes:
                 module.training = training
 
@@ -146,35 +145,6 @@ def main_output(output: Any) -> Tensor:
     """The logits or hidden states, which a router's loss may stand before."""
     values = output.values() if isinstance(output, dict) else output
     return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
-
-
-def _is_fsdp(module: Any) -> bool:
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})
-
-
-def _is_sharded(model: Any) -> bool:
-    by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
-
-
-@contextlib.contextmanager
-def entry_point(model: Any, otherwise: Any) -> Iterator[Any]:
-    """The module to call: FSDP's root, which must come first and is reset afterwards."""
-    root = next(filter(_is_fsdp, model.modules()), None)
-    if root is None or not any(module is outermost(model) for module in root.modules()):
-        if _is_sharded(model):
-            raise CannotRun("its weights are sharded, and the outermost wrapper was not given")
-        yield otherwise
-        return
-    try:
-        yield root
-    finally:
-        if hasattr(root, "reset_iter_state"):
-            root.reset_iter_state()
-        for module in root.modules():
-            if _is_fsdp(module) and hasattr(type(module), "reshard"):
-                module.reshard()
 
 
 def try_packing(model: Any, packing: Packing) -> None:

@@ -47,7 +47,7 @@ def _make_mask(
     return PackedMask(*call, *read_window(mask_function, local_size))
 
 
-def attention_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An attention layer's `forward`. A checkpoint runs it again after the decoder's has ended."""
     if not any(isinstance(value, PackedMask) for value in (*args, *kwargs.values())):
         return layer._unpacked_forward(*args, **kwargs)

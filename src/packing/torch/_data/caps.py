@@ -1,0 +1,39 @@
+"""Lets a packed model tell that a batch was planned under a cap, and refuse to pass it."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from packing import PackingError
+
+_CAPS = WeakIdKeyDictionary()
+_RECENT: deque[torch.Tensor] = deque(maxlen=64)
+
+
+def note_cap(signature: torch.Tensor, cap: int) -> None:
+    """Notes the cap of a batch with these ids or sample lengths, while `signature` lives."""
+    _CAPS[signature] = cap
+
+
+def note_lengths(lengths: Any, cap: int) -> None:
+    """`note_cap` for a batch that a loader has yet to make, and may be reading ahead."""
+    _RECENT.append(torch.as_tensor(lengths))
+    note_cap(_RECENT[-1], cap)
+
+
+def check_cap(signatures: Iterable[Any], computed: int, cause: str) -> None:
+    """Raises if a batch that equals one of `signatures` was planned to compute fewer tokens."""
+    for planned, cap in list(_CAPS.items()):  # type: ignore[no-untyped-call]
+        if computed > cap and any(_equal(planned, each) for each in signatures):
+            raise PackingError(
+                f"this batch was planned under a cap of {cap:,} tokens, but the model would "
+                f"compute {computed:,}, because {cause}"
+            )
+
+
+def _equal(planned: torch.Tensor, given: Any) -> bool:
+    alike = torch.is_tensor(given) and given.shape == planned.shape
+    return alike and bool((given == planned.to(given.device)).all())

@@ -1,0 +1,64 @@
+"""Hooks on a packed model's head, so that it skips padding and tokens that it has seen."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packing.torch._model.row import unpack
+from packing.torch._model.state import Packing, outer_call
+
+
+def add_hooks(head: Any, packing: Packing) -> None:
+    head.register_forward_pre_hook(functools.partial(_before, packing), prepend=True)
+    head.register_forward_hook(functools.partial(_after, packing))
+
+
+def remove_hooks(module: Any, packing: Packing) -> None:
+    """By argument, because a handle would not follow a copy of the model."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [k for k, hook in hooks.items() if getattr(hook, "args", ()) == (packing,)]:
+            del hooks[key]
+
+
+def _before(packing: Packing, _: Any, args: tuple[Any, ...]) -> Any:
+    return _distinct(packing, *args) if packing.head_skips and len(args) == 1 else None
+
+
+def _after(packing: Packing, _: Any, args: Any, logits: Any) -> Any:
+    return _spread(packing, logits) if packing.head_skips else None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
+    """`[B, kept, hidden]` to `[1, distinct, hidden]`. None if that saves nothing, or differs."""
+    from transformers.modeling_utils import slice_logits_to_keep
+
+    call = outer_call(packing)
+    row, call.row = call.row, None
+    if row is None:
+        return None
+    tokens = row.inverse.view(*row.samples.shape, 1)
+    tokens = slice_logits_to_keep(tokens, call.logits_to_keep)[..., 0].to(hidden.device)
+    if tokens.shape != hidden.shape[:-1]:
+        return None
+    distinct, inverse = tokens.flatten().unique(return_inverse=True)  # type: ignore[no-untyped-call]
+    count, flat = int((distinct < len(row)).sum()), hidden.flatten(0, -2)
+    if count in (0, len(flat)):
+        return None
+    places = torch.arange(len(flat), device=flat.device)
+    chosen = torch.empty_like(distinct).scatter_(0, inverse, places)
+    if not ((flat[chosen[inverse]] == flat).all(dim=1) | (inverse == count)).all():
+        return None  # there is dropout before the head, say
+    call.head_inverse = inverse.view(tokens.shape)
+    return flat.index_select(0, chosen[:count])[None]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _spread(packing: Packing, logits: Tensor) -> Tensor | None:
+    call = outer_call(packing)
+    inverse, call.head_inverse = call.head_inverse, None
+    if inverse is None:
+        return None
+    return unpack(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])

@@ -1,0 +1,127 @@
+"""`token_logprobs`."""
+
+import copy
+import math
+from numbers import Real
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packing import PackingError
+from packing._core.errors import bad_argument
+from packing.torch._model.inputs import one_token_for_no_rows, read_samples
+from packing.torch._model.inspection import is_causal, nested_models, outermost
+from packing.torch._model.scoring import Scoring, run
+from packing.torch._model.state import find_packing
+
+_NOT_TAKEN = ("labels", "shift_labels", "logits_to_keep", "inputs_embeds", "return_dict")
+
+
+@overload
+def token_logprobs(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: Literal[False] = False,
+    **model_inputs: Any,
+) -> Tensor: ...
+@overload
+def token_logprobs(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: Literal[True],
+    **model_inputs: Any,
+) -> tuple[Tensor, Tensor]: ...
+def token_logprobs(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    **model_inputs: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each token's log-probability given the real tokens before it, without keeping any logits.
+
+    The result is float32, has the shape of `input_ids`, and carries gradients. It is 0 at padding,
+    at each sample's first token and wherever `mask` is 0. The head runs once for each distinct
+    position that predicts a wanted token.
+
+    Args:
+        model: a causal language model, packed or not, in any wrappers such as DDP, FSDP and PEFT.
+        temperature: divides the logits.
+        entropy: also return the entropy of the same distributions.
+        model_inputs: go to the model, as `position_ids` and `pixel_values` must.
+    """
+    inner = _language_model(model)
+    _check(input_ids, attention_mask, mask, temperature, model_inputs)
+    given = {**model_inputs, "input_ids": input_ids, "attention_mask": attention_mask}
+    given = {"use_cache": False, **(one_token_for_no_rows(given) or given), "return_dict": True}
+    samples, ids = read_samples(given, is_causal=True), given["input_ids"]
+    is_wanted = np.ones(len(samples.indices), bool)
+    if mask is not None and len(mask):
+        is_wanted = (mask != 0).cpu().numpy().ravel()[samples.indices]
+    is_wanted[samples.offsets[:-1]] = False
+    wanted = np.flatnonzero(is_wanted)
+    places, sources = samples.indices[wanted], samples.indices[wanted - 1]
+    if not len(wanted):  # the head must still run, since other ranks wait for its gradient
+        places = sources = np.append(samples.indices, 0)[:1]
+    indices, packing = torch.from_numpy(places).to(ids.device), find_packing(model)
+    counts = None if packing is None else copy.copy(packing.counts)
+    while True:
+        scoring = Scoring(
+            model=inner,
+            shape=samples.shape,
+            sources=sources,
+            targets=ids.flatten()[indices].long(),
+            temperature=float(temperature),
+            entropy=bool(entropy),
+        )
+        scores = run(scoring, lambda: model(**given))
+        if not scoring.is_stale:
+            break
+        del scores
+        if packing is not None and counts is not None:
+            packing.counts = copy.copy(counts)
+    spread = scores.new_zeros(len(scores), input_ids.numel()).index_copy(
+        1, indices[: len(wanted)].to(scores.device), scores[:, : len(wanted)]
+    )
+    logprobs, *entropies = spread.float().view(len(scores), *input_ids.shape).to(ids.device)
+    return (logprobs.clone(), entropies[0].clone()) if entropy else logprobs.clone()
+
+
+def _language_model(model: Any) -> Any:
+    inner = outermost(model)
+    name = type(inner).__name__
+    if inner.get_output_embeddings() is None:
+        raise PackingError(f"{name} has no language head; load it with AutoModelForCausalLM")
+    if inner.config.is_encoder_decoder or not is_causal(nested_models(inner)[-1]):
+        raise PackingError(f"{name} is not causal, so it does not predict tokens from earlier ones")
+    return inner
+
+
+def _check(
+    ids: Any, attention_mask: Any, mask: Any, temperature: Any, others: dict[str, Any]
+) -> None:
+    if not torch.is_tensor(ids) or ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
+        raise bad_argument("input_ids", "is not [rows, tokens]", "give a padded tensor of ids")
+    for name, each in (("attention_mask", attention_mask), ("mask", mask)):
+        if each is not None and (not torch.is_tensor(each) or each.shape != ids.shape):
+            found = f"has shape {list(each.shape)}" if torch.is_tensor(each) else "is no tensor"
+            raise bad_argument(name, found, f"give it the shape of input_ids, {list(ids.shape)}")
+    is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
+    if not is_number or not 0 < temperature < math.inf:
+        raise bad_argument("temperature", f"is {temperature!r}", "give a number above 0")
+    for name in _NOT_TAKEN:
+        if others.pop(name, None) is not None and name in ("logits_to_keep", "inputs_embeds"):
+            raise PackingError(f"token_logprobs takes no {name}; give input_ids, and a mask")

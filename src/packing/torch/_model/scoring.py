@@ -1,0 +1,200 @@
+"""Runs a model so that its head gives log-probabilities, a piece of the tokens at a time.
+
+The head's own `forward` makes each piece's logits. What the model does to them afterwards, its
+tail, is learnt from a probe: the head hands the model known values in place of logits.
+"""
+
+import contextlib
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from packing import PackingError
+from packing._core.types import Int64s
+from packing.torch._model.row import PackedRow
+from packing.torch._model.sharding import is_fsdp
+
+_SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
+
+
+class Tail(NamedTuple):
+    """Logits are the head's outputs times `scale`, and then softly capped."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        if self.cap is not None:
+            return (logits * (self.scale / self.cap)).tanh() * (self.cap / temperature)
+        return logits if self.scale == temperature else logits * (self.scale / temperature)
+
+    def turns(self, probe: Tensor, found: Tensor) -> bool:
+        if found.shape != probe.shape or found.requires_grad:
+            return False
+        return torch.allclose(self(probe).to(found.device), found.float(), rtol=1e-5, atol=0)
+
+
+# By model, if not the plain one. None stands for a tail that only the model itself can run.
+_TAILS: weakref.WeakKeyDictionary[Any, Tail | None] = weakref.WeakKeyDictionary()
+
+
+@dataclass(kw_only=True, eq=False)
+class Scoring:
+    """One call. `targets[i]` is predicted from index `sources[i]` of the flattened batch."""
+
+    model: Any
+    shape: tuple[int, ...]
+    sources: Int64s
+    targets: Tensor
+    temperature: float
+    entropy: bool
+    tail: Tail | None = None
+    rows: Int64s | None = None  # by target: its row of the head's input, once that is chosen
+    probe: Tensor | None = None
+    scores: Tensor | None = None  # `[1 or 2, targets]`: log-probabilities, and entropies
+    is_stale: bool = False  # the probe showed another tail
+
+    def choose(self, hidden: Tensor, row: PackedRow | None = None) -> Tensor:
+        """`[1, distinct, hidden]`: the batch's or packed row's states that predict a target."""
+        rows, width = hidden.shape[:2] if row is None else row.samples.shape
+        if rows != self.shape[0] or width < self.shape[1]:
+            raise PackingError(f"{type(self.model).__name__} gives its head no state per token")
+        # A soft prompt stands before each row.
+        places = self.sources + (self.sources // self.shape[1] + 1) * (width - self.shape[1])
+        places = places if row is None else row.inverse.cpu().numpy()[places]
+        distinct, self.rows = np.unique(places, return_inverse=True)
+        return hidden.flatten(0, 1)[torch.from_numpy(distinct).to(hidden.device)][None]
+
+    def score(
+        self, head: Callable[[Tensor], Tensor], values: Tensor, tail: Tail, size: int
+    ) -> Tensor:
+        """The scores from `head(values)`, `size` rows at a time. No piece's logits are saved."""
+        assert self.rows is not None
+
+        def piece(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            logits = head(part[None])[0]
+            if self.probe is None:
+                self.probe = _probe(logits)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            logprobs = tail(logits, self.temperature).log_softmax(dim=-1)
+            found = [logprobs[rows.to(logits.device), targets.to(logits.device)]]
+            if self.entropy:
+                entropies = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(dim=-1)
+                found.append(entropies[rows.to(logits.device)])
+            return torch.stack(found).float()
+
+        order = np.argsort(self.rows, kind="stable")
+        counts = np.bincount(self.rows // size).tolist()
+        rows = torch.from_numpy(self.rows[order] % size).to(values.device)
+        targets = self.targets[torch.from_numpy(order)]
+        pieces = zip(values.split(size), rows.split(counts), targets.split(counts), strict=True)  # type: ignore[no-untyped-call]
+        found = [
+            checkpoint(piece, *each, use_reentrant=False)
+            if torch.is_grad_enabled()
+            else piece(*each)
+            for each in pieces
+        ]
+        return torch.cat(found, dim=1)[:, torch.from_numpy(order.argsort())]
+
+
+SCORING: contextvars.ContextVar[Scoring | None] = contextvars.ContextVar("scoring", default=None)
+
+
+def _probe(logits: Tensor) -> Tensor:
+    values = torch.linspace(-9, 9, logits.shape[-1], device=logits.device).sinh()
+    values[:2] = torch.tensor([_SMALL, _LARGE])
+    return values[None, None]
+
+
+def run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
+    """The scores, where `call` runs the model through its wrappers. It may run twice at first."""
+    head = scoring.model.get_output_embeddings()
+    core = getattr(head, "_fsdp_wrapped_module", head)
+    scoring.tail = _TAILS.get(scoring.model, Tail()) if _runs_in_pieces(core) else None
+    token = SCORING.set(scoring)
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_standing_in(scoring.model, _model_forward))
+            stack.enter_context(_standing_in(core, _head_forward))
+            if is_fsdp(head):
+                stack.enter_context(head.register_forward_hook(_swap_for_probe))
+            scores: Tensor = call().logits
+    finally:
+        SCORING.reset(token)
+    return scores
+
+
+def _runs_in_pieces(head: Any) -> bool:
+    """Not if each call of it gathers weights, since ranks would make different numbers of calls."""
+    by_deepspeed = any(hasattr(each, "ds_id") for each in head.parameters())
+    return not by_deepspeed and not any(map(is_fsdp, list(head.modules())[1:]))
+
+
+@contextlib.contextmanager
+def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    before = vars(module).get("forward")
+    module.forward = functools.partial(forward, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if before is not None:
+            module.forward = before
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
+def _model_forward(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Puts the scores in the model's output, where DDP and FSDP look for what has a gradient."""
+    return _with_scores(forward(*args, **kwargs))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _with_scores(output: Any) -> Any:
+    if (scoring := SCORING.get()) is None:  # another thread's call
+        return output
+    logits, tail, probe = output.logits, scoring.tail, scoring.probe
+    if scoring.rows is None or (tail is not None and probe is None):  # it never called its head
+        logits, tail = (scoring.choose(logits) if scoring.rows is None else logits), None
+    if tail is None or probe is None:
+        scoring.scores = scoring.score(lambda part: part, logits[0], Tail(), 256)
+    elif not tail.turns(probe, logits):
+        scale, top = (logits.detach().flatten()[:2] / torch.tensor([_SMALL, 1]).to(logits)).tolist()
+        tail = Tail(scale, top if 0 < top < scale * _LARGE / 2 else None)
+        _TAILS[scoring.model] = tail if tail.turns(probe, logits) else None
+        scoring.is_stale = True
+    output.logits = scoring.scores
+    return output
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _head_forward(forward: Any, hidden: Tensor, /) -> Any:
+    if (scoring := SCORING.get()) is None:
+        return forward(hidden)
+    hidden = scoring.choose(hidden) if scoring.rows is None else hidden
+    head = scoring.model.get_output_embeddings()
+    if hasattr(head, "_hf_tp_plan") or any(hasattr(p, "placements") for p in head.parameters()):
+        scoring.tail = None  # each rank has a part of the vocabulary
+    if scoring.tail is None:
+        return forward(hidden)
+    # Each piece adds to the weights' gradient, so its logits may as well be about as large.
+    size = max(hidden.shape[-1] // 2, 128)
+    scoring.scores = scoring.score(forward, hidden[0], scoring.tail, size)
+    assert scoring.probe is not None
+    return scoring.scores if is_fsdp(head) else scoring.probe.clone()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _swap_for_probe(_: Any, __: Any, scores: Tensor) -> Tensor | None:
+    """FSDP gathers a head's weights again when the gradient reaches the head's own output."""
+    if (scoring := SCORING.get()) is None or scoring.probe is None:
+        return None
+    scoring.scores = scores
+    return scoring.probe.clone()

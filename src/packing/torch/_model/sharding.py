@@ -1,0 +1,41 @@
+"""Models whose weights are sharded, and how to call one outside its training loop."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from packing import PackingError
+from packing.torch._model.inspection import outermost
+
+
+class CannotRun(PackingError):
+    """The untouched model fails, so there is nothing to compare with."""
+
+
+def is_fsdp(module: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})
+
+
+def is_sharded(model: Any) -> bool:
+    by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
+
+
+@contextlib.contextmanager
+def entry_point(model: Any, otherwise: Any) -> Iterator[Any]:
+    """The module to call: FSDP's root, which must come first and is reset afterwards."""
+    root = next(filter(is_fsdp, model.modules()), None)
+    if root is None or not any(module is outermost(model) for module in root.modules()):
+        if is_sharded(model):
+            raise CannotRun("its weights are sharded, and the outermost wrapper was not given")
+        yield otherwise
+        return
+    try:
+        yield root
+    finally:
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+        for module in root.modules():
+            if is_fsdp(module) and hasattr(type(module), "reshard"):
+                module.reshard()
