@@ -34,7 +34,7 @@ def placeholder_ids(model: Any) -> list[int]:
 
 def placeholder_of(tokens: Any) -> int | None:
     """The id of a sample's longest run of one token, if that is long and twice any other id's."""
-    ids, counts = torch.as_tensor(tokens).unique_consecutive(return_counts=True)
+    ids, counts = torch.as_tensor(tokens).unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
     if not len(ids) or (longest := int(counts.max())) < 4:
         return None
     found = ids[counts.argmax()]
