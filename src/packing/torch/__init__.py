@@ -16,10 +16,11 @@ with needs_extra("torch", "packing.torch"):
         scatter,
     )
     from packing.torch._microbatches.splitting import Microbatches, microbatches
-    from packing.torch._model.enabling import disable_packing, enable_packing, packing_stats
+    from packing.torch._model.enabling import enable_packing, packing_stats
     from packing.torch._model.isolation import check_isolation
     from packing.torch._model.logprobs import token_logprobs
     from packing.torch._trainers.mixin import PackedTrainerMixin
+    from packing.torch._trainers.steps.enabling import disable_packing, pack_trainer
 
 __all__ = [
     "Microbatches",
@@ -35,6 +36,7 @@ __all__ = [
     "gather",
     "loss_scale",
     "microbatches",
+    "pack_trainer",
     "packing_stats",
     "prepare_loader",
     "scatter",

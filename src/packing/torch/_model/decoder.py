@@ -17,7 +17,7 @@ from packing.torch._model.inputs import one_token_for_no_rows, tokens_of
 from packing.torch._model.patching import patch_layer
 from packing.torch._model.planning import Plan, plan_call
 from packing.torch._model.row import unpack
-from packing.torch._model.scoring import SCORING
+from packing.torch._model.scoring import SCORING, Scoring
 from packing.torch._model.state import CACHES, NoCache, by_name, is_generating, outer_call
 from packing.torch._model.trial import try_at_first_call
 
@@ -53,6 +53,11 @@ class _Call:
         self.decoder, self.outer, self.is_empty = decoder, outer, stand_in is not None
         self.given = self.arguments = {**outer.row_fields, **(stand_in or given)}
         self.plan = plan_call(decoder, self.given, outer)
+        self.scoring = SCORING.get()
+        if self.scoring and vars(self.scoring.model).get("_packing") is decoder._packing:
+            self.arguments = {**self.given, "return_dict": True}
+        else:
+            self.scoring = None
         with contextlib.ExitStack() as stack:
             if self.plan is not None:
                 self._begin(self.plan, stack)
@@ -75,6 +80,8 @@ class _Call:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unpacked(self, output: Any) -> Any:
+        if self.scoring is not None:
+            return self._scored(self.scoring, output)
         if self.plan is not None:
             fields = self._fields(self.plan, output)
             if "pooler_output" in output:
@@ -87,17 +94,17 @@ class _Call:
                 output = output.to_tuple()
         return _without_rows(output) if self.is_empty else output
 
+    def _scored(self, scoring: Scoring, output: Any) -> Any:
+        """Only the states that predict a target. The routers' logits stay packed, too."""
+        row = None if self.plan is None else self.plan.row
+        scoring.router_logits = output.get("router_logits")
+        return type(output)(last_hidden_state=scoring.choose(output.last_hidden_state, row))
+
     def _fields(self, plan: Plan, output: Any) -> dict[str, Any]:
-        """The outputs in the padded shape, but only the states that `token_logprobs` wants."""
-        fields, scoring = {}, SCORING.get()
-        if scoring is not None and vars(scoring.model).get("_packing") is self.decoder._packing:
-            fields["last_hidden_state"] = scoring.choose(output.last_hidden_state, plan.row)
-        elif self.outer.has_head and not self.is_empty:
+        """The outputs in the padded shape."""
+        if self.outer.has_head and not self.is_empty:
             self.outer.row, self.decoder._packing.head_skips = plan.row, True
-        for name, value in output.items():
-            if name not in (*fields, "pooler_output"):
-                fields[name] = self._spread(plan, value)
-        return fields
+        return {k: self._spread(plan, v) for k, v in output.items() if k != "pooler_output"}
 
     def _spread(self, plan: Plan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""

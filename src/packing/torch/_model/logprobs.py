@@ -1,6 +1,5 @@
 """`token_logprobs`."""
 
-import copy
 import math
 from numbers import Real
 from typing import Any, Literal, overload
@@ -13,8 +12,7 @@ from packing import PackingError
 from packing._core.errors import bad_argument
 from packing.torch._model.inputs import one_token_for_no_rows, read_samples
 from packing.torch._model.inspection import is_causal, nested_models, outermost
-from packing.torch._model.scoring import Scoring, run
-from packing.torch._model.state import find_packing
+from packing.torch._model.scoring import score
 
 _NOT_TAKEN = ("labels", "shift_labels", "logits_to_keep", "inputs_embeds", "return_dict")
 
@@ -63,10 +61,10 @@ def token_logprobs(
         entropy: also return the entropy of the same distributions.
         model_inputs: go to the model, as `position_ids` and `pixel_values` must.
     """
-    inner = _language_model(model)
+    _check_model(model)
     _check(input_ids, attention_mask, mask, temperature, model_inputs)
     given = {**model_inputs, "input_ids": input_ids, "attention_mask": attention_mask}
-    given = {"use_cache": False, **(one_token_for_no_rows(given) or given), "return_dict": True}
+    given = {"use_cache": False, **(one_token_for_no_rows(given) or given)}
     samples, ids = read_samples(given, is_causal=True), given["input_ids"]
     is_wanted = np.ones(len(samples.indices), bool)
     if mask is not None and len(mask):
@@ -76,23 +74,9 @@ def token_logprobs(
     places, sources = samples.indices[wanted], samples.indices[wanted - 1]
     if not len(wanted):  # the head must still run, since other ranks wait for its gradient
         places = sources = np.append(samples.indices, 0)[:1]
-    indices, packing = torch.from_numpy(places).to(ids.device), find_packing(model)
-    counts = None if packing is None else copy.copy(packing.counts)
-    while True:
-        scoring = Scoring(
-            model=inner,
-            shape=samples.shape,
-            sources=sources,
-            targets=ids.flatten()[indices].long(),
-            temperature=float(temperature),
-            entropy=bool(entropy),
-        )
-        scores = run(scoring, lambda: model(**given))
-        if not scoring.is_stale:
-            break
-        del scores
-        if packing is not None and counts is not None:
-            packing.counts = copy.copy(counts)
+    indices = torch.from_numpy(places).to(ids.device)
+    options = {"temperature": float(temperature), "entropy": bool(entropy)}
+    _, scores = score(model, given, sources, ids.flatten()[indices].long(), **options)
     spread = scores.new_zeros(len(scores), input_ids.numel()).index_copy(
         1, indices[: len(wanted)].to(scores.device), scores[:, : len(wanted)]
     )
@@ -100,14 +84,13 @@ def token_logprobs(
     return (logprobs.clone(), entropies[0].clone()) if entropy else logprobs.clone()
 
 
-def _language_model(model: Any) -> Any:
+def _check_model(model: Any) -> None:
     inner = outermost(model)
     name = type(inner).__name__
     if inner.get_output_embeddings() is None:
         raise PackingError(f"{name} has no language head; load it with AutoModelForCausalLM")
     if inner.config.is_encoder_decoder or not is_causal(nested_models(inner)[-1]):
         raise PackingError(f"{name} is not causal, so it does not predict tokens from earlier ones")
-    return inner
 
 
 def _check(

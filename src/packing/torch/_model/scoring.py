@@ -19,8 +19,10 @@ from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._model.row import PackedRow
+from packing.torch._model.inspection import outermost
+from packing.torch._model.row import PackedRow, select
 from packing.torch._model.sharding import is_fsdp
+from packing.torch._model.state import find_packing
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
 
@@ -54,12 +56,15 @@ class Scoring:
     shape: tuple[int, ...]
     sources: Int64s
     targets: Tensor
-    temperature: float
-    entropy: bool
+    temperature: float = 1.0
+    entropy: bool = False
+    by_target: bool = False  # the head is another library's, and wants one state for each target
     tail: Tail | None = None
     rows: Int64s | None = None  # by target: its row of the head's input, once that is chosen
     probe: Tensor | None = None
     scores: Tensor | None = None  # `[1 or 2, targets]`: log-probabilities, and entropies
+    router_logits: Any = None
+    tokens: Tensor | None = None  # by index in the flattened batch: its token in the packed row
     is_stale: bool = False  # the probe showed another tail
 
     def choose(self, hidden: Tensor, row: PackedRow | None = None) -> Tensor:
@@ -71,7 +76,10 @@ class Scoring:
         places = self.sources + (self.sources // self.shape[1] + 1) * (width - self.shape[1])
         places = places if row is None else row.inverse.cpu().numpy()[places]
         distinct, self.rows = np.unique(places, return_inverse=True)
-        return hidden.flatten(0, 1)[torch.from_numpy(distinct).to(hidden.device)][None]
+        self.tokens = None if row is None else row.inverse
+        return select(
+            hidden.flatten(0, 1), torch.from_numpy(places if self.by_target else distinct)
+        )[None]
 
     def score(
         self, head: Callable[[Tensor], Tensor], values: Tensor, tail: Tail, size: int
@@ -114,8 +122,25 @@ def _probe(logits: Tensor) -> Tensor:
     return values[None, None]
 
 
-def run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
-    """The scores, where `call` runs the model through its wrappers. It may run twice at first."""
+def score(
+    model: Any, inputs: dict[str, Any], sources: Int64s, targets: Tensor, **options: Any
+) -> tuple[Scoring, Tensor]:
+    """Calls `model`, through its wrappers, for the scores. The first time, it may run twice."""
+    packing, shape = find_packing(model), inputs["input_ids"].shape
+    counts = packing.counts.copy() if packing else None
+    while True:
+        scoring = Scoring(
+            model=outermost(model), shape=shape, sources=sources, targets=targets, **options
+        )
+        scores = _run(scoring, lambda: model(**inputs, return_dict=True))
+        if not scoring.is_stale:
+            return scoring, scores
+        del scores
+        if packing and counts is not None:
+            packing.counts = counts.copy()
+
+
+def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     head = scoring.model.get_output_embeddings()
     core = getattr(head, "_fsdp_wrapped_module", head)
     scoring.tail = _TAILS.get(scoring.model, Tail()) if _runs_in_pieces(core) else None

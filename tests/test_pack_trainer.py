@@ -1,0 +1,281 @@
+"""Each trainer's own loop gives the weights and the logs that it gives without `pack_trainer`."""
+
+import dataclasses
+import functools
+
+import peft
+import pytest
+import torch
+import transformers
+import trl
+
+from packing import PackingError
+from packing.torch import disable_packing, enable_packing, pack_trainer, packing_stats
+from packing.torch._trainers.steps.kinds import KINDS
+from tests.architectures import image_sample, leaky, padded_images, small
+from tests.comparing import traces
+from tests.models import IMAGE, tiny_vision_model
+from tests.trainers import (
+    PAIRS,
+    build,
+    check_same,
+    compare,
+    dpo,
+    grpo,
+    kto,
+    plain,
+    reward,
+    rloo,
+    sft,
+    weights,
+)
+
+ALL = [grpo, rloo, dpo, kto, reward, sft, plain]
+MOE = {"name": "qwen3_moe", "changes": {"router_aux_loss_coef": 0.5}}
+
+
+def lora():
+    return {"peft_config": peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")}
+
+
+def rows_run(trainer):
+    """The tokens of each call of the decoder's first layer with gradients."""
+    seen, decoder = [], trainer.model.base_model
+
+    def note(_, inputs):
+        if torch.is_grad_enabled():
+            seen.append(inputs[0].shape[:2].numel())
+
+    decoder.layers[0].register_forward_pre_hook(note)
+    return seen
+
+
+@pytest.mark.parametrize("make", ALL)
+def test_the_same_weights_and_logs_from_fewer_tokens(make):
+    trainer, stats = compare(make)
+    in_the_model = build(make)
+    enable_packing(in_the_model.model, share_prefixes=True)
+    in_the_model.train()
+    before = packing_stats(in_the_model.model)
+    assert stats["computed_tokens"] < 0.85 * before["computed_tokens"]
+    assert [stats[name] for name in ("padded_tokens", "real_tokens")] == list(before.values())[:2]
+    assert 0.2 < trainer.state.log_history[0]["packing/saved_share"] < 1
+
+
+@pytest.mark.parametrize("make", ALL)
+def test_a_small_cap_holds_in_training_and_in_evaluation(make):
+    evaluated = {"eval_strategy": "steps", "eval_steps": 3}
+    if make in (grpo, rloo):
+        evaluated["given"] = {"eval_dataset": PAIRS.select_columns("prompt").take(2)}
+    trainer, _ = compare(make, {"capacity": 52}, **evaluated)
+    seen = []
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        model.base_model.layers[0].register_forward_pre_hook(
+            lambda _, given, call: seen.append(
+                given[0].shape[:2].numel() * (call["cache"] is None)
+            ),
+            with_kwargs=True,
+        )
+    trainer.train() if make is not plain else None
+    assert max(seen, default=0) <= 52
+    assert any("eval_loss" in each for each in trainer.state.log_history)
+
+
+@pytest.mark.parametrize("make", [grpo, dpo])
+def test_a_row_over_the_cap_runs_alone(make):
+    _, stats = compare(make, {"capacity": 8})
+    assert stats["computed_tokens"] >= stats["real_tokens"]
+
+
+def test_the_default_cap_is_the_trainers_largest_batch():
+    untouched, trainer = build(grpo), pack_trainer(build(grpo), share_prefixes=False)
+    theirs, ours = rows_run(untouched), rows_run(trainer)
+    untouched.train(), trainer.train()
+    assert max(ours) <= max(theirs)
+    assert packing_stats(trainer.model)["computed_tokens"] == sum(ours) < sum(theirs)
+
+
+@pytest.mark.parametrize(
+    "loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
+)
+def test_every_loss_of_grpo(loss_type):
+    compare(grpo, {"capacity": 60}, loss_type=loss_type, num_iterations=2, max_steps=2)
+
+
+def with_tools(prompts, trainer):
+    prompts = [trainer.processing_class(each).input_ids for each in prompts]
+    responses = [torch.randint(3, 45, (4 + at,)).tolist() for at in range(len(prompts))]
+    masks = [[int(at % 3 != 1) for at in range(len(each))] for each in responses]
+    return {"prompt_ids": prompts, "completion_ids": responses, "logprobs": None, "env_mask": masks}
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (grpo, {"beta": 0.2, "activation_checkpointing": True, "temperature": 0.7}),
+        (grpo, {"beta": 0.2, "given": lora(), "activation_checkpointing": True}),
+        (grpo, {"steps_per_generation": 2, "name": "gpt2", "disable_dropout": True}),
+        (grpo, {"steps_per_generation": 6, "importance_sampling_level": "sequence"}),
+        (grpo, {"top_entropy_quantile": 0.4}),
+        (grpo, {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0}),
+        (grpo, {"given": {"rollout_func": with_tools}}),
+        (grpo, {"mask_truncated_completions": True, "max_completion_length": 24}),
+        (grpo, MOE),
+        (rloo, MOE),
+        (sft, MOE),
+        (plain, {**MOE, "changes": {**MOE["changes"], "output_router_logits": True}}),
+        (dpo, {"given": lora(), "loss_type": ["aot", "sft"]}),
+        (dpo, {"precompute_ref_log_probs": True, "use_weighting": True}),
+        (sft, {"padding_free": True, "max_length": None, "loss_type": "dft"}),
+        (sft, {"packing": True, "max_length": 90, "per_device_train_batch_size": 1}),
+        (sft, {"completion_only_loss": False, "activation_offloading": True}),
+        (plain, {"side": "left"}),
+        (plain, {"average_tokens_across_devices": False, "name": "gemma2"}),
+    ],
+    ids=lambda each: getattr(each, "__name__", None) or "-".join(each),
+)
+def test_settings(make, settings):
+    compare(make, {"capacity": 60}, **settings)
+
+
+def test_a_mixture_of_experts_is_regrouped():
+    _, stats = compare(grpo, **MOE)
+    assert stats["computed_tokens"] < 0.5 * stats["real_tokens"]
+
+
+def test_in_bfloat16():
+    compare(sft, tolerance=0.05, bf16=True)
+
+
+def test_a_wrong_guess_is_corrected(monkeypatch):
+    hopeful = dataclasses.replace(KINDS["GRPOTrainer"], is_additive=lambda trainer: True)
+    monkeypatch.setitem(KINDS, "GRPOTrainer", hopeful)
+    compare(grpo, {"capacity": 50}, top_entropy_quantile=0.4)
+
+
+def test_a_second_pass_has_the_first_ones_dropout():
+    trainer = build(sft, "qwen3_moe", {**MOE["changes"], "attention_dropout": 0.5}, max_steps=1)
+    outputs, layer = {True: [], False: []}, pack_trainer(trainer, capacity=50).model.model.norm
+    layer.register_forward_hook(
+        lambda *all: outputs[torch.is_grad_enabled()].append(all[2].detach())
+    )
+    trainer.train()
+    assert outputs[False]
+    torch.testing.assert_close(outputs[False], outputs[True][1:])
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_images(name):
+    def collate(samples):
+        batch = padded_images(samples)
+        ignored = (batch["attention_mask"] == 0) | (batch["input_ids"] == IMAGE)
+        return {**batch, "labels": batch["input_ids"].masked_fill(ignored, -100)}
+
+    images = [1, 2, None, 1] * 4
+    rows = [image_sample(name, each, [5, 6] * 40, [7 + at] * 2) for at, each in enumerate(images)]
+    settings = {"given": {"train_dataset": rows, "data_collator": collate}}
+    _, stats = compare(plain, name=functools.partial(tiny_vision_model, name), **settings)
+    assert stats["computed_tokens"] < 0.6 * stats["real_tokens"]
+
+
+@pytest.mark.parametrize("make", [grpo, dpo])
+@pytest.mark.parametrize("packs_first", [True, False])
+def test_resuming_in_either_direction(make, packs_first):
+    def resumed(before, after):
+        first = before(build(make, save_strategy="steps", save_steps=1))
+        first.train()
+        second = after(build(make))
+        second.train(f"{first.args.output_dir}/checkpoint-1")
+        return second
+
+    steps = (pack_trainer, disable_packing)[:: 1 if packs_first else -1]
+    check_same(resumed(*steps), resumed(disable_packing, disable_packing), weights(build(make)))
+
+
+class Centred(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        advantages = inputs["advantages"] - inputs["advantages"].mean() + 0.1
+        return super()._compute_loss(model, {**inputs, "advantages": advantages})
+
+
+class Renamed(trl.GRPOTrainer):
+    def _generate(self, prompts):
+        return super()._generate(prompts)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "cause"),
+    [
+        (grpo, {"kind": Centred, "beta": 0.1}, "its own _compute_loss"),
+        (grpo, {"kind": Renamed}, None),
+        (plain, {"label_smoothing_factor": 0.1}, "smooths labels"),
+        (
+            sft,
+            {
+                "given": {
+                    "peft_config": peft.PromptTuningConfig(
+                        task_type="CAUSAL_LM", num_virtual_tokens=2
+                    )
+                },
+                "learning_rate": 1.0,
+            },
+            "adds tokens",
+        ),
+    ],
+)
+def test_what_cannot_be_regrouped_says_so_once(make, settings, cause):
+    _, stats = compare(make, tells=cause, **settings)
+    assert stats["saved_tokens"] > 0
+
+
+def test_a_models_own_loss_is_tried():
+    def make(model, *arguments):
+        usual = model.loss_function
+        model.loss_function = lambda *given, **named: usual(*given, **named) * 1.01
+        return plain(model, *arguments)
+
+    compare(make, tells="not plain cross-entropy")
+
+
+def test_a_batch_with_no_labels_is_logged_as_before():
+    def make(model, *arguments):
+        trainer = plain(model, *arguments, per_device_train_batch_size=1)
+        trainer.model_accepts_loss_kwargs, collate = False, trainer.data_collator
+
+        def collator(samples):
+            batch = collate(samples)
+            batch["labels"][:, :] += -100 - batch["labels"] if batch["labels"].numel() % 2 else 0
+            return batch
+
+        trainer.data_collator = collator
+        return trainer
+
+    compare(make, {"capacity": 99})
+
+
+def test_disabling_undoes_it_all():
+    trainer = build(dpo)
+    before = traces(trainer.model), traces(trainer.ref_model), sorted(vars(trainer))
+    assert disable_packing(pack_trainer(pack_trainer(trainer), capacity=9)) is trainer
+    assert (traces(trainer.model), traces(trainer.ref_model), sorted(vars(trainer))) == before
+    assert type(trainer) is trl.DPOTrainer
+
+
+def test_a_model_made_anew_for_each_run():
+    def make(model, folder):
+        return plain(None, folder, given={"model_init": lambda: small("qwen2")})
+
+    assert compare(make)[1]["saved_tokens"] > 0
+
+
+def test_bad_input():
+    trainer = build(plain)
+    for options, message in [({"capacity": 0}, "capacity"), ({"share_prefixes": "no"}, "share_")]:
+        with pytest.raises(PackingError, match=message):
+            pack_trainer(trainer, **options)
+    with pytest.raises(PackingError, match="trainer is a Qwen2ForCausalLM"):
+        pack_trainer(trainer.model)
+    leaky(trainer.model)
+    with pytest.raises(PackingError, match="see each other"):
+        pack_trainer(trainer)
+    assert type(trainer) is transformers.Trainer
