@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on a pretrained model, with one line added. Needs `pip install trl`.
+"""TRL's GRPOTrainer on a pretrained model, with one line added. Needs the extra `trl`.
 
 python examples/trl_grpo.py [MODEL]
 """
@@ -11,7 +11,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from packing.torch import enable_packing, packing_stats
+from packing.torch import pack_trainer, packing_stats
 
 RULES = "You are a careful assistant. Answer with the number alone, and give no explanation."
 SUMS = [(a, b) for a in range(3, 9) for b in range(11, 15)]
@@ -44,13 +44,15 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             "save_strategy": "no",
             "report_to": "none",
         }
-        trl.GRPOTrainer(
-            model=enable_packing(model, share_prefixes=True),
+        trainer = trl.GRPOTrainer(
+            model=model,
             reward_funcs=is_right,
             args=trl.GRPOConfig(folder, max_steps=2, max_completion_length=16, **settings),
             train_dataset=Dataset.from_list(rows),
-        ).train()
-    print(packing_stats(model))
+        )
+        pack_trainer(trainer).train()
+    stats = packing_stats(model)
+    print(f"{stats['saved_tokens']:,} of {stats['padded_tokens']:,} tokens were not computed")
 
 
 if __name__ == "__main__":

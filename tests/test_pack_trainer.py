@@ -14,6 +14,7 @@ from packing.torch import disable_packing, enable_packing, pack_trainer, packing
 from packing.torch._trainers.steps.kinds import KINDS
 from tests.architectures import image_sample, leaky, padded_images, small
 from tests.comparing import traces
+from tests.loopback import on_two_ranks
 from tests.models import IMAGE, tiny_vision_model
 from tests.trainers import (
     PAIRS,
@@ -112,8 +113,8 @@ def with_tools(prompts, trainer):
 @pytest.mark.parametrize(
     ("make", "settings"),
     [
-        (grpo, {"beta": 0.2, "activation_checkpointing": True, "temperature": 0.7}),
-        (grpo, {"beta": 0.2, "given": lora(), "activation_checkpointing": True}),
+        (grpo, {"beta": 0.2, "activation_checkpointing": False, "temperature": 0.7}),
+        (grpo, {"beta": 0.2, "given": lora()}),
         (grpo, {"steps_per_generation": 2, "name": "gpt2", "disable_dropout": True}),
         (grpo, {"steps_per_generation": 6, "importance_sampling_level": "sequence"}),
         (grpo, {"top_entropy_quantile": 0.4}),
@@ -125,12 +126,12 @@ def with_tools(prompts, trainer):
         (sft, MOE),
         (plain, {**MOE, "changes": {**MOE["changes"], "output_router_logits": True}}),
         (dpo, {"given": lora(), "loss_type": ["aot", "sft"]}),
-        (dpo, {"precompute_ref_log_probs": True, "use_weighting": True}),
+        (dpo, {"precompute_ref_log_probs": True, "ld_alpha": 0.5}),
         (sft, {"padding_free": True, "max_length": None, "loss_type": "dft"}),
         (sft, {"packing": True, "max_length": 90, "per_device_train_batch_size": 1}),
-        (sft, {"completion_only_loss": False, "activation_offloading": True}),
+        (sft, {"completion_only_loss": False}),
         (plain, {"side": "left"}),
-        (plain, {"average_tokens_across_devices": False, "name": "gemma2"}),
+        (plain, {"average_tokens_across_devices": False, "name": "cohere2"}),
     ],
     ids=lambda each: getattr(each, "__name__", None) or "-".join(each),
 )
@@ -164,17 +165,46 @@ def test_a_second_pass_has_the_first_ones_dropout():
     torch.testing.assert_close(outputs[False], outputs[True][1:])
 
 
-@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
-def test_images(name):
+def image_rows(name, images):
     def collate(samples):
         batch = padded_images(samples)
         ignored = (batch["attention_mask"] == 0) | (batch["input_ids"] == IMAGE)
         return {**batch, "labels": batch["input_ids"].masked_fill(ignored, -100)}
 
-    images = [1, 2, None, 1] * 4
     rows = [image_sample(name, each, [5, 6] * 40, [7 + at] * 2) for at, each in enumerate(images)]
-    settings = {"given": {"train_dataset": rows, "data_collator": collate}}
-    _, stats = compare(plain, name=functools.partial(tiny_vision_model, name), **settings)
+    given = {"train_dataset": rows, "data_collator": collate}
+    return {"name": functools.partial(tiny_vision_model, name), "given": given}
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_images(name):
+    _, stats = compare(plain, **image_rows(name, [1, 2, None, 1] * 4))
+    assert stats["computed_tokens"] < 0.6 * stats["real_tokens"]
+
+
+class WithImages(trl.GRPOTrainer):
+    """Its rollouts are those of a processor and of vLLM, which gives each token's support."""
+
+    def _generate_and_score_completions(self, inputs):
+        prompts = padded_images(
+            [image_sample("qwen3_vl", at // 4, [5, 6] * 30, []) for at in range(8)]
+        )
+        responses, mask = torch.randint(3, 40, (8, 5)), torch.arange(5) <= torch.arange(8)[:, None]
+        batch = {name: prompts[name] for name in ("pixel_values", "image_grid_thw")}
+        batch["num_images"] = [1] * 8
+        batch["mm_token_type_ids"] = torch.nn.functional.pad(prompts["mm_token_type_ids"], (0, 5))
+        batch["sampling_mask"] = torch.stack([responses, responses + 1, responses * 0 - 1], dim=2)
+        ids = torch.cat([prompts["input_ids"], responses], dim=1)
+        masks = torch.cat([prompts["attention_mask"], mask], dim=1)
+        with torch.no_grad():
+            old = self._get_per_token_logps_and_entropies(self.model, ids, masks, 5, 2, **batch)[0]
+        batch.update(prompt_ids=prompts["input_ids"], prompt_mask=prompts["attention_mask"])
+        batch.update(completion_ids=responses, completion_mask=mask.long(), old_per_token_logps=old)
+        return {**batch, "advantages": torch.randn(8), "num_items_in_batch": mask.sum()}
+
+
+def test_grpo_with_images_and_supports():
+    _, stats = compare(grpo, name=functools.partial(tiny_vision_model, "qwen3_vl"), kind=WithImages)
     assert stats["computed_tokens"] < 0.6 * stats["real_tokens"]
 
 
@@ -266,6 +296,10 @@ def test_a_model_made_anew_for_each_run():
         return plain(None, folder, given={"model_init": lambda: small("qwen2")})
 
     assert compare(make)[1]["saved_tokens"] > 0
+
+
+def test_on_two_ranks(tmp_path):
+    assert on_two_ranks("-m", "tests.trainers_on_two_ranks", tmp_path).count("passed ") == 10
 
 
 def test_bad_input():

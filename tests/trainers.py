@@ -4,6 +4,7 @@ import random
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,6 @@ RNG = random.Random(0)
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
 SETTINGS.update(optim="sgd", learning_rate=0.05, save_strategy="no", logging_steps=1)
 SETTINGS.update(per_device_train_batch_size=2, gradient_accumulation_steps=4, num_train_epochs=1)
-SETTINGS.update(activation_checkpointing=False)
 _NOT_COMPARED = ("time", "second", "packing/")
 
 
@@ -110,7 +110,8 @@ def build(make, name="qwen2", changes=(), **settings):
         kind, changes = transformers.AutoModelForSequenceClassification, {"num_labels": 1}
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     start = name() if callable(name) else small(name, kind, **dict(changes))
-    start.save_pretrained(folder / "model")
+    with mock.patch("torch.distributed.is_initialized", lambda: False):  # or only rank 0 saves
+        start.save_pretrained(folder / "model")
     trainer = make(type(start).from_pretrained(folder / "model"), folder, **settings)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -138,10 +139,11 @@ def check_same(ours, theirs, start, tolerance=2e-4):
     assert moved > 1e-3
     assert (weights(ours) - weights(theirs)).norm() <= tolerance * moved
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
-        assert mine == pytest.approx(expected, rel=5 * tolerance, abs=tolerance, nan_ok=True)
+        close = pytest.approx(expected, rel=5 * tolerance, abs=tolerance, nan_ok=True)
+        assert mine == close, (mine, expected)
 
 
-def compare(make, packing=(), tells=None, tolerance=2e-4, **settings):
+def compare(make, options=(), tells=None, tolerance=2e-4, **settings):
     """Trains with and without `pack_trainer`. Returns the former trainer and its token counts."""
     theirs = build(make, **settings)
     start = weights(theirs).clone()
@@ -149,7 +151,7 @@ def compare(make, packing=(), tells=None, tolerance=2e-4, **settings):
     ours = build(make, **settings)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        pack_trainer(ours, **dict(packing)).train()
+        pack_trainer(ours, **dict(options)).train()
     told = [str(each.message) for each in caught if "own micro-batches" in str(each.message)]
     assert [tells in each for each in told] == [True] if tells else not told, told
     check_same(ours, theirs, start, tolerance)

@@ -15,6 +15,10 @@ class RankFault(PackingError):
     """Another rank failed."""
 
 
+class CommonFault(Exception):
+    """One that all ranks raise by themselves, and so need not be told of."""
+
+
 class Ranks:
     """The default process group. With a `count` of 1, there need be none."""
 
@@ -52,7 +56,7 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if error is not self._settled and not isinstance(error, RankFault):
+            if error is not self._settled and not isinstance(error, RankFault | CommonFault):
                 self._settled = error
                 with contextlib.suppress(RankFault):
                     self.gather(RankFault(f"rank {self.rank} failed: {error!r}"))

@@ -28,4 +28,5 @@ def router_totals(
 def router_loss(totals: Tensor, top: int) -> Tensor:
     """The loss of the Switch Transformer, over the rows with these totals."""
     counts, weights = totals.sum(dim=0)
-    return (counts.detach() * weights).sum() * len(counts) / (counts.detach().sum() / top) ** 2
+    shares: Tensor = counts.detach() * len(counts) / (counts.detach().sum() / top) ** 2
+    return (shares * weights).sum()

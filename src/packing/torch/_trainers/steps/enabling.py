@@ -71,7 +71,7 @@ def pack_trainer(
         for model in unpacked:
             enabling.disable_packing(model)
         raise
-    vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(type(trainer))
+    vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(packer.original)
     return trainer
 
 
@@ -120,10 +120,9 @@ class _BeforeOnline(_Before):
         # Without a batch size, this is a loss being evaluated, which fits the trainer's own cap.
         is_planned = not given.get("compute_aux_loss") if size else packer.capacity
         if is_planned and not model_obstacle(self):
-            size, trains = size or len(given["input_ids"]), self.model.training
 
             def answer(module: Any, /, **call: Any) -> Any:
-                return packer.regroup(self, module, call, size, trains)
+                return packer.regroup(self, module, call, size)
 
             with contextlib.suppress(Unsupported), answering(self, model, answer):
                 return method(**given)

@@ -74,7 +74,7 @@ class ScoreHead(Head):
 
         ids = call["input_ids"]
         nothing = ids.new_zeros(len(ids), self.inner.config.num_labels, dtype=torch.float32)
-        return SequenceClassifierOutput(logits=values.get("logits", nothing))  # type: ignore[arg-type]
+        return SequenceClassifierOutput(logits=values.get("logits", nothing))
 
 
 class _LanguageHead(Head):
@@ -130,7 +130,7 @@ class FusedHead(_LanguageHead):
         sources, targets = _flat_targets(rows, batch["input_ids"].shape[1])
         kept, copies = self._distinct(batch, rows, sources, targets)
         device = batch["input_ids"].device
-        given = {
+        given: dict[str, Any] = {
             name: torch.from_numpy(each[kept][None]).to(device) for name, each in targets.items()
         }
         scoring = Scoring(

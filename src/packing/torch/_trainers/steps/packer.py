@@ -1,9 +1,10 @@
 """What a packed trainer keeps between calls, and its choice of how each step and pass runs."""
 
 import contextlib
+import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import Packing, find_packing
 from packing.torch._trainers.steps.dropout import drawing_from, random_state
-from packing.torch._trainers.steps.heads import Call, CausalHead, FusedHead, Head
+from packing.torch._trainers.steps.heads import Call, ScoreHead
 from packing.torch._trainers.steps.kinds import KINDS, loss_obstacle, model_obstacle, stock_class
 from packing.torch._trainers.steps.planning import Planner, cost_of
-from packing.torch._trainers.steps.regrouping import Regrouping
+from packing.torch._trainers.steps.regrouping import Regrouping, counting
 from packing.torch._trainers.steps.rows import Unsupported
 from packing.torch._trainers.steps.step import Microbatch, Step
 
@@ -41,7 +42,9 @@ class Packer:
         )
         self.kind = KINDS[stock_class(self.original).__name__]
         accelerator = trainer.accelerator
-        self.ranks = Ranks(accelerator.num_processes, accelerator.process_index, accelerator.device)
+        self.ranks = Ranks(
+            accelerator.num_processes, accelerator.process_index, trainer.args.device
+        )
         self.has_told = False
         self.run: Any = None  # the state of the trainer's run
         self.largest = 0  # the most rows times width that it has made in this run
@@ -109,30 +112,43 @@ class Packer:
         return loss
 
     def _step(self, trainer: Any, step: Step, packing: Packing) -> list[Tensor]:
-        step.capture(lambda module, /, **call: self.infer(trainer, module, call))
+        step.capture()
+        try:
+            planned = self._plan(trainer, step)
+            if planned and not self.is_tried:
+                self._try(trainer, step, packing)
+        except Unsupported as cause:
+            planned = []
+            self.tell(cause)
+        if not planned:
+            return step.as_they_are(functools.partial(self.infer, trainer))
+        if planned[1:]:
+            step.answer_others(planned[1:])
+        with counting(step.model, planned[0].calls):
+            losses = step.regrouped(planned[0])
+        self.is_additive &= not step.guessed_wrong
+        return losses
+
+    def _plan(self, trainer: Any, step: Step) -> list[Regrouping]:
+        """The calls with gradients, and then the others. Nothing if regrouping does not pay.
+
+        A reference gets the policy's plan, so that rounding leaves equal models' outputs equal.
+        """
         calls = [batch.call for batch in step.batches]
         shapes = [getattr(call.get("input_ids"), "shape", (0, 0)) for call in calls]
         self.largest = max(self.largest, *(shape[0] * shape[-1] for shape in shapes))
-        rows = Regrouping(step.head, calls, self.ranks, trainer.args.device)
-        try:
-            plan = rows.plan(
-                self._planner(step.head, self.capacity),
-                self.largest,
-                max(shape[0] for shape in shapes),
-                in_pairs=self.kind.in_pairs,
-                is_additive=self.is_additive and not rows.routes,
-            )
-            if plan.pays and not self.is_tried:
-                self._try(trainer, step, packing)
-        except Unsupported as cause:
-            self.tell(cause)
-            return step.as_they_are()
-        if not plan.pays:
-            return step.as_they_are()
-        with _counting(packing, calls):
-            losses = step.regrouped(rows, len(plan.slots), plan.is_one_pass)
-        self.is_additive &= not step.guessed_wrong
-        return losses
+        regroup = functools.partial(
+            Regrouping,
+            step.head,
+            ranks=self.ranks,
+            planner=self._planner(trainer, self.largest, max(shape[0] for shape in shapes)),
+            in_pairs=self.kind.in_pairs,
+            is_additive=self.is_additive and not step.head.routes(calls[0]),
+        )
+        rows = regroup(calls)
+        if not (rows.plan.is_needed or rows.plan.is_faster):
+            return []
+        return [rows, *map(regroup, zip(*(batch.others for batch in step.batches), strict=True))]
 
     def _try(self, trainer: Any, step: Step, packing: Packing) -> None:
         """Checks the head once in a run, and leaves no trace of that."""
@@ -147,52 +163,44 @@ class Packer:
         if self.obstacle:
             raise Unsupported(self.obstacle)
 
-    def _planner(self, head: Head, capacity: int | None) -> Planner:
-        packing = find_packing(head.model)
-        shares = packing is not None and packing.share_prefixes
-        return Planner(capacity=capacity, shares=shares, cost=cost_of(head.config))
+    def _planner(self, trainer: Any, largest: int, most_rows: int) -> Planner:
+        packings = list(map(find_packing, models_of(trainer)))
+        if None in packings:
+            raise Unsupported("packing is disabled on one of its models")
+        return Planner(
+            capacity=self.capacity,
+            largest=largest,
+            most_rows=most_rows,
+            shares=all(each and each.share_prefixes for each in packings),
+            cost=cost_of(self.model.config),
+        )
 
     def infer(self, trainer: Any, model: Any, call: Call) -> Any:
         """Answers a call without gradients, under any cap that the user gave."""
-        is_known = self.kind.head is not FusedHead or call.get("fused_lm_head")
-        if self.capacity and is_known and self.kind.head is not CausalHead:
+        if self.capacity and (self.kind.head is ScoreHead or call.get("fused_lm_head")):
             with contextlib.suppress(Unsupported):
-                return self.regroup(trainer, model, call, len(call["input_ids"]), trains=False)
+                return self.regroup(trainer, model, call, None)
         with self.ranks.unguarded(is_sharded(model)):
             return model(**call)
 
-    def regroup(self, trainer: Any, model: Any, call: Call, batch_size: int, trains: bool) -> Any:
+    def regroup(self, trainer: Any, model: Any, call: Call, batch_size: int | None) -> Any:
         """Answers a call without gradients, which the trainer would split by `batch_size`."""
-        if (packing := find_packing(model)) is None:
-            raise Unsupported("packing is off")
-        batch_size = min(batch_size, len(call["input_ids"]))
-        largest = max(self.largest, batch_size * call["input_ids"].shape[1])
-        self.largest = largest if trains else self.largest
-        with self.ranks.guard(), _counting(packing, [call]):
-            head = self.kind.head(model)
-            rows = Regrouping(head, [call], self.ranks, trainer.args.device)
-            planner = self._planner(head, self.capacity)
-            plan = rows.plan(planner, largest, batch_size, in_pairs=False, is_additive=True)
-            rows.deal()
-            for slot in range(len(plan.slots)):
-                rows.collect(slot, rows.run(slot))
-        return head.answer(call, rows.values[0])
+        count, width = call["input_ids"].shape
+        count = min(batch_size or count, count)
+        largest = max(self.largest, count * width)
+        if batch_size and trainer.model.training:
+            self.largest = largest
+        head, planner = self.kind.head(model), self._planner(trainer, largest, count)
+        with self.ranks.guard():
+            rows = Regrouping(head, [call], self.ranks, planner, in_pairs=False, is_additive=True)
+            if batch_size or rows.plan.is_needed:
+                return rows.infer(head)[0]
+        return model(**call)
 
     def saved_share(self) -> float | None:
         """Of the tokens that all ranks' trainers made since the last call."""
         counts, self.unlogged = self.unlogged, Counter()
         return 1 - counts["computed"] / counts["padded"] if counts["padded"] else None
-
-
-@contextlib.contextmanager
-def _counting(packing: Packing, calls: Sequence[Call]) -> Iterator[None]:
-    """Counts `calls` as what the model was given, in place of those that it gets."""
-    padded, real = packing.counts["padded"], packing.counts["real"]
-    yield
-    for call in calls:
-        size, mask = call["input_ids"].numel(), call.get("attention_mask")
-        padded, real = padded + size, real + (size if mask is None else int(mask.count_nonzero()))
-    packing.counts["padded"], packing.counts["real"] = padded, real
 
 
 def _total(trainer: Any, losses: list[Tensor]) -> Tensor:

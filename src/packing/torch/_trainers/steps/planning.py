@@ -32,18 +32,18 @@ class Offer:
     blind: list[list[int]]
     media: list[list[int]]
     forms: set[tuple[str, Any]]
-    largest: int  # the most rows times width that its trainer has made
-    most_rows: int  # in one of its trainer's batches
+    largest: int
+    most_rows: int
 
     @classmethod
-    def of(cls, calls: Sequence[Sequence[Row]], largest: int, most_rows: int) -> "Offer":
+    def of(cls, calls: Sequence[Sequence[Row]], planner: "Planner") -> "Offer":
         return cls(
             hashes=[[row.hashes() for row in rows] for rows in calls],
             blind=[[row.blind() for row in rows] for rows in calls],
             media=[[row.media_size for row in rows] for rows in calls],
             forms=forms([row for rows in calls for row in rows]),
-            largest=largest,
-            most_rows=most_rows,
+            largest=planner.largest,
+            most_rows=planner.most_rows,
         )
 
 
@@ -52,12 +52,15 @@ class Plan:
     slots: list[list[list[Place]]]  # by slot, and then by the rank that runs them
     capacity: int
     is_one_pass: bool
-    pays: bool  # whether it is better than the trainer's own micro-batches
+    is_needed: bool  # the trainer's own micro-batches pass the cap
+    is_faster: bool  # than those
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
     capacity: int | None
+    largest: int  # the most rows times width that this rank's trainer has made
+    most_rows: int  # in one of its batches
     shares: bool
     cost: Cost
 
@@ -96,7 +99,8 @@ class Planner:
             ],
             capacity=capacity,
             is_one_pass=is_additive,
-            pays=load > capacity or time * _LEAST_GAIN < theirs.sum(),
+            is_needed=load > capacity,
+            is_faster=time * _LEAST_GAIN < theirs.sum(),
         )
 
     def _units(self, offers: Sequence[Offer], in_pairs: bool) -> tuple[list[Any], PrefixTree]:

@@ -1,5 +1,6 @@
 """Runs the rows of some calls on a plan, and brings their values and gradients back and forth."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from packing.torch._data.caps import note_cap
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.sharding import is_sharded
+from packing.torch._model.state import find_packing
 from packing.torch._trainers.steps.heads import BY_ROW, Call, Head, Values
-from packing.torch._trainers.steps.planning import Offer, Place, Plan, Planner
+from packing.torch._trainers.steps.planning import Offer, Place, Planner
 from packing.torch._trainers.steps.rows import Row, Unsupported, join
 
 
@@ -42,32 +44,39 @@ class Regrouping:
         values: by call, what has come back so far.
     """
 
-    def __init__(self, head: Head, calls: Sequence[Call], ranks: Ranks, device: Any) -> None:
-        self.head, self.calls, self.ranks, self.device = head, calls, ranks, device
-        self.routes, self.is_sharded = head.routes(calls[0]), is_sharded(head.model)
-        self.values: list[Values] = [{} for _ in calls]
-        self._dealt: dict[Place, Row] = {}
-        self._checks_cap = False
-
-    def plan(self, planner: Planner, largest: int, most_rows: int, **loss: bool) -> Plan:
+    def __init__(
+        self, head: Head, calls: Sequence[Call], ranks: Ranks, planner: Planner, **loss: bool
+    ) -> None:
+        self.head, self.calls, self.ranks, self.device = head, calls, ranks, ranks.device
         offer: Offer | Unsupported
         try:
-            self.rows = [self.head.rows(call) for call in self.calls]
-            offer = Offer.of(self.rows, largest, most_rows)
+            self.rows = [head.rows(call) for call in calls]
+            offer = Offer.of(self.rows, planner)
         except Unsupported as cause:
             offer = cause
-        offers = self.ranks.gather(offer)
+        offers = ranks.gather(offer)
         for each in offers:
             if isinstance(each, Unsupported):
                 raise each
+        self.plan, self._checks_cap = planner.plan(offers, **loss), planner.capacity is not None
         self.spans = [Spans(rows) for rows in self.rows]
-        self._plan, self._checks_cap = planner.plan(offers, **loss), planner.capacity is not None
-        return self._plan
+        self.values: list[Values] = [{} for _ in calls]
+        self._dealt: dict[Place, Row] = {}
+
+    def infer(self, head: Head) -> list[Any]:
+        """What `head`'s model answers to the calls, without gradients."""
+        self.head = head
+        self.deal()
+        with counting(head.model, self.calls):
+            for slot in range(len(self.plan.slots)):
+                self.collect(slot, self.run(slot))
+        return list(map(head.answer, self.calls, self.values))
 
     def deal(self) -> None:
         """Sends each row to the rank that runs it."""
+        self._is_sharded = is_sharded(self.head.model)
         messages: list[dict[Place, Row]] = [{} for _ in range(self.ranks.count)]
-        for slot in range(len(self._plan.slots)):
+        for slot in range(len(self.plan.slots)):
             for runner, place in self._own(slot):
                 messages[runner][place] = self.rows[place.call][place.row]
         for message in self.ranks.exchange(messages):
@@ -78,9 +87,9 @@ class Regrouping:
         rows = [self._dealt[place] for place in self._held(slot)] or [self.rows[0][0].stand_in()]
         batch = join(rows, self.head.pad_id, self.device)
         if self._checks_cap and len(rows) > 1:
-            note_cap(batch["input_ids"], self._plan.capacity)
-        with self.ranks.unguarded(self.is_sharded):
-            return self.head.run(batch, rows, self.routes)
+            note_cap(batch["input_ids"], self.plan.capacity)
+        with self.ranks.unguarded(self._is_sharded):
+            return self.head.run(batch, rows, self.head.routes(self.calls[0]))
 
     def collect(self, slot: int, values: Values) -> list[Place]:
         """Sends each row's values home. Returns the rows whose values came."""
@@ -105,11 +114,11 @@ class Regrouping:
         return found
 
     def _held(self, slot: int) -> list[Place]:
-        return self._plan.slots[slot][self.ranks.rank]
+        return self.plan.slots[slot][self.ranks.rank]
 
     def _own(self, slot: int) -> Iterator[tuple[int, Place]]:
         """This rank's own rows in a slot, and the ranks that run them."""
-        for runner, places in enumerate(self._plan.slots[slot]):
+        for runner, places in enumerate(self.plan.slots[slot]):
             yield from ((runner, place) for place in places if place.rank == self.ranks.rank)
 
     def _send(self, parts: list[tuple[int, Place, Values]]) -> dict[Place, Values]:
@@ -119,3 +128,16 @@ class Regrouping:
                 part = {name: each.to("cpu", copy=True) for name, each in part.items()}
             messages[rank][place] = part
         return {at: part for each in self.ranks.exchange(messages) for at, part in each.items()}
+
+
+@contextlib.contextmanager
+def counting(model: Any, calls: Sequence[Call]) -> Iterator[None]:
+    """Counts `calls` as what the model was given, in place of those that it gets."""
+    packing = find_packing(model)
+    assert packing is not None
+    padded, real = packing.counts["padded"], packing.counts["real"]
+    yield
+    for call in calls:
+        size, mask = call["input_ids"].numel(), call.get("attention_mask")
+        padded, real = padded + size, real + (size if mask is None else int(mask.count_nonzero()))
+    packing.counts["padded"], packing.counts["real"] = padded, real

@@ -12,6 +12,7 @@ from packing._core.types import Bools, Int64s
 from packing.torch._data.fields import IGNORED
 from packing.torch._data.images import TOKEN_KINDS
 from packing.torch._data.media import find_media
+from packing.torch._distributed.exchange import CommonFault
 from packing.torch._model.inputs import read_samples
 from packing.torch._model.state import ROW_FIELDS
 
@@ -24,7 +25,7 @@ _FOR_THE_CALL = (
 )
 
 
-class Unsupported(Exception):
+class Unsupported(CommonFault):
     """Why rows cannot be regrouped exactly."""
 
 

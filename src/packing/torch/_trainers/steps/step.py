@@ -29,7 +29,8 @@ class Microbatch:
     inputs: Any
     num_items: Any
     call: dict[str, Any] = field(default_factory=dict)  # the one with gradients
-    answers: list[Any] = field(default_factory=list)  # to those without, such as the reference's
+    others: list[dict[str, Any]] = field(default_factory=list)  # such as the reference's
+    answers: list[Any] = field(default_factory=list)  # to the others
 
 
 class Step:
@@ -43,42 +44,63 @@ class Step:
         self.is_sharded, self.quiet = is_sharded(self.model), quiet(trainer)
         self.guessed_wrong = False
 
-    def capture(self, infer: Callable[..., Any]) -> None:
-        """Notes each micro-batch's call, and answers those without gradients through `infer`."""
+    def capture(self) -> None:
+        """Notes each micro-batch's calls. No model runs."""
 
-        def answer(batch: Microbatch, module: Any, /, **call: Any) -> Any:
+        def answer(batch: Microbatch, _: Any, /, **call: Any) -> Any:
             if torch.is_grad_enabled():
                 batch.call, self.autocast = call, autocast_as_now(self.device)
-                return self.head.answer(call, {})
-            batch.answers.append(infer(module, **call))
-            return batch.answers[-1]
+            else:
+                batch.others.append(call)
+            return self.head.answer(call, {})
 
         for batch in self.batches:
             with answering(self.trainer, self.model, functools.partial(answer, batch)):
                 self._call_loss(self.quiet, batch)
 
-    def as_they_are(self) -> list[Tensor]:
+    def answer_others(self, planned: list[Regrouping]) -> None:
+        """Runs all micro-batches' other calls from within one's loss, which picks the adapter."""
+        first, remaining = self.batches[0], iter(planned)
+
+        def answer(module: Any, /, **call: Any) -> Any:
+            if torch.is_grad_enabled():
+                return self.head.answer(call, {})
+            found = next(remaining).infer(type(self.head)(module))
+            for batch, each in zip(self.batches, found, strict=True):
+                batch.answers.append(each)
+            return first.answers[-1]
+
+        with answering(self.trainer, self.model, answer):
+            self._call_loss(self.quiet, first)
+
+    def as_they_are(self, infer: Callable[..., Any]) -> list[Tensor]:
         """Trains on the trainer's own micro-batches, and returns their losses."""
 
-        def forward(**call: Any) -> Any:
+        def answer(module: Any, /, **call: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return infer(module, call)
             if self.is_sharded:
-                return self.model(**call)
+                return module(**call)
             with self.ranks.guard():
-                output = self.model(**call)
+                output = module(**call)
             self.ranks.gather(None)
             return output
 
-        losses = []
-        with self.ranks.unguarded():
-            for batch in self.batches:
-                loss = functools.partial(self._loss, self.trainer, batch, forward)
-                losses.append(self._train(loss, syncs=batch is self.batches[-1]))
-        return losses
+        def loss(batch: Microbatch) -> Tensor:
+            with answering(self.trainer, self.model, answer):
+                return self._call_loss(self.trainer, batch)
 
-    def regrouped(self, rows: Regrouping, slots: int, guesses: bool) -> list[Tensor]:
+        with self.ranks.unguarded():
+            return [
+                self._train(functools.partial(loss, each), syncs=each is self.batches[-1])
+                for each in self.batches
+            ]
+
+    def regrouped(self, rows: Regrouping) -> list[Tensor]:
         """Trains on the plan, and returns the losses of the trainer's own micro-batches."""
         self.rows, self.owed = rows, [Values() for _ in self.batches]
-        self.runs_twice, last, states = not guesses and slots > 1, slots - 1, []
+        guesses, last, states = rows.plan.is_one_pass, len(rows.plan.slots) - 1, []
+        self.runs_twice = last > 0 and not guesses
         rows.deal()
         for slot in range(last):
             states.append(random_state(self.device))
@@ -142,21 +164,15 @@ class Step:
         """A micro-batch's loss on the values so far, and its gradient for those that it reads."""
         values = {name: each.detach() for name, each in self.rows.values[at].items()}
         leaves = {k: v.requires_grad_() for k, v in values.items() if v.is_floating_point()}
-        with keeping_tensors():
-            loss = self._loss(
-                trainer, self.batches[at], lambda **call: self.head.answer(call, values)
-            )
-            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
-        return loss.detach(), {k: v for k, v in zip(leaves, found, strict=True) if v is not None}
-
-    def _loss(self, trainer: Any, batch: Microbatch, forward: Callable[..., Any]) -> Tensor:
-        answers = iter(batch.answers)
+        answers = iter(self.batches[at].answers)
 
         def answer(_: Any, /, **call: Any) -> Any:
-            return forward(**call) if torch.is_grad_enabled() else next(answers)
+            return self.head.answer(call, values) if torch.is_grad_enabled() else next(answers)
 
-        with answering(self.trainer, self.model, answer):
-            return self._call_loss(trainer, batch)
+        with keeping_tensors(), answering(self.trainer, self.model, answer):
+            loss = self._call_loss(trainer, self.batches[at])
+            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        return loss.detach(), {k: v for k, v in zip(leaves, found, strict=True) if v is not None}
 
     def _call_loss(self, trainer: Any, batch: Microbatch) -> Tensor:
         with trainer.compute_loss_context_manager():

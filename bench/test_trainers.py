@@ -1,0 +1,81 @@
+"""`pack_trainer` against the same TRL trainer without it, over a whole optimizer step."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from bench.measure import run_once
+from bench.workloads import load_tree, make_sequences
+from packing import PrefixTree
+
+pytest.importorskip("trl")
+
+from bench.trainer import GROUP, compare, difference, generated, grpo, measure
+from bench.training.rollouts import DEVICE, VOCABULARY, make_model
+from packing.torch import pack_trainer, packing_stats
+
+pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.slow]
+NO_GAIN = "nothing shared or padded"
+CASES = [
+    ("rl_video", 8, "qwen2"),
+    ("rl_video", 2, "qwen2"),
+    ("rl_dapo", 8, "qwen2"),
+    ("rl_search_r1", 8, "qwen2"),
+    (NO_GAIN, 8, "qwen2"),
+    ("rl_video", 8, "qwen3_moe"),
+    ("rl_video", 8, "qwen3_5_text"),
+]
+TURNS = 3
+_TOLERANCE = 1e-4 if DEVICE == "cpu" else 0.1
+
+
+def real_groups(name):
+    """The first rows of step 0's first groups. What they all share is their prompt."""
+    if name == NO_GAIN:  # the first token differs, in place of a prompt
+        tokens = np.random.default_rng(0).integers(VOCABULARY, size=(8, GROUP, 160))
+        return [([at], rows.tolist()) for at, rows in enumerate(tokens)]
+    tree, shrink = load_tree(name), 1 if DEVICE != "cpu" else 4 if name == "rl_video" else 8
+    sequences, groups = make_sequences(tree, VOCABULARY, shrink), []
+    for rows in (np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(8)):
+        cut = max(int(tree["shared"][rows[1:]].min()) // shrink, 1)
+        groups.append(
+            (sequences[rows[0]][:cut].tolist(), [sequences[at][cut:].tolist() for at in rows])
+        )
+    return groups
+
+
+def _record(benchmark, found, **info):
+    gaps = {way: difference(each, found["padded"]) for way, each in found.items()}
+    benchmark.extra_info.update(
+        info,
+        device=DEVICE,
+        least={way: each.seconds for way, each in found.items()},
+        peaks={way: each.peak for way, each in found.items()},
+        gaps=gaps,
+    )
+    assert max(gaps.values()) < _TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "batch", "family"), CASES)
+def test_real_groups(benchmark, name, batch, family):
+    groups = real_groups(name)
+    trainers = {
+        way: grpo(make_model(mode, family), groups, batch)
+        for way, mode in (("padded", "padded"), ("in the model", "shared"), ("ours", "padded"))
+    }
+    pack_trainer(trainers["ours"])
+    found = run_once(benchmark, partial(measure, trainers, TURNS))
+    distinct = PrefixTree([prompt + each for prompt, rest in groups for each in rest]).tokens()
+    computed = packing_stats(trainers["ours"].model)["computed_tokens"] / TURNS
+    info = {"workload": name, "batch": batch, "family": family, "excess": computed / distinct}
+    _record(benchmark, found, kind="trainer", **info)
+
+
+@pytest.mark.parametrize(("prompt", "response"), [(256, 48), (32, 128)])
+@pytest.mark.parametrize("trainer", ["GRPO", "SFT"])
+def test_generated_groups(benchmark, trainer, prompt, response):
+    """What `python -m bench.trainer` prints."""
+    load, groups = partial(make_model, "padded"), generated(prompt, response)
+    found = run_once(benchmark, partial(compare, trainer, load, groups, 8, TURNS))
+    _record(benchmark, found, kind="command", trainer=trainer, prompt=prompt, response=response)
