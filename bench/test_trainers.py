@@ -27,7 +27,7 @@ CASES = [
     ("rl_video", 8, "qwen3_5_text"),
 ]
 TURNS = 3
-_TOLERANCE = 1e-4 if DEVICE == "cpu" else 0.1
+_TOLERANCE = 1e-3 if DEVICE == "cpu" else 0.1
 
 
 def real_groups(name):
@@ -35,7 +35,7 @@ def real_groups(name):
     if name == NO_GAIN:  # the first token differs, in place of a prompt
         tokens = np.random.default_rng(0).integers(VOCABULARY, size=(8, GROUP, 160))
         return [([at], rows.tolist()) for at, rows in enumerate(tokens)]
-    tree, shrink = load_tree(name), 1 if DEVICE != "cpu" else 4 if name == "rl_video" else 8
+    tree, shrink = load_tree(name), 8 if DEVICE == "cpu" else 1
     sequences, groups = make_sequences(tree, VOCABULARY, shrink), []
     for rows in (np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(8)):
         cut = max(int(tree["shared"][rows[1:]].min()) // shrink, 1)

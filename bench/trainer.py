@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
@@ -145,9 +146,11 @@ def _now():
 def measure(trainers, turns=3):
     """Each trainer's least time, its peak memory and its gradient. They take turns."""
     watches = {name: _Watch(trainer) for name, trainer in trainers.items()}
-    for _ in range(turns):
-        for trainer in trainers.values():
-            trainer.train()
+    # On a GPU, TRL's head skips prompts and padding. That saving is not ours, so all get it.
+    with mock.patch("trl.trainer.utils._use_triton", lambda device: True):
+        for _ in range(turns):
+            for trainer in trainers.values():
+                trainer.train()
     return {name: watch.found for name, watch in watches.items()}
 
 

@@ -44,8 +44,7 @@ class Row:
 
     def hashes(self) -> Int64s:
         """One for each token to compute. Rows share the tokens with which these begin alike."""
-        real = np.flatnonzero(self.columns["attention_mask"])
-        hashes = np.zeros_like(real) if "position_ids" in self.columns else real
+        hashes = real = np.flatnonzero(self.columns["attention_mask"])
         sums = [
             each.sum(dtype=torch.float32) for each in self.media.values() if torch.is_tensor(each)
         ]
