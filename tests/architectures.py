@@ -8,7 +8,7 @@ from tests.models import IMAGE, IMAGE_END, IMAGE_START, VOCABULARY
 CAUSAL = """llama mistral qwen2 qwen3 gemma gemma3_text gemma4_text phi phi3 gpt2 gpt_neox opt olmo2
     cohere2 granite starcoder2 smollm3 glm4 mixtral qwen2_moe qwen3_moe olmoe deepseek_v3""".split()  # noqa: SIM905
 ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert", "electra", "modernbert"]
-_SMALL = {
+SMALL = {
     "vocab_size": VOCABULARY,
     "pad_token_id": 0,
     "bos_token_id": 1,
@@ -46,7 +46,7 @@ _SMALL = {
 
 def small(name, kind=AutoModelForCausalLM, attention="sdpa", **changes):
     known = AutoConfig.for_model(name)
-    settings = {k: v for k, v in _SMALL.items() if k in known.to_dict() or k in known.attribute_map}
+    settings = {k: v for k, v in SMALL.items() if k in known.to_dict() or k in known.attribute_map}
     if name == "deepseek_v3":
         settings["num_key_value_heads"] = 4
     torch.manual_seed(0)

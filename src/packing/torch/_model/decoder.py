@@ -11,14 +11,18 @@ from typing import Any
 import torch
 
 from packing import PackingError
+from packing.torch._model.attention.deferred import MaskRequest, padding_of, replaced, requests_in
+from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.switch import attending_to
 from packing.torch._model.families import neftune_as_padded
 from packing.torch._model.inputs import one_token_for_no_rows, tokens_of
+from packing.torch._model.mixers.layers import laid_out
+from packing.torch._model.mixers.layout import Layout
 from packing.torch._model.patching import patch_layer
 from packing.torch._model.planning import Plan, plan_call
 from packing.torch._model.row import unpack
 from packing.torch._model.scoring import SCORING, Scoring
-from packing.torch._model.state import CACHES, NoCache, by_name, is_generating, outer_call
+from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, outer_call
 from packing.torch._model.trial import try_at_first_call
 
 
@@ -47,15 +51,23 @@ class _Call:
     def __init__(self, decoder: Any, given: dict[str, Any]) -> None:
         for layer, forward in decoder._packing.layers.items():
             patch_layer(layer, forward)
+        self.decoder, self.outer = decoder, outer_call(decoder._packing)
+        self.outer.stop_deferring()
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
-        outer, stand_in = outer_call(decoder._packing), one_token_for_no_rows(given)
-        self.decoder, self.outer, self.is_empty = decoder, outer, stand_in is not None
-        self.given = self.arguments = {**outer.row_fields, **(stand_in or given)}
-        self.plan = plan_call(decoder, self.given, outer)
+        self.masks = given.get("attention_mask")
+        padding = padding_of(self.masks, decoder.config._attn_implementation)
+        given = given if padding is self.masks else {**given, "attention_mask": padding}
+        stand_in = one_token_for_no_rows(given)
+        self.is_empty, self.masks = stand_in is not None, None if stand_in else self.masks
+        self.given = self.arguments = {**self.outer.row_fields, **(stand_in or given)}
+        self.plan = plan_call(decoder, self.given, self.outer, requests_in(self.masks))
+        if self.plan is None and requests_in(self.masks):
+            masks = replaced(self.masks, MaskRequest.fulfilled, lambda other: other)
+            self.arguments = {**self.given, "attention_mask": masks}
         self.scoring = SCORING.get()
         if self.scoring and vars(self.scoring.model).get("_packing") is decoder._packing:
-            self.arguments = {**self.given, "return_dict": True}
+            self.arguments = {**self.arguments, "return_dict": True}
         else:
             self.scoring = None
         with contextlib.ExitStack() as stack:
@@ -71,7 +83,20 @@ class _Call:
         is_collated = len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in self.given
         width = int(self.given.get("seq_lengths", samples.lengths).max()) if is_collated else 0
         stretch = len(plan.row) / (width or samples.shape[1])
-        stack.enter_context(attending_to(plan.row, self.decoder.config))
+        config, packing, masks = self.decoder.config, self.decoder._packing, None
+        if plan.seen:
+            name = config._attn_implementation or "eager"
+            masks = replaced(
+                self.masks,
+                lambda each: PackedMask(plan.row, config, name, plan.seen[each]),
+                lambda _: None,
+            )
+        if isinstance(masks, dict):
+            self.arguments["attention_mask"], masks = masks, None
+        if packing.mixers:
+            self.arguments[LAYOUT] = Layout(plan.row)
+            stack.enter_context(laid_out(packing, self.arguments[LAYOUT]))
+        stack.enter_context(attending_to(plan.row, config, masks))
         stack.enter_context(neftune_as_padded(self.decoder.get_input_embeddings(), stretch))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

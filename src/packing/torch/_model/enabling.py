@@ -6,14 +6,19 @@ from packing import PackingError
 from packing._core.errors import with_context
 from packing.torch._model.attention import switch
 from packing.torch._model.decoder import decoder_forward
+from packing.torch._model.families import family_of
 from packing.torch._model.head import add_hooks, remove_hooks
 from packing.torch._model.inspection import (
     attention_layers,
+    find_mixers,
     is_causal,
+    layers_around,
     nested_models,
     outermost,
     refuse_by_structure,
 )
+from packing.torch._model.mixers import layers
+from packing.torch._model.mixers import switch as mixers
 from packing.torch._model.outer import outer_forward
 from packing.torch._model.patching import patch, patch_layer, unpatch
 from packing.torch._model.state import Packing, find_packing
@@ -65,7 +70,12 @@ def _install(model: Any, packing: Packing | None) -> None:
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
-    packing.layers = dict.fromkeys(attention_layers(decoder), switch.forward)
+    packing.mixers, packing.forks = find_mixers(decoder), family_of(decoder).forks
+    packing.layers = {
+        **dict.fromkeys(layers_around(decoder, packing.mixers), layers.forward),
+        **dict.fromkeys(attention_layers(decoder), switch.forward),
+        **dict.fromkeys(packing.mixers, mixers.forward),
+    }
     for layer, forward in packing.layers.items():
         patch_layer(layer, forward)
         layer._packing = packing

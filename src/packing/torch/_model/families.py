@@ -35,6 +35,14 @@ def _all_but_padding_ids(decoder: Any, tokens: Tensor, mask: Tensor | None) -> T
     return positions
 
 
+def _temperatures(attention: Any, columns: Tensor) -> Tensor:
+    """Llama 4's layers without rotary embeddings sharpen their attention far along a row."""
+    is_tuned = attention.attn_temperature_tuning and not attention.use_rope
+    steps = ((columns.float() + 1) / attention.floor_scale).floor()
+    scales: Tensor = 1 + steps.log1p() * attention.attn_scale * is_tuned
+    return scales
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """How a family's decoder departs from Llama's.
@@ -42,16 +50,26 @@ class Family:
     Attributes:
         positions: those that it gives a padded batch, from the ids or embeddings and the mask.
         first_position: the position of a sample's first token.
+        query_scales: what an attention layer multiplies the queries in these columns by.
+        forks: its mixers mix tokens only through the functions that `mixers.forking` knows.
         refusal: why it cannot be packed, where a short trial would not show it.
     """
 
     positions: Callable[[Any, Tensor, Tensor | None], Tensor] = _columns
     first_position: Callable[[Any], int] | None = None
+    query_scales: Callable[[Any, Tensor], Tensor] | None = None
+    forks: bool = False
     refusal: str | None = None
 
 
+_FORKING = (
+    *("bailing_hybrid", "bamba", "falcon_h1", "granitemoehybrid", "kimi_linear", "lara_mini"),
+    *("lfm2", "lfm2_moe", "lfm3", "mamba2", "nemotron_h", "olmo_hybrid", "qwen3_5_moe_text"),
+    *("qwen3_5_text", "qwen3_next", "zamba2"),
+)
 FAMILIES = {
-    "llama4_text": Family(refusal="its attention depends on a token's column, as chunks do"),
+    **dict.fromkeys(_FORKING, Family(forks=True)),
+    "llama4_text": Family(query_scales=_temperatures),
     "opt": Family(positions=_real_tokens),
     "roberta": Family(positions=_all_but_padding_ids, first_position=_past_padding_id),
 }
@@ -61,7 +79,11 @@ _GENERIC = Family()
 def family_of(decoder: Any) -> Family:
     if hasattr(getattr(decoder, "embeddings", None), "create_position_ids_from_input_ids"):
         return FAMILIES["roberta"]  # or one of its many copies
-    return FAMILIES.get(decoder.config.model_type, _GENERIC)
+    return family_named(decoder.config.model_type)
+
+
+def family_named(model_type: str) -> Family:
+    return FAMILIES.get(model_type, _GENERIC)
 
 
 def scales_by_width(config: Any) -> bool:

@@ -82,7 +82,7 @@ def odd_argument(decoder: Any, given: Mapping[str, Any]) -> str | None:
     if mask is not None and (not torch.is_tensor(mask) or mask.shape != shape):
         return "an attention_mask that is not [batch, tokens]"
     for name in decoder._argument_names:
-        value = None if name in ("position_ids", *CACHES) else given.get(name)
+        value = None if name in ("position_ids", "logits_to_keep", *CACHES) else given.get(name)
         is_foreign = name.startswith(("encoder", "cross"))
         if torch.is_tensor(value) and (value.shape[:2] != shape or is_foreign):
             return str(name)
@@ -135,6 +135,8 @@ def read_inputs(decoder: Any, given: Mapping[str, Any], is_causal: bool) -> Inpu
     samples, family = read_samples(given, is_causal), family_of(decoder)
     others = {name: each for name, each in given.items() if name not in (*ROW_FIELDS, *CACHES)}
     mask, positions = others.pop("attention_mask", None), others.pop("position_ids", None)
+    if "logits_to_keep" in decoder._argument_names:  # Gemma 4 would drop the row's first tokens
+        others["logits_to_keep"] = None
     if positions is None:
         positions = family.positions(decoder, tokens_of(given), mask)
     elif family.first_position and "cu_seq_lens_q" in given and not positions.min():

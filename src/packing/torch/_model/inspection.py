@@ -1,5 +1,6 @@
 """Finds a model's parts, and what would keep us from running it exactly."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 from packing import PackingError
 from packing.torch._model.attention.switch import NAME, ONE_THREAD
 from packing.torch._model.families import family_of
+from packing.torch._model.state import CACHES
 
 _STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
 _PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
@@ -48,15 +50,53 @@ def is_causal(decoder: Any) -> bool:
     return all(getattr(each, "is_causal", True) for each in parts) and not both_ways
 
 
+def find_mixers(module: Any) -> list[Any]:
+    """The parts of the decoder's layers, attention aside, that take a cache or convolve."""
+    from transformers import PreTrainedModel
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    found = []
+    for child in module.children():
+        holds = (
+            isinstance(x, GradientCheckpointingLayer | PreTrainedModel) for x in child.modules()
+        )
+        if _mixes(child) and not any(holds) and not attention_layers(child):
+            found.append(child)
+        else:
+            found += find_mixers(child)
+    return list(dict.fromkeys(found))
+
+
+def _mixes(module: Any) -> bool:
+    names = inspect.signature(type(module).forward).parameters
+    return any(name in names for name in CACHES) or any(map(_carries_state, module.children()))
+
+
+def _carries_state(module: Any) -> bool:
+    is_convolution = isinstance(module, torch.nn.Conv1d) and module.kernel_size != (1,)
+    return is_convolution or isinstance(module, torch.nn.RNNBase)
+
+
+def layers_around(decoder: Any, mixers: list[Any]) -> list[Any]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = (each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer))
+    return [layer for layer in layers if not set(mixers).isdisjoint(layer.modules())]
+
+
+@functools.cache
+def builds_masks(kind: Any) -> bool:
+    """Whether this class of model makes attention masks itself."""
+    names = inspect.unwrap(kind.forward).__code__.co_names
+    return any(name.startswith("create_") and "mask" in name for name in names)
+
+
 def stateful_layer(model: Any) -> str | None:
     """The name of a layer that carries state along the row, which no mask can stop."""
     text = model.get_decoder() if hasattr(model, "get_decoder") else model
     for module in text.modules():
-        for child in module.children():
-            if isinstance(child, torch.nn.RNNBase) or (
-                isinstance(child, torch.nn.Conv1d) and child.kernel_size != (1,)
-            ):
-                return type(module).__name__
+        if any(map(_carries_state, module.children())):
+            return type(module).__name__
     kinds = getattr(text.config, "layer_types", None) or ()
     recurrent = (kind for kind in kinds if any(word in kind for word in _STATEFUL))
     return next(recurrent, type(model).__name__ if getattr(model, "_is_stateful", False) else None)
@@ -66,14 +106,22 @@ def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
     if model.config.is_encoder_decoder:
         raise PackingError("it has an encoder and a decoder, with attention between them")
     decoder = nested_models(model)[-1]
-    if layer := stateful_layer(decoder):
-        raise PackingError(
-            f"{layer} is a recurrent or convolution layer, which no mask keeps apart"
-        )
-    if not attention_layers(decoder):
+    mixers, attention = find_mixers(decoder), attention_layers(decoder)
+    handled = {each for mixer in mixers for each in mixer.modules()}
+    for module in decoder.modules():
+        if any(_carries_state(child) and child not in handled for child in module.children()):
+            raise PackingError(
+                f"{type(module).__name__} has a recurrent or convolution layer that we cannot run "
+                "apart from its attention"
+            )
+    if not attention and not (mixers and stateful_layer(decoder)):
         raise PackingError("its attention does not go through transformers' AttentionInterface")
-    if "position_ids" not in inspect.signature(type(decoder).forward).parameters:
+    if attention and "position_ids" not in inspect.signature(type(decoder).forward).parameters:
         raise PackingError("it takes no position_ids")
+    if mixers and not is_causal(decoder):
+        raise PackingError(
+            f"its tokens attend both ways, and {type(mixers[0]).__name__} mixes them"
+        )
     if cause := family_of(decoder).refusal:
         raise PackingError(cause)
     if share_prefixes and not is_causal(decoder):

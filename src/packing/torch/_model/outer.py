@@ -7,7 +7,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
 from packing.torch._data.fields import IGNORED
+from packing.torch._model.attention.deferred import defer_masks
 from packing.torch._model.inputs import read_samples, tokens_of
+from packing.torch._model.inspection import builds_masks
 from packing.torch._model.state import (
     OUTER_CALL,
     ROW_FIELDS,
@@ -50,11 +52,14 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
+    if builds_masks(type(model)) and call.restore_masks is None:
+        call.restore_masks = defer_masks(model.config.get_text_config())
     return given, OUTER_CALL.set(call)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _end(packing: Packing, token: Any) -> None:
+    outer_call(packing).stop_deferring()
     OUTER_CALL.reset(token)
     packing.head_skips &= OUTER_CALL.get() is not None
 

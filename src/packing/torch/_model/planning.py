@@ -9,9 +9,12 @@ import torch
 from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._data.caps import check_cap
-from packing.torch._model.families import scales_by_width
+from packing.torch._model.attention.deferred import MaskRequest
+from packing.torch._model.attention.rules import read_spans, read_window
+from packing.torch._model.families import family_of, scales_by_width
 from packing.torch._model.inputs import Inputs, odd_argument, read_inputs, tokens_of
 from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attention
+from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
 from packing.torch._model.state import OuterCall
 from packing.torch._model.tokens import Samples
@@ -22,9 +25,12 @@ _NONE = np.empty(0, np.int64)
 class Plan(NamedTuple):
     inputs: Inputs
     row: PackedRow
+    seen: dict[MaskRequest, Any]  # what the tokens see under each mask that was put off
 
 
-def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | None:
+def plan_call(
+    decoder: Any, given: dict[str, Any], outer: OuterCall, requests: list[MaskRequest]
+) -> Plan | None:
     """None if the call is to run as it is. Counts its tokens either way."""
     packing = outer.packing
     refuse_foreign_attention(decoder)
@@ -33,12 +39,14 @@ def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | N
         return _as_it_is(given, outer, cause or "adapters that differ from row to row")
     is_causal = packing.is_causal and given.get("is_causal") is not False
     inputs = read_inputs(decoder, given, is_causal)
-    samples, row, unread = inputs.samples, None, _NONE
+    samples, row, unread, seen = inputs.samples, None, _NONE, {}
     read = _read_padding(decoder, samples, outer.read)
     if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
         return _as_it_is(given, outer, "labels or a pooling that read outputs at padding")
     if len(samples.indices):
+        seen = {each: _seen(each, samples) for each in requests}
         keys = inputs.keys(outer) if packing.share_prefixes and is_causal else []
+        keys += _other_keys(decoder, samples, keys, seen) if keys else []
         unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
         # A collated row of one sample may still need other positions, as RoBERTa's does.
@@ -53,7 +61,24 @@ def plan_call(decoder: Any, given: dict[str, Any], outer: OuterCall) -> Plan | N
     unplanned = len(unread) + max(len(samples.indices) - int(lengths.sum()), 0)
     check_cap(_signatures(given, outer, lengths), computed - unplanned, why)
     packing.counts.update(padded=samples.size, real=len(samples.indices), computed=computed)
-    return None if row is None else Plan(inputs, row)
+    return None if row is None else Plan(inputs, row, seen)
+
+
+def _seen(request: MaskRequest, samples: Samples) -> Any:
+    rule = request.arguments["mask_function"]
+    window = read_window(rule, request.arguments.get("local_size"))
+    return window or read_spans(rule, samples, of_batch=True)
+
+
+def _other_keys(decoder: Any, samples: Samples, keys: list[Any], seen: dict[Any, Any]) -> list[Any]:
+    """What else a token's outputs depend on: the rest of its image, and its left padding."""
+    found = [samples.ahead(keys, each[1]) for each in seen.values() if not isinstance(each, tuple)]
+    padding = samples.indices[samples.offsets[:-1]] - samples.starts
+    if padding.any() and (
+        family_of(decoder).query_scales or any(map(reads_left_padding, decoder._packing.mixers))
+    ):
+        found.append(samples.as_key(padding.repeat(samples.lengths)))
+    return found
 
 
 def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | None:

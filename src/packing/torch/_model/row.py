@@ -35,6 +35,12 @@ class PackedRow:
         """`[B, T, ...]` to `[1, tokens, ...]`."""
         return values.flatten(0, 1).index_select(0, self.indices.to(values.device))[None]
 
+    def columns(self) -> Int64s:
+        """By token: its column in the padded batch, or in its own sample of a collated row."""
+        samples, indices = self.samples, self.indices.cpu().numpy()
+        starts = samples.starts.repeat(samples.lengths)[self.owners]
+        return np.append(indices[: len(starts)] - starts, indices[len(starts) :] % samples.shape[1])
+
     def visible(self, back: int, ahead: int, by_column: bool) -> Int64s:
         """`[2, tokens]`: the depths of the first and the last token within a window of each.
 

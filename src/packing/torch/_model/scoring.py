@@ -21,7 +21,7 @@ from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._model.inspection import outermost
 from packing.torch._model.row import PackedRow, select
-from packing.torch._model.sharding import is_fsdp
+from packing.torch._model.sharding import is_fsdp, runs_in_pieces
 from packing.torch._model.state import find_packing
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
@@ -143,7 +143,7 @@ def score(
 def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     head = scoring.model.get_output_embeddings()
     core = getattr(head, "_fsdp_wrapped_module", head)
-    scoring.tail = _TAILS.get(scoring.model, Tail()) if _runs_in_pieces(core) else None
+    scoring.tail = _TAILS.get(scoring.model, Tail()) if runs_in_pieces(core) else None
     token = SCORING.set(scoring)
     try:
         with contextlib.ExitStack() as stack:
@@ -155,12 +155,6 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     finally:
         SCORING.reset(token)
     return scores
-
-
-def _runs_in_pieces(head: Any) -> bool:
-    """Not if each call of it gathers weights, since ranks would make different numbers of calls."""
-    by_deepspeed = any(hasattr(each, "ds_id") for each in head.parameters())
-    return not by_deepspeed and not any(map(is_fsdp, list(head.modules())[1:]))
 
 
 @contextlib.contextmanager

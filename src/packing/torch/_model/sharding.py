@@ -22,6 +22,12 @@ def is_sharded(model: Any) -> bool:
     return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
 
 
+def runs_in_pieces(module: Any) -> bool:
+    """Not if each call of it gathers weights, since ranks would make different numbers of calls."""
+    by_deepspeed = any(hasattr(each, "ds_id") for each in module.parameters())
+    return not by_deepspeed and not any(map(is_fsdp, list(module.modules())[1:]))
+
+
 @contextlib.contextmanager
 def entry_point(model: Any, otherwise: Any) -> Iterator[Any]:
     """The module to call: FSDP's root, which must come first and is reset afterwards."""

@@ -2,6 +2,7 @@
 
 import contextvars
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from packing import PackingError
 from packing.torch._model.row import PackedRow
 
 CACHES = ("cache", "past_key_values")
+LAYOUT = "packed_layout"  # the keyword
 # The collator's account of where its samples lie.
 ROW_FIELDS = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
@@ -25,6 +27,9 @@ class Packing:
     share_prefixes: bool
     is_causal: bool
     layers: dict[Any, Any] = field(default_factory=dict)  # their `forward`, by layer
+    mixers: list[Any] = field(default_factory=list)
+    forks: bool = False  # whether those run on the packed row itself
+    layout: Any = None  # for the mixers, while a packed row runs
     is_on: bool = True
     needs_trial: bool = False  # it could not run yet, and runs at the first call
     head_skips: bool = False  # a packed row has run, and its head is still to come
@@ -41,8 +46,14 @@ class OuterCall:
     row_fields: dict[str, Any] = field(default_factory=dict)
     logits_to_keep: Any = 0
     has_head: bool = False
+    restore_masks: Callable[[], None] | None = None  # if theirs are put off
     row: PackedRow | None = None  # what the decoder ran, for the head
     head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row
+
+    def stop_deferring(self) -> None:
+        if self.restore_masks is not None:
+            self.restore_masks()
+            self.restore_masks = None
 
 
 OUTER_CALL: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("call", default=None)

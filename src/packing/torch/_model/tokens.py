@@ -55,15 +55,39 @@ class Samples:
     def lengths(self) -> Int64s:
         return np.diff(self.offsets)
 
+    @property
+    def starts(self) -> Int64s:
+        """The index at which each sample begins. A row's first has its left padding too."""
+        firsts = self.indices[self.offsets[:-1]]
+        rows = firsts // self.shape[1]
+        return np.where(np.diff(rows, prepend=-1) > 0, rows * self.shape[1], firsts)
+
+    def as_key(self, values: Int64s) -> torch.Tensor:
+        """`[B, T]`, from one value for each of the samples' tokens."""
+        key = np.zeros(self.size, np.int64)
+        key[self.indices] = values
+        return torch.from_numpy(key).view(self.shape)
+
+    def ahead(self, keys: Sequence[torch.Tensor], lasts: Int64s) -> torch.Tensor:
+        """A key for what follows each token up to `lasts`, which it sees too."""
+        if (lasts[lasts] != lasts).any():  # those see further still
+            return self.as_key(np.arange(len(lasts)))
+        sums = self._hashes(keys).cumsum()
+        return self.as_key(sums[lasts] - sums)
+
     def tree(self, keys: Sequence[torch.Tensor]) -> PrefixTree:
         """The tree in which tokens are alike if their `keys` hash alike, and their columns too."""
+        hashes = self._hashes(keys)
+        return PrefixTree([hashes[a:b] for a, b in itertools.pairwise(self.offsets.tolist())])
+
+    def _hashes(self, keys: Sequence[torch.Tensor]) -> Int64s:
         hashes = self.indices  # with no keys, no two are alike
         if keys:
             hashes = hashes - hashes[self.offsets[:-1].repeat(self.lengths)]
         for key in keys:
             hashes = hashes * 0x2545F4914F6CDD1D + _hashed(key)[self.indices]
             hashes ^= hashes >> 29
-        return PrefixTree([hashes[a:b] for a, b in itertools.pairwise(self.offsets.tolist())])
+        return hashes
 
     def agree(self, keys: Sequence[torch.Tensor], stand_ins: Int64s) -> bool:
         """Whether each token equals its stand-in. Hashes collide, and cover part of a vector."""

@@ -17,8 +17,10 @@ from packing import PackingError
 from packing.torch._model.attention.mask import PackedMask, is_flash
 from packing.torch._model.attention.operator import attention, kernel_works
 from packing.torch._model.attention.pattern import BLOCK, Pattern
+from packing.torch._model.families import family_named
 from packing.torch._model.patching import implementation
 from packing.torch._model.row import select
+from packing.torch._model.state import LAYOUT
 
 # cuDNN would build a graph for each run's length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -66,6 +68,13 @@ def attend(
         or not query.shape[2] == key.shape[2] == mask.pattern.shape[1]
     ):
         raise PackingError(f"{name} attends to more than its own row's tokens")
+    options.pop(LAYOUT, None)
+    if mask.columns is not None:  # the layer has scaled its queries by their places in our row
+        scales = family_named(module.config.model_type).query_scales
+        assert scales is not None
+        places = torch.arange(query.shape[2], device=query.device)
+        ratios = scales(module, mask.columns.to(query.device)) / scales(module, places)
+        query = (query * ratios[:, None]).to(query.dtype)
     tensors = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
     if torch.is_autocast_enabled(query.device.type):
         tensors = [each.to(torch.get_autocast_dtype(query.device.type)) for each in tensors]
@@ -102,7 +111,8 @@ def _flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _flash_suits(call: Call, query: Tensor) -> bool:
-    return is_flash(call.mask.implementation) and not call.mask.is_shared
+    is_plain = not call.mask.is_shared and call.mask.window is not None
+    return is_plain and is_flash(call.mask.implementation)
 
 
 def _fused(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

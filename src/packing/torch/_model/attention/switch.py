@@ -9,18 +9,20 @@ import torch
 
 from packing import PackingError
 from packing.torch._model.attention.backends import attend
-from packing.torch._model.attention.mask import PackedMask, read_window
+from packing.torch._model.attention.mask import PackedMask
+from packing.torch._model.attention.rules import read_spans, read_window
 from packing.torch._model.patching import implementation
 from packing.torch._model.row import PackedRow
 
 NAME = "packing"
-_CALL: contextvars.ContextVar[tuple[PackedRow, str]] = contextvars.ContextVar("row")
+_CALL: contextvars.ContextVar[tuple[PackedRow, Any, str, Any]] = contextvars.ContextVar("row")
 _RUNNING: dict[int, PackedRow] = {}  # by the id of a config
 ONE_THREAD = "another thread is running this model packed; use one, and DDP for several GPUs"
 
 
 @contextlib.contextmanager
-def attending_to(row: PackedRow, config: Any) -> Iterator[None]:
+def attending_to(row: PackedRow, config: Any, mask: PackedMask | None) -> Iterator[None]:
+    """`mask`, if given, stands for any that the decoder makes."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
@@ -28,7 +30,7 @@ def attending_to(row: PackedRow, config: Any) -> Iterator[None]:
     # The first call to end would turn the other's attention back, and its samples would mix.
     if _RUNNING.setdefault(id(config), row) is not row:
         raise PackingError(ONE_THREAD)
-    token = _CALL.set((row, config._attn_implementation or "eager"))
+    token = _CALL.set((row, config, config._attn_implementation or "eager", mask))
     try:
         with implementation(config, NAME):
             yield
@@ -44,7 +46,13 @@ def _make_mask(
     """transformers' mask interface."""
     if (call := _CALL.get(None)) is None:
         raise PackingError(ONE_THREAD)
-    return PackedMask(*call, *read_window(mask_function, local_size))
+    row, config, name, mask = call
+    if mask is None:
+        seen = read_window(mask_function, local_size)
+        mask = PackedMask(
+            row, config, name, seen or read_spans(mask_function, row.samples, of_batch=False)
+        )
+    return mask  # type: ignore[no-any-return]
 
 
 def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,67 @@
+"""Masks that a model makes before it calls its decoder, as Gemma does for images.
+
+They are put off until the decoder knows whether it runs a packed row.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from packing.torch._model.attention.mask import is_flash
+
+NAME = "packing_deferred"
+
+
+class MaskRequest:
+    """The arguments from which a mask would have been made."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.arguments = arguments
+
+    def fulfilled(self) -> Any:
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+        name = self.arguments["config"]._attn_implementation or "eager"
+        return ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
+
+
+def defer_masks(config: Any) -> Callable[[], None]:
+    """Until the result is called. FlashAttention's masks are the padding alone, and stay."""
+    from transformers import AttentionMaskInterface
+
+    AttentionMaskInterface.register(NAME, _request)
+    before = config._attn_implementation
+    if not is_flash(before):
+        config._attn_implementation_internal = NAME
+
+    def restore() -> None:
+        config._attn_implementation_internal = before
+
+    return restore
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _request(**arguments: Any) -> MaskRequest:
+    return MaskRequest(**arguments)
+
+
+def requests_in(masks: Any) -> list[MaskRequest]:
+    found = masks.values() if isinstance(masks, Mapping) else [masks]
+    return [each for each in found if isinstance(each, MaskRequest)]
+
+
+def replaced(masks: Any, make: Callable[[MaskRequest], Any], other: Callable[[Any], Any]) -> Any:
+    """One mask, or a mapping by kind of layer, with `make` applied to each request."""
+    if isinstance(masks, Mapping):
+        return {kind: replaced(each, make, other) for kind, each in masks.items()}
+    return make(masks) if isinstance(masks, MaskRequest) else other(masks)
+
+
+def padding_of(masks: Any, implementation: str | None) -> Any:
+    """The `[B, T]` mask or None from which `masks` come. If that is unknown, `masks`."""
+    if requests := requests_in(masks):
+        return requests[0].arguments.get("attention_mask")
+    if isinstance(masks, Mapping) and masks and is_flash(implementation):
+        return next(iter(masks.values()))
+    return masks

@@ -1,0 +1,79 @@
+"""Reads the rule of a transformers mask: a function that tells whether a query sees a key."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing import PackingError
+from packing._core.types import Int64s
+from packing.torch._model.tokens import Samples
+
+Rule = Callable[..., Any]
+_UNKNOWN = "its attention has a pattern that we do not reproduce"
+
+
+def read_window(rule: Rule, local_size: int | None) -> tuple[int, int] | None:
+    """How far back and ahead the rule lets every token see. None if it is no such rule."""
+    if local_size == 0:  # Qwen2-MoE makes such a mask when it has no sliding layers
+        return 0, 0
+    if _tensors_of(rule):
+        return None
+    edge = local_size or 2**20
+    places = torch.tensor(
+        [0, 1, 2, *(n * edge + step for n in (1, 2) for step in (-1, 0, 1, 2))], device="cpu"
+    )
+    gaps = places[:, None] - places
+    seen = rule(places[0], places[0], places[:, None], places)
+    for is_causal in (True, False):
+        back = -1 if local_size is None else local_size - is_causal
+        near = gaps.abs() <= (4 * edge if back < 0 else back)
+        if (seen == (near & (gaps >= 0) if is_causal else near)).all():
+            return back, 0 if is_causal else back
+    raise PackingError(_UNKNOWN)
+
+
+def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
+    """`[2, tokens]`: the first and the last of the samples' tokens that each sees.
+
+    A rule `of_batch` was made for the padded batch. Any other was made for one row with no padding,
+    and may know nothing of its tokens. Llama 4's chunks are such a rule.
+    """
+    tensors = _tensors_of(rule)
+    if not of_batch and any(each.numel() > 1 for each in tensors):
+        raise PackingError(_UNKNOWN)
+    lows, highs = (
+        each.repeat(samples.lengths) for each in (samples.offsets[:-1], samples.offsets[1:] - 1)
+    )
+    places = np.divmod(samples.indices, samples.shape[1])
+    if not of_batch:
+        places = np.zeros_like(lows), samples.indices - samples.indices[lows]
+    device = tensors[0].device if tensors else "cpu"
+    rows, columns, low, high = (torch.from_numpy(x).to(device) for x in (*places, lows, highs))
+
+    def sees(keys: torch.Tensor) -> Any:
+        return rule(rows, rows.new_zeros(()), columns, columns[keys])
+
+    own, spans = torch.arange(len(lows), device=device), []
+    for limit in (low, high):  # a binary search between a key that is seen and one that is not
+        near, far = own, limit + (1 if limit is high else -1)
+        for _ in range(int(samples.lengths.max()).bit_length()):
+            middle = near + (far - near).div(2, rounding_mode="trunc")
+            is_seen = sees(middle)
+            near, far = middle.where(is_seen, near), far.where(is_seen, middle)
+        spans.append(near)
+    for keys in (own, low, high, *(low + own * step % (high + 1 - low) for step in (7919, 104729))):
+        if not torch.equal(sees(keys), (spans[0] <= keys) & (keys <= spans[1])):
+            raise PackingError(_UNKNOWN)
+    found: Int64s = torch.stack(spans).cpu().numpy()
+    return found
+
+
+def _tensors_of(value: Any) -> list[torch.Tensor]:
+    if inspect.isfunction(value):
+        value = [cell.cell_contents for cell in value.__closure__ or ()]
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_of(each)]
+    return [value] if isinstance(value, torch.Tensor) else []

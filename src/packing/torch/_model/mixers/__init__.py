@@ -1,0 +1,1 @@
+"""Layers that mix tokens by other means than attention, such as convolutions and scans."""

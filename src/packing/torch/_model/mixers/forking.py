@@ -1,0 +1,137 @@
+"""The fast way to run a mixer: on the packed row itself, with its state forked at each branch.
+
+transformers sends these layers through functions of their module, which in turn call any kernels
+from flash-linear-attention, causal-conv1d and mamba-ssm. Ours stand in for those functions, and
+call them on plain batches. Gradients pass through the initial and final states, as all allow.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packing.torch._model.mixers.layout import Layout, gather, scatter
+from packing.torch._model.row import select
+
+_CALL: contextvars.ContextVar[tuple[Layout, set[str]]] = contextvars.ContextVar("mixer")
+_SWAPPING = threading.RLock()
+
+
+def _convolve(
+    function: Any, layout: Layout, states: Tensor, weight: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    """`states` are `[1, channels, tokens]`."""
+    reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
+    tokens, places = layout.get("with_history", states.device, reach)
+    output: Tensor = function(gather(states.mT, tokens[None]).mT, weight, *args, **options)
+    return output.mT.index_select(1, places).mT
+
+
+def _scan(layout: Layout, tensors: list[Tensor], run: Callable[..., Any]) -> Tensor:
+    """`run(state, wants_state, *tensors)` must keep the state where the tensors are zeros."""
+    made, outputs, states = layout.get("stretches", tensors[0].device), [], list[Tensor]()
+    for batch in made.batches:
+        state = None if batch.parents is None else select(torch.cat(states), batch.parents)
+        output, last = run(state, batch.forks, *(gather(each, batch.tokens) for each in tensors))
+        outputs.append(output)
+        states += [last] if batch.forks else []
+    return scatter(outputs, made.places)
+
+
+def _delta_rule(
+    function: Any, layout: Layout, *given: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    """With a `g` and a `beta` of zero, a token neither decays the state nor adds to it."""
+
+    def run(state: Any, wants_state: bool, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+        settings = {**options, "initial_state": state, "output_final_state": wants_state}
+        return function(q, k, v, g=g, beta=beta, **settings)
+
+    return _scan(layout, [*given, g, beta], run), None
+
+
+def _mamba2(
+    function: Any,
+    layout: Layout,
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    **options: Any,
+) -> Tensor:
+    """The time steps are worked out first, so that the padding's can be zero."""
+    bias, (least, most) = options.pop("dt_bias", None), options.pop("dt_limit", (0.0, torch.inf))
+    dt = dt.float() if bias is None else dt.float() + bias.float()
+    dt = torch.nn.functional.softplus(dt) if options.pop("dt_softplus", False) else dt
+
+    def run(state: Any, _: bool, x: Any, dt: Any, b: Any, c: Any) -> Any:
+        settings = {**options, "initial_states": state, "return_final_states": True}
+        return function(x, dt, a, b, c, **settings)
+
+    return _scan(layout, [x, dt.clamp(least, most), b, c], run)
+
+
+def _declined(*_: Any, **__: Any) -> None:
+    """A layer then calls the convolution and the scan one by one, as without this kernel."""
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _convolve,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _mamba2,
+    "mamba2_split_conv1d_scan_combined": _declined,
+}
+
+
+def _globals(mixer: Any) -> dict[str, Any]:
+    names: dict[str, Any] = inspect.unwrap(type(mixer).forward).__globals__
+    return names
+
+
+def ignores_left_padding(mixer: Any) -> bool:
+    """Whether masked tokens leave the state at zero. Mamba also masks its convolution's output."""
+    masks_twice = "mamba2_chunk_scan" in _globals(mixer)
+    return not any(
+        getattr(each, "bias", None) is not None
+        for each in mixer.modules()
+        if not (masks_twice and isinstance(each, torch.nn.Conv1d))
+    )
+
+
+def by_forking(mixer: Any, layout: Layout, given: dict[str, Any]) -> Any:
+    """The mixer's output, or None if it went around our functions, as kernels from the Hub may."""
+    names, called = _globals(mixer), set[str]()
+    expected = names.keys() & _STAND_INS.keys() - {"mamba2_split_conv1d_scan_combined"}
+    token = _CALL.set((layout, called))
+    try:
+        with _swapped(names):
+            output = mixer._unpacked_forward(**given)
+    finally:
+        _CALL.reset(token)
+    return output if expected and expected <= called else None
+
+
+@contextlib.contextmanager
+def _swapped(names: dict[str, Any]) -> Iterator[None]:
+    with _SWAPPING:
+        before = {name: names[name] for name in _STAND_INS if name in names}
+        names.update({name: functools.partial(_call, name, each) for name, each in before.items()})
+        try:
+            yield
+        finally:
+            names.update(before)
+
+
+def _call(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (call := _CALL.get(None)) is None:  # another thread's
+        return function(*args, **kwargs)
+    call[1].add(name)
+    return _STAND_INS[name](function, call[0], *args, **kwargs)

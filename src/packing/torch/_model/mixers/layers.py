@@ -1,0 +1,53 @@
+"""The `forward` of a decoder layer that has a mixer, which it need not pass its keywords."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from packing.torch._model.mixers.layout import Layout
+from packing.torch._model.state import LAYOUT
+
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def layout_for(module: Any, given: Layout | None) -> Any:
+    return given or getattr(getattr(module, "_packing", None), "layout", None)
+
+
+@contextlib.contextmanager
+def laid_out(packing: Any, layout: Layout) -> Iterator[None]:
+    before, packing.layout = packing.layout, layout
+    try:
+        yield
+    finally:
+        packing.layout = before
+
+
+def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Brings the layout to the layer's mixers, also when a checkpoint runs it again."""
+    if (layout := layout_for(layer, kwargs.get(LAYOUT))) is None:
+        return layer._unpacked_forward(*args, **kwargs)
+    return _within(layer, layout, layer._unpacked_forward, *args, **kwargs)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
+def _within(
+    layer: Any, layout: Layout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    checkpoint, packing = vars(layer).get(_CHECKPOINT), layer._packing
+    if checkpoint is not None:
+        vars(layer)[_CHECKPOINT] = functools.partial(_checkpoint, checkpoint, layer, layout)
+    before, packing.layout = packing.layout, layout
+    try:
+        return function(*args, **kwargs)
+    finally:
+        packing.layout = before
+        if checkpoint is not None:
+            vars(layer)[_CHECKPOINT] = checkpoint
+
+
+def _checkpoint(checkpoint: Any, layer: Any, layout: Layout, function: Any, *args: Any) -> Any:
+    return checkpoint(functools.partial(_within, layer, layout, function), *args)

@@ -1,0 +1,164 @@
+"""Index arrays that lay a packed row out for a mixer. All layers of a call share them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packing._core.types import Int64s
+from packing.torch._model.row import PackedRow, select
+
+_MOST_PADDING = 1.25  # a batch's rows times width, over its tokens
+_CHUNK = 64  # scans work on no fewer tokens at a time
+
+
+class Batch(NamedTuple):
+    """`tokens` is `[rows, width]`: tokens of the packed row, and its length for padding."""
+
+    tokens: Tensor
+    real: Tensor | None = None  # `[rows, width]`, for paths
+    parents: Tensor | None = None  # for stretches: their parents' places among those that fork
+    forks: bool = False
+
+
+class Batches(NamedTuple):
+    batches: list[Batch]
+    places: Tensor  # by token of the row: where its output is in the batches, laid end to end
+
+
+class Layout:
+    """Reaches each mixer as a keyword, also when a checkpoint is recomputed.
+
+    It is no dataclass, because FSDP copies those in every layer.
+    """
+
+    def __init__(self, row: PackedRow) -> None:
+        self.row, self._made = row, dict[Any, Any]()
+        samples = row.samples
+        firsts, lasts = (
+            samples.indices[samples.offsets[:-1]],
+            samples.indices[samples.offsets[1:] - 1],
+        )
+        self.has_holes = bool((lasts - firsts >= samples.lengths).any())
+        self.has_left_padding = bool((firsts > samples.starts).any())
+
+    def get(self, name: str, device: torch.device, *options: int) -> Any:
+        """What the method `name` makes, on `device`."""
+        key = name, device, *options
+        if key not in self._made:
+            with torch.inference_mode(False):
+                self._made[key] = getattr(self, f"_{name}")(device, *options)
+        return self._made[key]
+
+    def _paths(self, device: torch.device, most: int) -> Batches:
+        """Each sample with its own padding and holes, in batches of about `most` tokens."""
+        row, samples, paths = self.row, self.row.samples, []
+        inverse, owners = (
+            row.inverse.cpu().numpy(),
+            samples.offsets.searchsorted(row.owners, "right"),
+        )
+        for sample in np.unique(owners) - 1:
+            places = samples.indices[slice(*samples.offsets[sample : sample + 2])]
+            paths.append(np.full(places[-1] + 1 - samples.starts[sample], len(row)))
+            paths[-1][places - samples.starts[sample]] = inverse[places]
+        for token, index in enumerate(row.indices[len(row.owners) :].tolist(), len(row.owners)):
+            paths.append(np.append(np.full(index % samples.shape[1], len(row)), token))
+        paths.sort(key=len, reverse=True)
+        grids = []
+        while paths:
+            count = max(most // len(paths[0]), 1)
+            grids.append(_padded(paths[:count], len(row)))
+            del paths[:count]
+        batches = [Batch(*_on(device, grid, grid < len(row.owners))) for grid in grids]
+        return Batches(batches, *_on(device, _places(grids, len(row))))
+
+    def _stretches(self, device: torch.device) -> Batches:
+        """The stretches with no branch in them. A batch comes after those of its rows' parents."""
+        edges, parents, levels = self._tree()
+        grids, batches, states = [], [], dict[int, int]()
+        lengths, forks = np.diff(edges), np.isin(np.arange(len(parents)), parents)
+        for level in range(levels.max() + 1):
+            for chosen in _alike(np.flatnonzero(levels == level), lengths):
+                grids.append(
+                    _padded([np.arange(*edges[at : at + 2]) for at in chosen], len(self.row))
+                )
+                above = np.array([states[at] for at in parents[chosen]]) if level else None
+                batch = Batch(*_on(device, grids[-1], None, above), bool(forks[chosen].any()))  # type: ignore[call-arg]
+                states.update(zip(chosen if batch.forks else (), itertools.count(len(states))))
+                batches.append(batch)
+        return Batches(batches, *_on(device, _places(grids, len(self.row))))
+
+    def _with_history(self, device: torch.device, reach: int) -> tuple[Tensor, ...]:
+        """The row with `reach` ancestors before each run, and its tokens' places there."""
+        edges, parents, _ = self._tree()
+        count = len(self.row)
+        before = np.append(np.arange(-1, count - 1), count)  # by token: its parent, or the padding
+        before[edges[:-1]] = np.where(parents < 0, count, edges[parents + 1] - 1)
+        starts = np.flatnonzero(before[:-1] != np.arange(-1, count - 1))
+        history = np.empty((len(starts), reach), np.int64)
+        for back in range(reach):
+            history[:, -1 - back] = before[history[:, -back] if back else starts]
+        tokens = np.insert(np.arange(count), starts.repeat(reach), history.ravel())
+        places = np.arange(count) + reach * starts.searchsorted(np.arange(count), "right")
+        return tuple(_on(device, tokens, places))
+
+    def _tree(self) -> tuple[Int64s, Int64s, Int64s]:
+        """The stretches' edges, and each one's parent (or -1) and number of ancestors."""
+        ends = self.row.ends
+        edges = np.concatenate([[0], np.flatnonzero(np.diff(ends)) + 1, [len(ends)]])
+        parents, levels, above = [], [], list[int]()
+        for at, start in enumerate(edges[:-1]):
+            while above and ends[edges[above[-1]]] <= start:
+                above.pop()
+            parents.append(above[-1] if above else -1)
+            levels.append(len(above))
+            above.append(at)
+        return edges, np.array(parents), np.array(levels)
+
+
+def _alike(items: Int64s, lengths: Int64s) -> Iterator[Int64s]:
+    """Groups of the items that make batches with little padding."""
+    items = items[np.argsort(-lengths[items], kind="stable")]
+    while len(items):
+        sizes = -(-lengths[items] // _CHUNK)
+        count = int(
+            (sizes[0] * np.arange(1, len(items) + 1) <= _MOST_PADDING * sizes.cumsum()).sum()
+        )
+        yield items[:count]
+        items = items[count:]
+
+
+def _padded(rows: list[Int64s], fill: int) -> Int64s:
+    grid = np.full((len(rows), max(map(len, rows))), fill)
+    for line, row in zip(grid, rows, strict=True):
+        line[: len(row)] = row
+    return grid
+
+
+def _places(grids: list[Int64s], count: int) -> Int64s:
+    """Where each of `count` tokens first stands in the grids."""
+    places: Int64s = np.unique(np.concatenate([each.ravel() for each in grids]), return_index=True)[
+        1
+    ]
+    return places[:count]
+
+
+def _on(device: torch.device, *arrays: Any) -> list[Any]:
+    return [None if each is None else torch.from_numpy(each).to(device) for each in arrays]
+
+
+def gather(values: Tensor, tokens: Tensor) -> Tensor:
+    """`[1, row, ...]` to `[*tokens.shape, ...]`, with zeros for the padding."""
+    flat = tokens.flatten()
+    found = select(values[0], flat.clamp(max=values.shape[1] - 1))
+    is_padding = (flat == values.shape[1]).view(-1, *[1] * (found.ndim - 1))
+    return found.masked_fill(is_padding, 0).view(*tokens.shape, *values.shape[2:])
+
+
+def scatter(outputs: list[Tensor], places: Tensor) -> Tensor:
+    """Batches' `[rows, width, ...]` to `[1, row, ...]`."""
+    flat = [each.flatten(0, 1) for each in outputs]
+    return (torch.cat(flat) if len(flat) > 1 else flat[0]).index_select(0, places)[None]
