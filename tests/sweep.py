@@ -5,7 +5,6 @@ python -m tests.sweep [MODEL_TYPE ...]
 With no names it takes some minutes, rewrites the table, and fails if any model is wrong.
 """
 
-import copy
 import re
 import sys
 import textwrap
@@ -51,10 +50,10 @@ def gap(found, expected):
     return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
 
 
-def verdict(model, share):
+def verdict(name, model, share):
     """`EXACT`, or what follows "refused: " or "wrong: "."""
     try:
-        packed = enable_packing(copy.deepcopy(model), share_prefixes=share)
+        packed = enable_packing(build(name).train(model.training), share_prefixes=share)
     except PackingError as error:
         return "refused: " + re.sub(r"^\w+ cannot be packed: |; to batch it.*", "", str(error))
     try:
@@ -93,7 +92,7 @@ def sweep(name):
             return "not repeatable"
     except Exception as error:
         return repr(error)
-    return verdict(model, False), verdict(model, True)
+    return verdict(name, model, False), verdict(name, model, True)
 
 
 def table(results):

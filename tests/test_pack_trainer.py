@@ -126,7 +126,7 @@ def with_tools(prompts, trainer):
         (sft, MOE),
         (plain, {**MOE, "changes": {**MOE["changes"], "output_router_logits": True}}),
         (dpo, {"given": lora(), "loss_type": ["aot", "sft"]}),
-        (dpo, {"precompute_ref_log_probs": True, "ld_alpha": 0.5}),
+        (dpo, {"precompute_ref_log_probs": True, "ld_alpha": 0.5, "given": lora()}),
         (sft, {"padding_free": True, "max_length": None, "loss_type": "dft"}),
         (sft, {"packing": True, "max_length": 90, "per_device_train_batch_size": 1}),
         (sft, {"completion_only_loss": False}),
@@ -200,7 +200,7 @@ class WithImages(trl.GRPOTrainer):
             old = self._get_per_token_logps_and_entropies(self.model, ids, masks, 5, 2, **batch)[0]
         batch.update(prompt_ids=prompts["input_ids"], prompt_mask=prompts["attention_mask"])
         batch.update(completion_ids=responses, completion_mask=mask.long(), old_per_token_logps=old)
-        return {**batch, "advantages": torch.randn(8), "num_items_in_batch": mask.sum()}
+        return {"advantages": torch.randn(8), **batch, "num_items_in_batch": mask.sum()}
 
 
 def test_grpo_with_images_and_supports():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._model.attention.deferred import MaskRequest, padding_of, replaced, requests_in
+from packing.torch._model.attention.deferred import padding_of, replaced, requests_in
 from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.switch import attending_to
 from packing.torch._model.families import neftune_as_padded
@@ -63,7 +63,8 @@ class _Call:
         self.given = self.arguments = {**self.outer.row_fields, **(stand_in or given)}
         self.plan = plan_call(decoder, self.given, self.outer, requests_in(self.masks))
         if self.plan is None and requests_in(self.masks):
-            masks = replaced(self.masks, MaskRequest.fulfilled, lambda other: other)
+            name = decoder.config._attn_implementation or "eager"
+            masks = replaced(self.masks, lambda each: each.fulfilled(name), lambda other: other)
             self.arguments = {**self.given, "attention_mask": masks}
         self.scoring = SCORING.get()
         if self.scoring and vars(self.scoring.model).get("_packing") is decoder._packing:
@@ -84,8 +85,8 @@ class _Call:
         width = int(self.given.get("seq_lengths", samples.lengths).max()) if is_collated else 0
         stretch = len(plan.row) / (width or samples.shape[1])
         config, packing, masks = self.decoder.config, self.decoder._packing, None
+        name = config._attn_implementation or "eager"
         if plan.seen:
-            name = config._attn_implementation or "eager"
             masks = replaced(
                 self.masks,
                 lambda each: PackedMask(plan.row, config, name, plan.seen[each]),
@@ -93,10 +94,12 @@ class _Call:
             )
         if isinstance(masks, dict):
             self.arguments["attention_mask"], masks = masks, None
-        if packing.mixers:
-            self.arguments[LAYOUT] = Layout(plan.row)
-            stack.enter_context(laid_out(packing, self.arguments[LAYOUT]))
-        stack.enter_context(attending_to(plan.row, config, masks))
+        layout = Layout(plan.row, name) if packing.mixers or packing.attends_by_paths else None
+        if layout is not None:
+            self.arguments[LAYOUT] = layout
+            stack.enter_context(laid_out(packing, layout))
+        paths = layout if packing.attends_by_paths else None
+        stack.enter_context(attending_to(plan.row, config, masks, paths))
         stack.enter_context(neftune_as_padded(self.decoder.get_input_embeddings(), stretch))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

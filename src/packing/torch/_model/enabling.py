@@ -11,6 +11,7 @@ from packing.torch._model.head import add_hooks, remove_hooks
 from packing.torch._model.inspection import (
     attention_layers,
     find_mixers,
+    has_odd_attention,
     is_causal,
     layers_around,
     nested_models,
@@ -46,6 +47,7 @@ def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = 
         refuse_by_structure(inner, share_prefixes)
         causal = is_causal(nested_models(inner)[-1])
         packing = Packing(share_prefixes=bool(share_prefixes), is_causal=causal)
+        packing.attends_by_paths = has_odd_attention(nested_models(inner)[-1])
         _install(model, packing)
         if check:
             try_packing(model, packing)
@@ -71,8 +73,9 @@ def _install(model: Any, packing: Packing | None) -> None:
         patch(module, forward)
         module._packing = packing
     packing.mixers, packing.forks = find_mixers(decoder), family_of(decoder).forks
+    by_paths = attention_layers(decoder) if packing.attends_by_paths else []
     packing.layers = {
-        **dict.fromkeys(layers_around(decoder, packing.mixers), layers.forward),
+        **dict.fromkeys(layers_around(decoder, packing.mixers + by_paths), layers.forward),
         **dict.fromkeys(attention_layers(decoder), switch.forward),
         **dict.fromkeys(packing.mixers, mixers.forward),
     }

@@ -69,6 +69,7 @@ _FORKING = (
 )
 FAMILIES = {
     **dict.fromkeys(_FORKING, Family(forks=True)),
+    "deepseek_v4": Family(refusal="it counts positions itself, and ignores position_ids"),
     "llama4_text": Family(query_scales=_temperatures),
     "opt": Family(positions=_real_tokens),
     "roberta": Family(positions=_all_but_padding_ids, first_position=_past_padding_id),

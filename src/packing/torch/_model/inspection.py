@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._model.attention.switch import NAME, ONE_THREAD
 from packing.torch._model.families import family_of
-from packing.torch._model.state import CACHES
+from packing.torch._model.state import CACHES, NAME, ONE_THREAD
 
 _STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
 _PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
@@ -77,6 +76,15 @@ def _carries_state(module: Any) -> bool:
     return is_convolution or isinstance(module, torch.nn.RNNBase)
 
 
+def has_odd_attention(decoder: Any) -> bool:
+    """Whether its attention convolves, or is sparse, which a short trial would not show."""
+    return any(
+        type(child).__name__.endswith(("Indexer", "Compressor")) or _carries_state(child)
+        for layer in attention_layers(decoder)
+        for child in layer.children()
+    )
+
+
 def layers_around(decoder: Any, mixers: list[Any]) -> list[Any]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -107,12 +115,12 @@ def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
         raise PackingError("it has an encoder and a decoder, with attention between them")
     decoder = nested_models(model)[-1]
     mixers, attention = find_mixers(decoder), attention_layers(decoder)
-    handled = {each for mixer in mixers for each in mixer.modules()}
+    handled = {each for mixer in (*mixers, *attention) for each in mixer.modules()}
     for module in decoder.modules():
         if any(_carries_state(child) and child not in handled for child in module.children()):
             raise PackingError(
-                f"{type(module).__name__} has a recurrent or convolution layer that we cannot run "
-                "apart from its attention"
+                f"{type(module).__name__} has a recurrent or convolution layer of its own, which "
+                "we cannot run apart from the rest of it"
             )
     if not attention and not (mixers and stateful_layer(decoder)):
         raise PackingError("its attention does not go through transformers' AttentionInterface")

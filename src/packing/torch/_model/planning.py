@@ -74,9 +74,9 @@ def _other_keys(decoder: Any, samples: Samples, keys: list[Any], seen: dict[Any,
     """What else a token's outputs depend on: the rest of its image, and its left padding."""
     found = [samples.ahead(keys, each[1]) for each in seen.values() if not isinstance(each, tuple)]
     padding = samples.indices[samples.offsets[:-1]] - samples.starts
-    if padding.any() and (
-        family_of(decoder).query_scales or any(map(reads_left_padding, decoder._packing.mixers))
-    ):
+    packing = decoder._packing
+    by_column = packing.attends_by_paths or family_of(decoder).query_scales
+    if padding.any() and (by_column or any(map(reads_left_padding, packing.mixers))):
         found.append(samples.as_key(padding.repeat(samples.lengths)))
     return found
 

@@ -12,6 +12,8 @@ from packing import PackingError
 from packing.torch._model.row import PackedRow
 
 CACHES = ("cache", "past_key_values")
+NAME = "packing"  # of our attention
+ONE_THREAD = "another thread is running this model packed; use one, and DDP for several GPUs"
 LAYOUT = "packed_layout"  # the keyword
 # The collator's account of where its samples lie.
 ROW_FIELDS = (
@@ -29,6 +31,7 @@ class Packing:
     layers: dict[Any, Any] = field(default_factory=dict)  # their `forward`, by layer
     mixers: list[Any] = field(default_factory=list)
     forks: bool = False  # whether those run on the packed row itself
+    attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
     layout: Any = None  # for the mixers, while a packed row runs
     is_on: bool = True
     needs_trial: bool = False  # it could not run yet, and runs at the first call

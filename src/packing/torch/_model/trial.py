@@ -76,7 +76,9 @@ class Trial:
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
         if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
-                return self._run(layout, True)
+                found = self._run(layout, True)
+                # The padding's embedding may be zeros, at which a norm has no gradient.
+                return found if found.gradients.isfinite().all() else result  # type: ignore[union-attr]
         return result
 
     def _run(self, layout: Layout, with_gradients: bool) -> _Result:
@@ -172,6 +174,21 @@ def try_at_first_call(decoder: Any, device: torch.device) -> None:
 
 
 def _compare(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
+    """If our attention fails, the model's own gets a trial too, on each sample's whole path."""
+    try:
+        _compare_once(trial, root, decoder, packing)
+    except PackingError as error:
+        if isinstance(error, CannotRun) or packing.attends_by_paths or not packing.is_causal:
+            raise
+        packing.attends_by_paths = True
+        try:
+            _compare_once(trial, root, decoder, packing)
+        except PackingError:
+            packing.attends_by_paths = False
+            raise error from error.__cause__
+
+
+def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
     """Runs padded batches through `root`, or else straight through the decoder's `forward`."""
 
     def padded(samples: list[Tensor]) -> list[Tensor]:

@@ -19,11 +19,10 @@ class MaskRequest:
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
 
-    def fulfilled(self) -> Any:
+    def fulfilled(self, implementation: str) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        name = self.arguments["config"]._attn_implementation or "eager"
-        return ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
+        return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
 
 
 def defer_masks(config: Any) -> Callable[[], None]:

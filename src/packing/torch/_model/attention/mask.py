@@ -24,14 +24,26 @@ class PackedMask:
             that differs from token to token.
         blind: `[tokens]`, true at padding that attends to nothing. None if there is none.
         columns: `[tokens]`, their columns in the padded batch, for a family that reads those.
+        layout, request: if attention runs by paths, those and the arguments for their mask.
         implementation: the attention that the model is set to.
     """
 
-    __slots__ = ("blind", "columns", "implementation", "is_shared", "pattern", "window")
+    __slots__ = (
+        "blind",
+        "columns",
+        "implementation",
+        "is_shared",
+        "layout",
+        "pattern",
+        "request",
+        "window",
+    )
 
     def __init__(self, row: PackedRow, config: Any, implementation: str, seen: Any) -> None:
         """`seen` is from `read_window` or `read_spans`."""
         self.implementation, self.is_shared, self.blind = implementation, row.is_shared, row.blind
+        self.layout: Any = None
+        self.request: dict[str, Any] = {}
         by_column = family_named(config.model_type).query_scales is not None
         self.columns = torch.from_numpy(row.columns()).to(row.indices.device) if by_column else None
         if isinstance(seen, tuple):

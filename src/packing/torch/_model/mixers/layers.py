@@ -18,7 +18,7 @@ def layout_for(module: Any, given: Layout | None) -> Any:
 
 
 @contextlib.contextmanager
-def laid_out(packing: Any, layout: Layout) -> Iterator[None]:
+def laid_out(packing: Any, layout: Layout | None) -> Iterator[None]:
     before, packing.layout = packing.layout, layout
     try:
         yield

@@ -35,7 +35,8 @@ class Layout:
     It is no dataclass, because FSDP copies those in every layer.
     """
 
-    def __init__(self, row: PackedRow) -> None:
+    def __init__(self, row: PackedRow, implementation: str) -> None:
+        self.implementation = implementation  # the model's own attention
         self.row, self._made = row, dict[Any, Any]()
         samples = row.samples
         firsts, lasts = (
@@ -53,7 +54,7 @@ class Layout:
                 self._made[key] = getattr(self, f"_{name}")(device, *options)
         return self._made[key]
 
-    def _paths(self, device: torch.device, most: int) -> Batches:
+    def _paths(self, device: torch.device, most: int, same_width: bool) -> Batches:
         """Each sample with its own padding and holes, in batches of about `most` tokens."""
         row, samples, paths = self.row, self.row.samples, []
         inverse, owners = (
@@ -67,10 +68,10 @@ class Layout:
         for token, index in enumerate(row.indices[len(row.owners) :].tolist(), len(row.owners)):
             paths.append(np.append(np.full(index % samples.shape[1], len(row)), token))
         paths.sort(key=len, reverse=True)
-        grids = []
+        grids, least = [], len(paths[0]) * same_width
         while paths:
-            count = max(most // len(paths[0]), 1)
-            grids.append(_padded(paths[:count], len(row)))
+            count = max(most // max(len(paths[0]), least), 1)
+            grids.append(_padded(paths[:count], len(row), least))
             del paths[:count]
         batches = [Batch(*_on(device, grid, grid < len(row.owners))) for grid in grids]
         return Batches(batches, *_on(device, _places(grids, len(row))))
@@ -131,8 +132,8 @@ def _alike(items: Int64s, lengths: Int64s) -> Iterator[Int64s]:
         items = items[count:]
 
 
-def _padded(rows: list[Int64s], fill: int) -> Int64s:
-    grid = np.full((len(rows), max(map(len, rows))), fill)
+def _padded(rows: list[Int64s], fill: int, least_width: int = 0) -> Int64s:
+    grid = np.full((len(rows), max(least_width, *map(len, rows))), fill)
     for line, row in zip(grid, rows, strict=True):
         line[: len(row)] = row
     return grid

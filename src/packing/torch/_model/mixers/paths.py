@@ -4,6 +4,9 @@ Each token takes its output from one sample. That is exact whatever the layer do
 prefix saves nothing in it.
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,36 +15,66 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
+from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import Batch, Layout, gather, scatter
 from packing.torch._model.sharding import runs_in_pieces
+from packing.torch._model.state import LAYOUT
+
+_MASKS = ("attention_mask", "conv_mask", "padding_mask")
 
 
-def by_paths(mixer: Any, layout: Layout, given: dict[str, Any], mask_name: str | None) -> Any:
-    """`given` are the mixer's arguments by name. Those with a value per token are laid out anew."""
+@functools.cache
+def _parameters(kind: Any) -> tuple[str, ...]:
+    found = inspect.signature(kind.forward).parameters.values()
+    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+
+
+def by_name(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = {**dict(zip(_parameters(type(mixer)), args, strict=False)), **kwargs}
+    return {name: value for name, value in given.items() if name != LAYOUT}
+
+
+def masked(mixer: Any, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
+    """The arguments, with `real` as any padding mask that the mixer takes."""
+    return given | {name: real for name in _MASKS if name in _parameters(type(mixer))}
+
+
+def by_paths(
+    mixer: Any,
+    layout: Layout,
+    given: dict[str, Any],
+    run: Callable[..., Any],
+    same_width: bool = False,
+) -> Any:
+    """Calls `run(arguments, real)` with the per-token ones of `given` laid out as paths."""
     count, (leaves, structure) = len(layout.row), _pytree.tree_flatten(given)
     chosen = [at for at, x in enumerate(leaves) if torch.is_tensor(x) and x.shape[:2] == (1, count)]
     if not chosen:
         raise PackingError(f"{type(mixer).__name__} takes no input of shape [batch, tokens, ...]")
+    packing, tensors = mixer._packing, [leaves[at] for at in chosen]
 
-    def run(batch: Batch, *tensors: Tensor) -> Any:
+    def run_batch(batch: Batch, *tensors: Tensor) -> Any:
+        assert batch.real is not None
         spread = dict(zip(chosen, (gather(each, batch.tokens) for each in tensors), strict=True))
         inputs = _pytree.tree_unflatten(
             [spread.get(at, x) for at, x in enumerate(leaves)], structure
         )
-        return mixer._unpacked_forward(**inputs | ({mask_name: batch.real} if mask_name else {}))
+        with laid_out(packing, None):  # for any mixers within this one
+            return run(masked(mixer, inputs, batch.real), batch.real)
 
-    tensors = [leaves[at] for at in chosen]
-    made = layout.get("paths", tensors[0].device, count if runs_in_pieces(mixer) else 2**62)
-    # Autograd would save the padding, and a shared prefix once for each of its samples.
-    saves = torch.is_grad_enabled() and sum(x.tokens.numel() for x in made.batches) > 1.5 * count
-    outputs = [
-        checkpoint(run, batch, *tensors, use_reentrant=False) if saves else run(batch, *tensors)
-        for batch in made.batches
-    ]
+    most = count if runs_in_pieces(mixer) else 2**62
+    made = layout.get("paths", tensors[0].device, most, same_width)
+    if torch.is_grad_enabled() and sum(x.tokens.numel() for x in made.batches) > 1.5 * count:
+        # Autograd would save the padding, and a shared prefix once for each of its samples.
+        outputs = [checkpoint(run_batch, x, *tensors, use_reentrant=False) for x in made.batches]
+    else:
+        outputs = [run_batch(batch, *tensors) for batch in made.batches]
 
     def joined(*parts: Any) -> Any:
         if not torch.is_tensor(parts[0]) or parts[0].shape[:2] != made.batches[0].tokens.shape:
             return None  # a final state, say
         return scatter(list(parts), made.places)
 
+    if isinstance(outputs[0], tuple) and same_width:  # attention weights may pass for such values
+        outputs = [(each[0], None, *each[2:]) for each in outputs]
     return _pytree.tree_map(joined, *outputs)
