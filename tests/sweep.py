@@ -33,7 +33,7 @@ def build(name):
             if isinstance(value, float) and (key == "p" or re.search("drop|jitter", key)):
                 setattr(module, key, 0.0)
     with torch.no_grad():
-        for each in model.parameters():
+        for each in (model.get_input_embeddings().weight[0], *model.parameters()):
             if each.is_floating_point() and not each.any():
                 each.normal_(std=0.1)
     return model

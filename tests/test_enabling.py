@@ -28,6 +28,7 @@ from packing.torch import (
 from tests.architectures import CAUSAL, ENCODERS, image_sample, padded_batch, padded_images, small
 from tests.comparing import DEVICE, check_alike, every_mode, moved, outputs_and_gradients, traces
 from tests.models import VISION_MODELS, tiny_vision_model
+from tests.sizes import tiny
 
 
 @every_mode
@@ -232,11 +233,8 @@ def test_disabling_leaves_no_trace_even_after_an_interrupt():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: small("mamba", attention="eager"), "recurrent or convolution"),
-        (lambda: small("lfm2", layer_types=["conv", "full_attention"]), "recurrent or convolution"),
-        (lambda: small("qwen3_next"), "recurrent or convolution"),
         (lambda: small("bloom", attention="eager"), "AttentionInterface"),
-        (lambda: small("llama4_text", intermediate_size_mlp=32), "chunks"),
+        (lambda: tiny("deepseek_v4"), "ignores position_ids"),
         (lambda: small("t5", AutoModelForSeq2SeqLM, "eager"), "encoder and a decoder"),
         (lambda: small("bert", AutoModel), "both ways"),
     ],

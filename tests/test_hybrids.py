@@ -8,13 +8,20 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 
 from packing import PackingError, PrefixTree
-from packing.torch import PackedCollator, check_isolation, enable_packing, packing_stats
+from packing.torch import (
+    PackedCollator,
+    check_isolation,
+    disable_packing,
+    enable_packing,
+    packing_stats,
+)
 from packing.torch._model.families import FAMILIES
 from tests import sweep
 from tests.architectures import padded_batch, small
-from tests.comparing import check_alike, every_mode, outputs_and_gradients, saved_bytes
+from tests.comparing import check_alike, every_mode, outputs_and_gradients, saved_bytes, traces
 from tests.models import IMAGE
 from tests.sizes import tiny
 from tests.trainers import compare, grpo
@@ -133,6 +140,21 @@ def test_a_layer_that_goes_around_the_functions_runs_whole_paths(monkeypatch):
     )
     check_alike(model, without_holes(), share=True, use_cache=False)
     assert names["causal_conv1d_fn"] is kernel
+
+
+def test_a_layer_whose_forward_is_reset_or_wrapped_later(tmp_path):
+    sweep.build("qwen3_5_text").save_pretrained(tmp_path)
+    plain, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in "12")
+    expected, before = outputs_and_gradients(plain, without_holes()), traces(model)
+    enable_packing(model, share_prefixes=True)
+    for change in (
+        model.train,
+        model.eval,
+        lambda: add_hook_to_module(model.model.layers[0].linear_attn, ModelHook()),
+    ):
+        change()
+        assert sweep.gap(outputs_and_gradients(model, without_holes()), expected) < 1e-4
+    assert traces(disable_packing(enable_packing(plain).train().eval())) == before
 
 
 def test_with_lora_and_after_pickling():

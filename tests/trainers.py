@@ -137,7 +137,7 @@ def logs(trainer):
 def check_same(ours, theirs, start, tolerance=2e-4):
     moved = (weights(theirs) - start).norm()
     assert moved > 1e-3
-    assert (weights(ours) - weights(theirs)).norm() <= tolerance * moved
+    assert (gap := (weights(ours) - weights(theirs)).norm() / moved) <= tolerance, gap
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
         close = pytest.approx(expected, rel=5 * tolerance, abs=tolerance, nan_ok=True)
         assert mine == close, (mine, expected)

@@ -1,6 +1,5 @@
 """Finds a model's parts, and what would keep us from running it exactly."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -92,10 +91,9 @@ def layers_around(decoder: Any, mixers: list[Any]) -> list[Any]:
     return [layer for layer in layers if not set(mixers).isdisjoint(layer.modules())]
 
 
-@functools.cache
-def builds_masks(kind: Any) -> bool:
-    """Whether this class of model makes attention masks itself."""
-    names = inspect.unwrap(kind.forward).__code__.co_names
+def builds_masks(model: Any) -> bool:
+    """Whether the model makes attention masks itself."""
+    names = inspect.unwrap(type(model).forward).__code__.co_names
     return any(name.startswith("create_") and "mask" in name for name in names)
 
 

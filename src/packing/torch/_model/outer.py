@@ -52,7 +52,7 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
-    if builds_masks(type(model)) and call.restore_masks is None:
+    if builds_masks(model) and call.restore_masks is None:
         call.restore_masks = defer_masks(model.config.get_text_config())
     return given, OUTER_CALL.set(call)
 

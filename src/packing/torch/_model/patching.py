@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 
 def patch(module: Any, forward: Callable[..., Any]) -> None:
     """Makes `module` call `forward(module, ...)`, which finds the old one in `_unpacked_forward`.
@@ -24,24 +26,39 @@ def patch(module: Any, forward: Callable[..., Any]) -> None:
 def patch_layer(layer: Any, forward: Callable[..., Any]) -> None:
     """`patch` with a method, since `torch.compile` makes a graph for each partial that it meets.
 
-    A method is pickled by its name. That must be `forward`, and a loaded layer is patched anew.
+    Each packed call does this anew. A method is pickled by its name, which must be `forward`, and
+    so is lost. The `kernels` library also resets a layer's `forward` at `train()` and `eval()`.
     """
-    if not _is_ours(vars(layer).get("_packed_forward")):
-        layer._unpacked_forward = layer.forward
-        layer.forward = layer._packed_forward = types.MethodType(forward, layer)
+    if not _calls_ours(vars(layer).get("forward"), set()):
+        layer._unpacked_forward, layer.forward = layer.forward, types.MethodType(forward, layer)
 
 
 def _is_ours(forward: Any) -> bool:
     return str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("packing.")
 
 
+def _calls_ours(forward: Any, seen: set[int]) -> bool:
+    """Whether it is ours, or another library's wrapper around ours."""
+    if not callable(forward) or isinstance(forward, torch.nn.Module) or id(forward) in seen:
+        return False
+    if _is_ours(forward):
+        return True
+    seen.add(id(forward))
+    inner = [getattr(forward, name, None) for name in ("__wrapped__", "func")]
+    inner += [*getattr(forward, "args", ()), *getattr(forward, "keywords", {}).values()]
+    inner += [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
+    return any(_calls_ours(each, seen) for each in inner)
+
+
 def unpatch(module: Any) -> None:
     """Undoes a patch, unless another library has wrapped ours since. Ours must then do nothing."""
     if _is_ours(vars(module).get("forward")):
-        for name in ("forward", "_argument_names", "_packed_forward"):
+        del module.forward
+        if module._unpacked_forward != module.forward:
+            module.forward = module._unpacked_forward
+    if not _calls_ours(vars(module).get("forward"), set()):
+        for name in ("_unpacked_forward", "_argument_names"):
             vars(module).pop(name, None)
-        if (before := vars(module).pop("_unpacked_forward")) != module.forward:
-            module.forward = before
 
 
 @contextlib.contextmanager

@@ -29,4 +29,4 @@ def router_loss(totals: Tensor, top: int) -> Tensor:
     """The loss of the Switch Transformer, over the rows with these totals."""
     counts, weights = totals.sum(dim=0)
     shares: Tensor = counts.detach() * len(counts) / (counts.detach().sum() / top) ** 2
-    return (shares * weights).sum()
+    return torch.sum(shares * weights)

@@ -76,9 +76,7 @@ class Trial:
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
         if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
-                found = self._run(layout, True)
-                # The padding's embedding may be zeros, at which a norm has no gradient.
-                return found if found.gradients.isfinite().all() else result  # type: ignore[union-attr]
+                return self._run(layout, True)
         return result
 
     def _run(self, layout: Layout, with_gradients: bool) -> _Result:
@@ -126,7 +124,8 @@ class Trial:
         """Evaluation mode, no gradients and no warnings, and then everything as it was."""
         modes = [(module, module.training) for module in self.model.modules()]
         outer, scoring = OUTER_CALL.set(None), SCORING.set(None)
-        self.model.eval()
+        for module, _ in modes:  # `eval()` would also swap any kernels from the Hub
+            module.training = False
         try:
             with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -193,6 +192,7 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
 
     def padded(samples: list[Tensor]) -> list[Tensor]:
         ids, mask = torch.zeros(2, len(samples), max(_LENGTHS), dtype=torch.long)
+        ids += max(trial.low - 1, 0)  # the padding token's embedding may be zeros, and hide a leak
         for row, sample in enumerate(samples):
             start = 0 if getattr(decoder, "pooler", None) else _COLUMNS[row]  # it reads column 0
             ids[row, start : start + len(sample)], mask[row, start : start + len(sample)] = (

@@ -100,7 +100,7 @@ def ignores_left_padding(mixer: Any) -> bool:
     """Whether masked tokens leave the state at zero. Mamba also masks its convolution's output."""
     masks_twice = "mamba2_chunk_scan" in _globals(mixer)
     return not any(
-        getattr(each, "bias", None) is not None
+        torch.is_tensor(getattr(each, "bias", None))
         for each in mixer.modules()
         if not (masks_twice and isinstance(each, torch.nn.Conv1d))
     )

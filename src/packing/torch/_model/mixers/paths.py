@@ -24,19 +24,19 @@ _MASKS = ("attention_mask", "conv_mask", "padding_mask")
 
 
 @functools.cache
-def _parameters(kind: Any) -> tuple[str, ...]:
-    found = inspect.signature(kind.forward).parameters.values()
+def _parameters(forward: Any) -> tuple[str, ...]:
+    found = inspect.signature(forward).parameters.values()
     return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
 
 
 def by_name(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    given = {**dict(zip(_parameters(type(mixer)), args, strict=False)), **kwargs}
+    given = {**dict(zip(_parameters(type(mixer).forward), args, strict=False)), **kwargs}
     return {name: value for name, value in given.items() if name != LAYOUT}
 
 
 def masked(mixer: Any, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
     """The arguments, with `real` as any padding mask that the mixer takes."""
-    return given | {name: real for name in _MASKS if name in _parameters(type(mixer))}
+    return given | {name: real for name in _MASKS if name in _parameters(type(mixer).forward)}
 
 
 def by_paths(

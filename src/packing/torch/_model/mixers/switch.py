@@ -26,7 +26,8 @@ def reads_left_padding(mixer: Any) -> bool:
 def _run(mixer: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given, blind = by_name(mixer, args, kwargs), layout.row.blind
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
-    if mixer._packing.forks and is_plain:
+    is_own = getattr(mixer._unpacked_forward, "__module__", None) == type(mixer).__module__
+    if mixer._packing.forks and is_plain and is_own:  # and not a whole layer from the Hub
         inputs = given if blind is None else masked(mixer, given, ~blind[None])
         if (output := by_forking(mixer, layout, inputs)) is not None:
             return output

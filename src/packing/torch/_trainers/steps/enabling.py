@@ -71,7 +71,7 @@ def pack_trainer(
         for model in unpacked:
             enabling.disable_packing(model)
         raise
-    vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(packer.original)
+    vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(packer.original)  # type: ignore[arg-type]
     return trainer
 
 
