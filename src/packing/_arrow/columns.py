@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from packing import PackingError
 from packing._core.types import Bools, Int64s
+from packing._kernels.ranges import join_ranges
 
 
 def is_list(kind: Any) -> bool:
@@ -111,18 +112,33 @@ class ListColumn(Column):
 
 
 def ranges(values: Any, begins: Int64s, sizes: Int64s) -> Any:
-    return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()
+    """`values[begin:begin + size]` for each pair, end to end."""
+    kind, count = values.type, int(sizes.sum())
+    is_within = (
+        count and min(begins.min(), sizes.min()) >= 0 and (begins + sizes).max() <= len(values)
+    )
+    if not (is_within and _is_numeric(kind)) or values.null_count:
+        return pa.LargeListViewArray.from_arrays(begins, sizes, values).flatten()
+    joined, width = pa.allocate_buffer(count * kind.byte_width), kind.byte_width
+    source = values.buffers()[1].address + values.offset * width
+    join_ranges(
+        joined.address, source, np.array(begins, np.int64), np.array(sizes, np.int64), width
+    )
+    return pa.Array.from_buffers(kind, count, [None, joined])
+
+
+def _is_numeric(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _as_one_array(chunks: list[Any]) -> tuple[Any, Int64s] | None:
     """Plain numbers as one array, gaps and all, and where each chunk starts in it.
 
-    It is never copied, and only read inside a chunk. A list view draws on one array, and going by
+    It is never copied, and only read inside a chunk. `ranges` draws on one array, and going by
     way of a second takes over twice as long.
     """
     kind = chunks[0].type if chunks else pa.null()
-    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    if not numeric or any(chunk.null_count or not len(chunk) for chunk in chunks):
+    if not _is_numeric(kind) or any(chunk.null_count or not len(chunk) for chunk in chunks):
         return None
     width = kind.byte_width
     addresses = np.array([chunk.buffers()[1].address + chunk.offset * width for chunk in chunks])

@@ -22,8 +22,8 @@ _HEAT = 0.05  # the first round shakes by this share of the distance to a perfec
 
 def by_teams(keys: Int64s, team: int) -> Int64s:
     """A row for each run of `team` bins, which lists them by descending key."""
-    order = np.argsort(-keys.reshape(-1, team), axis=1, kind="stable")
-    return order + np.arange(0, len(keys), team)[:, None]
+    order = (-keys).reshape(-1, team).argsort(kind="stable")
+    return order if team == len(keys) else order + np.arange(0, len(keys), team)[:, None]
 
 
 class View(NamedTuple):
@@ -44,9 +44,8 @@ class Lockstep(NamedTuple):
     def view(self, costs: Int64s) -> View:
         order = by_teams(costs, self.team)
         slots = order.T if self.owned else order.reshape(-1, self.ranks)
-        table = costs[slots]
-        heights = table.max(axis=1, keepdims=True)
-        levels = np.empty_like(costs)
+        table, levels = costs[slots], np.empty_like(costs)
+        heights = table.max(axis=1, keepdims=True) if self.owned else table[:, :1]
         levels[slots] = table - heights
         return View(int(heights.sum()), np.arange(len(costs)), levels)
 
@@ -124,7 +123,7 @@ def even_out(
         view = objective.view(costs)
         if view.time <= wander_under:
             best = bin_of.copy()
-        elif (view.time, -view.levels.min()) < (best_time, -best_lowest):
+        elif view.time < best_time or (view.time == best_time and view.levels.min() > best_lowest):
             best, best_time, best_lowest = bin_of.copy(), view.time, view.levels.min()
         if best_time <= floor:
             break

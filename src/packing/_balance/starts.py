@@ -5,7 +5,7 @@ import numpy as np
 from packing._core.problem import Assignment, Cap, Problem
 from packing._core.types import Int64s, UInt32s
 from packing._kernels.differencing import largest_differencing
-from packing._kernels.sort import rank_decreasing
+from packing._kernels.sort import largest_first
 from packing._kernels.spread import spread
 from packing._packers.fewest.fast import search_fast
 from packing._packers.placement import GREEDY
@@ -13,19 +13,9 @@ from packing._packers.placement import GREEDY
 _MOST_PEELED = 8
 
 
-def costliest_first(costs: Int64s) -> Int64s:
-    """A stable argsort, descending. Several times as fast as NumPy's."""
-    ranks, ends = np.empty((2, len(costs)), np.uint32)
-    order = np.empty(len(costs), np.int64)
-    if len(costs):
-        rank_decreasing(costs, ranks, order, ends)
-        order[ranks] = np.arange(len(costs))
-    return order
-
-
 def by_differencing(costs: Int64s, bins: int, equal_size: bool) -> UInt32s:
     """Karmarkar-Karp, which knows no cap."""
-    order = costliest_first(costs)
+    order = largest_first(costs)
     placed, bin_of = np.empty((2, len(costs)), np.uint32)
     largest_differencing(costs[order], bins, bins if equal_size else 1, placed)
     bin_of[order] = placed
@@ -34,7 +24,7 @@ def by_differencing(costs: Int64s, bins: int, equal_size: bool) -> UInt32s:
 
 def by_spreading(problem: Problem, bins: int, among: Int64s | None = None) -> UInt32s | None:
     """The costliest first, each into the cheapest bin with room. `among` lists some in order."""
-    order = costliest_first(problem.work) if among is None else among
+    order = largest_first(problem.work) if among is None else among
     part = problem.take(order)
     placed = spread(part.demands(), part.work, part.limits(), bins)
     if placed is None or among is not None:
@@ -54,9 +44,9 @@ def from_packing(
     `gently` keeps nearly all bins as they are.
     """
     ranks = np.empty(packed.bins, np.uint32)
-    ranks[costliest_first(problem.bin_costs(packed.bin_of, packed.bins))] = np.arange(packed.bins)
+    ranks[largest_first(problem.bin_costs(packed.bin_of, packed.bins))] = np.arange(packed.bins)
     bin_of = ranks[packed.bin_of]
-    order = costliest_first(problem.work)
+    order = largest_first(problem.work)
     starts = []
     rows = -(-bins // stride)
     choices = (
@@ -77,7 +67,7 @@ def from_packing(
 
 def by_splitting(problem: Problem, packed: Assignment, bins: int) -> UInt32s:
     """Give each spare bin the costliest piece that is not the costliest of its bin."""
-    bin_of, order = packed.bin_of.copy(), costliest_first(problem.work)
+    bin_of, order = packed.bin_of.copy(), largest_first(problem.work)
     leaders = np.full(packed.bins, len(order))
     np.minimum.at(leaders, bin_of[order], np.arange(len(order)))
     movers = np.delete(order, leaders)[: bins - packed.bins]

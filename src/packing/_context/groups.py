@@ -9,7 +9,7 @@ import numpy as np
 
 from packing._balance.cost import fixed_point
 from packing._balance.starts import by_spreading
-from packing._core.loads import members
+from packing._core.loads import grouped, members
 from packing._core.problem import Cap, Problem
 from packing._core.types import FloatRows, Int64s, Rows
 from packing._packers.fewest.fast import search_fast
@@ -75,10 +75,14 @@ def pack_groups(sharding: Sharding, riding: bool) -> list[Group]:
         found = (
             GREEDY["first_fit_decreasing"].assign(problem) if is_mixed else search_fast(problem)[0]
         )
-        for each in members(found.bin_of):
-            if levels[own[each]].max() == level:
-                groups.append(Group(level, own[each].tolist()))
-                left[own[each]] = False
+        order, edges = grouped(found.bin_of)
+        items = own[order]
+        is_kept = np.maximum.reduceat(levels[items], edges[:-1]) == level
+        left[items[is_kept.repeat(np.diff(edges))]] = False
+        listed = items.tolist()
+        groups += [
+            Group(level, listed[edges[at] : edges[at + 1]]) for at in np.flatnonzero(is_kept)
+        ]
     return groups
 
 

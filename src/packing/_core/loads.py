@@ -1,5 +1,6 @@
 """How the pieces in a bin add up to its load: as a sum, a padded rectangle or a tree."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -86,5 +87,14 @@ def max_by(groups: Any, values: Any, count: int) -> Any:
 
 def members(groups: Any) -> list[Int64s]:
     """The ascending indices of each group that has any."""
-    order = np.argsort(groups, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []
+    order, edges = grouped(groups)
+    return [order[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def grouped(groups: Any) -> tuple[Int64s, list[int]]:
+    """The indices group by group, and the edges of the groups among them."""
+    if not len(groups):
+        return np.empty(0, np.int64), []
+    is_narrow = groups.min() >= 0 and groups.max() < 2**16  # NumPy sorts those by radix
+    order = np.argsort(groups.astype(np.uint16) if is_narrow else groups, kind="stable")
+    return order, [0, *(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(order)]

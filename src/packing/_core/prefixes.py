@@ -18,6 +18,9 @@ class Prefixes(NamedTuple):
 
     def between(self, firsts: Int64s, seconds: Int64s) -> Int64s:
         """The tokens that each pair of places shares. Each first is before its second."""
+        if 0 < len(firsts) * len(self.common) <= 2**17:  # so few that one scan each is quicker
+            edges = np.stack([firsts, seconds], axis=1).ravel() + 1
+            return np.minimum.reduceat(np.append(self.common, 0), edges)[::2].copy()
         shared = np.empty(len(firsts), np.int64)
         left, least, reach = np.arange(len(firsts)), self.common, 1
         while len(left):  # `least[p]` covers the places from p, for `reach` places

@@ -28,6 +28,12 @@ def word_at(address: int, index: int) -> int:
     return ctypes.c_int32.from_address(int(address) + 4 * int(index)).value
 
 
+def copy_bytes(target: int, source: int, count: int) -> int:
+    """Between addresses that must outlive the call. In a kernel it is `memcpy`."""
+    ctypes.memmove(int(target), int(source), int(count))
+    return 0
+
+
 # Functions of CPython's stable ABI, by the C types of their result and arguments.
 C_API: dict[Callable[..., int], tuple[str, tuple[Any, ...]]] = {}
 
@@ -122,7 +128,9 @@ def warmup(*names: str) -> None:
         if not isinstance(name, str) or name not in _NEEDS:
             raise bad_argument("names", f"has {name!r}", f"give any of {', '.join(_NEEDS)}")
     needs = " ".join(_NEEDS[name] for name in names or _NEEDS)
-    modules = {f"packing._kernels.{name}" for name in f"bins heap rng lists sort {needs}".split()}
+    modules = {
+        f"packing._kernels.{name}" for name in f"bins heap rng lists ranges sort {needs}".split()
+    }
     for module in sorted(modules):
         imported(module)
     for each in KERNELS:

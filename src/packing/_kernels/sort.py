@@ -129,6 +129,16 @@ def rank_decreasing(sizes: Int64s, ranks: UInt32s, run_sizes: Int64s, run_ends: 
     return runs
 
 
+def largest_first(values: Int64s) -> Int64s:
+    """A stable argsort, descending. Several times as fast as NumPy's."""
+    ranks, ends = np.empty((2, len(values)), np.uint32)
+    order = np.empty(len(values), np.int64)
+    if len(values):
+        rank_decreasing(values, ranks, order, ends)
+        order[ranks] = np.arange(len(values))
+    return order
+
+
 @kernel
 def look_up(table: UInt32s, keys: UInt32s) -> None:
     """Replace each key with its entry in `table`."""

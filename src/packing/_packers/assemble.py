@@ -9,6 +9,7 @@ from packing._core.pieces import Pieces
 from packing._core.problem import Assignment, pick
 from packing._core.types import Int64s
 from packing._kernels.bins import group_any
+from packing._kernels.sort import largest_first
 from packing._plans.packed import Packing
 from packing._plans.plan import frozen
 
@@ -31,7 +32,7 @@ def add_alone(pieces: Pieces, fitting: Assignment, decreasing: bool = False) -> 
     bin_of = np.empty(len(pieces.alone), np.uint32)
     bin_of[~pieces.alone] = fitting.bin_of
     bin_of[pieces.alone] = np.arange(fitting.bins, bins)
-    order = np.argsort(-pieces.problem.sizes, kind="stable") if decreasing else None
+    order = largest_first(pieces.problem.sizes) if decreasing else None
     return number_by_first_use(Assignment(bin_of, bins), order)
 
 

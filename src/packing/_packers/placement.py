@@ -1,19 +1,20 @@
 """Algorithms on a bare `Problem`: a placement rule, in input order or by decreasing size."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing._core.loads import members
+from packing._core.loads import grouped, members
 from packing._core.problem import Assignment, Problem
 from packing._core.types import Int64s, UInt32s
 from packing._kernels.best_fit import best_fit
 from packing._kernels.best_fit_decreasing import best_fit_decreasing
 from packing._kernels.first_fit import first_fit
 from packing._kernels.next_fit import next_fit
-from packing._kernels.sort import look_up, rank_decreasing
+from packing._kernels.sort import largest_first, look_up, rank_decreasing
 from packing._kernels.vector_fit import BEST, FIRST, NEXT, WORST, vector_fit
 from packing._kernels.worst_fit import worst_fit
 from packing._packers.assemble import number_by_first_use
@@ -63,16 +64,27 @@ class Greedy(NamedTuple):
     decreasing: bool = False
 
     def order(self, problem: Problem) -> Any:
-        return np.argsort(-problem.sizes, kind="stable") if self.decreasing else slice(None)
+        return largest_first(problem.sizes) if self.decreasing else slice(None)
+
+    def _by_class(self, problem: Problem) -> Assignment:
+        if not replace(problem, classes=None).is_plain:
+            classes = by_class(problem)
+            return join_classes(classes, [self.assign(part) for _, part in classes])
+        order, edges = grouped(problem.classes)
+        sizes, (placed, bin_of) = problem.sizes[order], np.empty((2, len(order)), np.uint32)
+        counts = [
+            self.place(sizes[start:stop], problem.capacity, problem.max_items, placed[start:stop])
+            for start, stop in itertools.pairwise(edges)
+        ]
+        bin_of[order] = placed + (np.cumsum(counts) - counts).repeat(np.diff(edges))
+        return Assignment(bin_of, sum(counts))
 
     def assign(self, problem: Problem) -> Assignment:
         bin_of = np.empty(len(problem), np.uint32)
         if not len(problem):
             return Assignment(bin_of, 0)
         if problem.classes is not None:
-            classes = by_class(problem)
-            joined = join_classes(classes, [self.assign(part) for _, part in classes])
-            return number_by_first_use(joined, self.order(problem))
+            return number_by_first_use(self._by_class(problem), self.order(problem))
         if problem.is_plain:
             bins = self.place(problem.sizes, problem.capacity, problem.max_items, bin_of)
             return Assignment(bin_of, bins)
