@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
 UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py tests/test_lists.py
+TWO_AT_ONCE := -n 2 --dist loadfile -p no:benchmark
 CORE := balance cli fewest context inputs jit layout lists packers parquet reading reports result \
 	rules stream trees tune
 # What `make check` runs: these files whole, and a few of the tests that need a model.
@@ -23,8 +24,8 @@ check: lint
 		-k "not (spawn or deep_trees or every_rule_holds)"
 
 test: lint
-	$(BIN)/pytest --cov
-	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(UNJITTED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
+	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 
 # The lowest versions that pyproject.toml allows. Ray and the trainers need newer ones.
 OLDEST_PYTHON ?= python3.10

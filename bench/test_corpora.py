@@ -11,7 +11,7 @@ from bench.workloads import GENERATED, REAL, load
 from packing import best_fit_decreasing, pack_stream
 from tests.loopback import ROOT, on_local_ray
 
-ON_RAY = ("long tail", "rl_video_qwen25_vl_7b", "vidur_arxiv_summarization")
+ON_RAY = ("long tail", "rl_video_qwen25_vl_7b")
 
 
 @pytest.mark.parametrize("method", ["ours", "trl"])

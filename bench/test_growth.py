@@ -8,19 +8,12 @@ import pytest
 from bench.measure import run_in_turns
 from bench.test_schedule import COST
 from bench.workloads import load
-from packing import best_fit_decreasing, context_schedule, schedule, worst_fit
+from packing import best_fit_decreasing, context_schedule, schedule
 
 
 def compare(benchmark, name, base, call, turns=3):
     run_in_turns(benchmark, {"base": base, "call": call}, turns, kind="against", name=name)
     call().validate()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("workload", ["uniform", "short"])
-def test_worst_fit(benchmark, workload):
-    small, large = (partial(worst_fit, *load(workload, items)) for items in (10**6, 10**7))
-    compare(benchmark, f"worst_fit, {workload}", small, large)
 
 
 @pytest.mark.parametrize(

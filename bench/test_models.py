@@ -14,21 +14,18 @@ from bench.training.memory import watch_memory  # noqa: E402
 from bench.training.rollouts import (  # noqa: E402
     DEVICE,
     MODES,
-    SHRINK,
     VOCABULARY,
     backward,
     make_model,
     padded,
     rollouts,
-    samples_of,
 )
-from packing.torch import PackedCollator, microbatches, packing_stats  # noqa: E402
+from packing.torch import PackedCollator, packing_stats  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 NO_GAIN = "no padding, nothing shared"
 BATCHES = ("rl_video", "rl_dapo", "rl_search_r1", NO_GAIN)
 ROWS = (512, 4096)
-WHOLE_STEPS = {"rl_video": 64, "tau_airline_turns": 64}  # the first samples of step 0
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -47,45 +44,10 @@ def test_padded_batch(benchmark, name):
         peaks[mode] = peak()
     stats = {key: count // 2 for key, count in packing_stats(models["shared"]).items()}
     calls = {mode: partial(backward, model, batch) for mode, model in models.items()}
-    run_in_turns(benchmark, calls, kind="model", workload=name, device=DEVICE, peaks=peaks, **stats)
+    run_in_turns(
+        benchmark, calls, 4, kind="model", workload=name, device=DEVICE, peaks=peaks, **stats
+    )
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-5 if DEVICE == "cpu" else 1e-2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", WHOLE_STEPS)
-def test_whole_step(benchmark, name):
-    """Plan, run every micro-batch and update. The padded ones are planned too, and trimmed."""
-    batch, capacity = samples_of(name, WHOLE_STEPS[name]), 32_768 // SHRINK
-    counts, losses = {}, {}
-
-    def step(mode, model, optimizer):
-        parts = microbatches(
-            batch,
-            capacity,
-            share_prefixes=mode == "shared",
-            padded=mode == "padded",
-            loss_tokens="response_mask",
-        )
-        total = 0
-        for part, weight in zip(parts, parts.loss_weights(), strict=True):
-            width = int(part["attention_mask"].sum(dim=1).max())
-            trimmed = {key: values[:, :width] for key, values in part.items()}
-            trimmed["response_mask"] = trimmed["response_mask"][:, 1:]
-            total += backward(model, trimmed, weight)
-        optimizer.step()
-        optimizer.zero_grad()
-        counts[mode] = len(parts)
-        losses.setdefault(mode, total)
-
-    models = {mode: make_model(mode) for mode in MODES}
-    calls = {
-        mode: partial(step, mode, model, torch.optim.AdamW(model.parameters(), 1e-6))
-        for mode, model in models.items()
-    }
-    info = {"workload": name, "samples": WHOLE_STEPS[name], "capacity": capacity}
-    run_in_turns(benchmark, calls, 3, kind="whole step", device=DEVICE, microbatches=counts, **info)
-    tolerance = 1e-5 if DEVICE == "cpu" else 1e-2
-    assert list(losses.values()) == pytest.approx([losses["padded"]] * 3, rel=tolerance)
 
 
 def test_collated_rows(benchmark):

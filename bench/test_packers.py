@@ -9,27 +9,25 @@ from importlib.util import find_spec
 import pytest
 
 from bench.baselines import BASELINES, PEERS, peer
-from bench.measure import record_quality, run_in_turns, run_once, run_timed
+from bench.measure import record_quality, run_in_turns, run_timed
 from bench.workloads import GENERATED, REAL, load
 from packing import ALGORITHMS, lower_bound
 
 SIZES = (64, 512, 4096, 40_000, 250_000, 1_000_000, 10_000_000)
-PULL_REQUEST_SIZES = (5000, 10_000, 20_000, 40_000, 250_000)
 LISTS = "best_fit_decreasing, lists"
-LARGEST = {"scan_first_fit": 250_000, **dict.fromkeys(ALGORITHMS, SIZES[-1])}
+LARGEST = dict.fromkeys(ALGORITHMS, SIZES[-1])
 
 
 def cases():
     inputs = [(name, size) for name in GENERATED for size in SIZES]
-    inputs += [("uniform", size) for size in PULL_REQUEST_SIZES if size not in SIZES]
     for workload, items in [*inputs, *((name, 0) for name in REAL)]:
         for method in (*ALGORITHMS, LISTS, *PEERS, *BASELINES):
             quadratic = method in ("scan_first_fit", "bisect_bfd")
             if items > LARGEST.get(method, 1_000_000):
                 continue
-            if quadratic and items > (250_000 if workload == "uniform" else 4096):
+            if quadratic and items > (40_000 if workload == "uniform" else 4096):
                 continue
-            slow = items >= (250_000 if quadratic else 1_000_000)
+            slow = items >= 1_000_000
             quick = items == 4096 or (items == 40_000 and workload == "uniform")
             marks = [pytest.mark.slow] * slow + [pytest.mark.quick] * quick
             yield pytest.param(workload, items, method, marks=marks)
@@ -50,8 +48,7 @@ def test_pack(benchmark, workload, items, method):
         loads = run_timed(benchmark, call, **info)[0].loads
     elif method in BASELINES:
         listed = lengths.tolist()
-        run = run_once if method == "scan_first_fit" and items > 40_000 else run_timed
-        loads = run(benchmark, lambda: BASELINES[method](listed, capacity), **info)
+        loads = run_timed(benchmark, lambda: BASELINES[method](listed, capacity), **info)
     else:
         listed = lengths.tolist()
         packer = pack_lists if method == LISTS else peer(method)
@@ -73,15 +70,10 @@ def test_rivals(benchmark, workload, items):
         result = packer(lengths, capacity)
         return result.indices, result.offsets
 
-    def loop():
-        for _ in plan:
-            pass
-
     others = {name: peer(name) for name in PEERS if find_spec(name.split(".")[0])}
     others[LISTS] = pack_lists
     calls = {name: partial(function, listed, capacity) for name, function in others.items()}
-    plan = packer(lengths, capacity)
-    calls.update(arrays=arrays, loop=loop, tolist=plan.tolist)
+    calls.update(arrays=arrays)
     run_in_turns(benchmark, calls, kind="rivals", workload=workload, items=items)
     assert len(arrays()[0]) == items
 

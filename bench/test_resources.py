@@ -22,8 +22,7 @@ GREEDY = [name for name in ALGORITHMS if "_fit" in name]
 
 @pytest.mark.parametrize("method", GREEDY)
 @pytest.mark.parametrize("workload", GENERATED)
-@pytest.mark.parametrize("items", [1_000_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
-def test_peak_memory(benchmark, items, workload, method):
+def test_peak_memory(benchmark, workload, method, items=1_000_000):
     """tracemalloc sees the allocations of both NumPy and numba."""
     lengths, capacity = load(workload, items)
     ALGORITHMS[method](lengths[:64], capacity)

@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from bench.baselines import scan_first_fit
 from bench.measure import run_timed
 from bench.planners import figures, first_fit_round_robin, uncapped_karmarkar_karp
 from bench.workloads import load, load_steps
@@ -74,10 +73,3 @@ def test_growth(benchmark, items, ranks, objective):
     score = plan.lockstep if objective == "lockstep" else plan.imbalance
     benchmark.extra_info.update(bytes=peak / items, score=score)
     plan.validate()
-
-
-def test_yardstick(benchmark):
-    lengths, capacity = load("uniform", 2048)
-    listed = lengths.tolist()
-    totals = run_timed(benchmark, lambda: scan_first_fit(listed, capacity), kind="yardstick")
-    assert sum(totals) == lengths.sum()

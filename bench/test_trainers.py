@@ -1,5 +1,6 @@
 """`pack_trainer` against the same TRL trainer without it, over a whole optimizer step."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from bench.measure import run_once
 from bench.workloads import load_tree, make_sequences
 from packing import PrefixTree
+from tests.loopback import on_two_ranks
 
 pytest.importorskip("trl")
 
@@ -33,7 +35,7 @@ _TOLERANCE = 1e-3 if DEVICE == "cpu" else 0.1
 def real_groups(name):
     """The first rows of step 0's first groups. What they all share is their prompt."""
     if name == NO_GAIN:  # the first token differs, in place of a prompt
-        tokens = np.random.default_rng(0).integers(VOCABULARY, size=(8, GROUP, 160))
+        tokens = np.random.default_rng(0).integers(VOCABULARY, size=(4, GROUP, 160))
         return [([at], rows.tolist()) for at, rows in enumerate(tokens)]
     tree, shrink = load_tree(name), 8 if DEVICE == "cpu" else 1
     sequences, groups = make_sequences(tree, VOCABULARY, shrink), []
@@ -65,9 +67,10 @@ def test_real_groups(benchmark, name, batch, family):
         for way, mode in (("padded", "padded"), ("in the model", "shared"), ("ours", "padded"))
     }
     pack_trainer(trainers["ours"])
-    found = run_once(benchmark, partial(measure, trainers, TURNS))
+    turns = 8 if name == NO_GAIN else TURNS  # a ratio near 1 is the most hidden by noise
+    found = run_once(benchmark, partial(measure, trainers, turns))
     distinct = PrefixTree([prompt + each for prompt, rest in groups for each in rest]).tokens()
-    computed = packing_stats(trainers["ours"].model)["computed_tokens"] / TURNS
+    computed = packing_stats(trainers["ours"].model)["computed_tokens"] / turns
     info = {"workload": name, "batch": batch, "family": family, "excess": computed / distinct}
     _record(benchmark, found, kind="trainer", **info)
 
@@ -79,3 +82,21 @@ def test_generated_groups(benchmark, trainer, prompt, response):
     load, groups = partial(make_model, "padded"), generated(prompt, response)
     found = run_once(benchmark, partial(compare, trainer, load, groups, 8, TURNS))
     _record(benchmark, found, kind="command", trainer=trainer, prompt=prompt, response=response)
+
+
+def test_two_ranks(benchmark):
+    real_groups("rl_search_r1")  # skips here if the data is absent
+    output = run_once(benchmark, lambda: on_two_ranks("-m", "bench.test_trainers"), kind="ranks")
+    real, computed = np.array(re.findall(r"tokens (\d+) (\d+)\.", output), int).T
+    benchmark.extra_info.update(
+        before=real.max() / real.mean(), after=computed.max() / computed.mean()
+    )
+    assert len(real) == 2
+
+
+if __name__ == "__main__":
+    groups = real_groups("rl_search_r1")
+    trainer = pack_trainer(grpo(make_model("padded"), groups))
+    trainer.train()
+    stats = packing_stats(trainer.model)
+    print(f"tokens {stats['real_tokens']} {stats['computed_tokens']}.", flush=True)

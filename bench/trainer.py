@@ -9,6 +9,7 @@ The responses are random tokens, and the time to make and reward them is left ou
 import argparse
 import functools
 import math
+import os
 import tempfile
 import time
 import warnings
@@ -52,7 +53,7 @@ def _arguments(rows, batch):
     return {
         "output_dir": tempfile.mkdtemp(dir=_FOLDER.name),
         "per_device_train_batch_size": batch,
-        "gradient_accumulation_steps": rows // batch,
+        "gradient_accumulation_steps": rows // batch // int(os.environ.get("WORLD_SIZE", 1)),
         "max_steps": 1,
         "optim": "sgd",
         "learning_rate": 0.0,  # so that every run has the same weights

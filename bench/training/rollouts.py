@@ -70,19 +70,7 @@ def rollouts(name, groups, shrink=SHRINK):
     return padded(prompts, responses)
 
 
-def samples_of(name, count):
-    """The first samples of step 0, padded on the right, with a loss on all tokens but the first."""
-    tree = {column: values[:count] for column, values in load_tree(name).items()}
-    rows = [torch.as_tensor(each) for each in make_sequences(tree, VOCABULARY, SHRINK)]
-    mask = pad_sequence([torch.ones_like(row) for row in rows], True).to(DEVICE)
-    return {
-        "input_ids": pad_sequence(rows, True).to(DEVICE),
-        "attention_mask": mask,
-        "response_mask": mask * (torch.arange(mask.shape[1], device=DEVICE) > 0),
-    }
-
-
-def backward(model, batch, weight=1.0):
+def backward(model, batch):
     """The mean log-probability of the responses, with logits for those alone."""
     tokens, mask = batch["input_ids"], batch["response_mask"]
     width = mask.shape[1]
@@ -90,7 +78,7 @@ def backward(model, batch, weight=1.0):
         tokens, batch["attention_mask"], logits_to_keep=width + 1, use_cache=False
     ).logits
     chosen = logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, -width:, None])[..., 0]
-    loss = -(chosen * mask).sum() / mask.sum() * weight
+    loss = -(chosen * mask).sum() / mask.sum()
     loss.backward()
     if DEVICE == "cuda":
         torch.cuda.synchronize()
