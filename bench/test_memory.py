@@ -23,7 +23,7 @@ SHAPES = {"8 x 256, nothing shared": (8, 0, 256), "8 x 512, 448 shared": (8, 448
 
 def batch_of(rows, prompt, response):
     tokens = torch.randint(VOCABULARY, (rows, prompt + response), generator=torch.manual_seed(0))
-    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], torch.arange(rows)
+    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt].clone(), torch.arange(rows)
     return tokens.to(DEVICE)
 
 

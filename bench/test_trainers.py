@@ -67,7 +67,7 @@ def test_real_groups(benchmark, name, batch, family):
         for way, mode in (("padded", "padded"), ("in the model", "shared"), ("ours", "padded"))
     }
     pack_trainer(trainers["ours"])
-    turns = 8 if name == NO_GAIN else TURNS  # a ratio near 1 is the most hidden by noise
+    turns = 8 if name == NO_GAIN else 2 if name == "rl_video" else 4  # more where noise hides more
     found = run_once(benchmark, partial(measure, trainers, turns))
     distinct = PrefixTree([prompt + each for prompt, rest in groups for each in rest]).tokens()
     computed = packing_stats(trainers["ours"].model)["computed_tokens"] / turns
