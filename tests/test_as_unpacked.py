@@ -266,3 +266,10 @@ def test_padded_samples_are_not_packed():
         pack_dataset(rows, 4)
     assert len(pack_dataset(rows.select([0, 2]), 4)) == 1
     assert len(pack_dataset(rows.remove_columns("attention_mask"), 4)) == 1
+
+
+def test_the_routers_loss_in_a_loop_of_ones_own():
+    model, padding = enable_packing(with_router()), PackedCollator(align=8, pad_to_multiple=256)
+    losses = [model(**collate(SAMPLES)).loss for collate in (padding, PackedCollator())]
+    torch.testing.assert_close(*losses)
+    assert model(**padding([])).loss == 0

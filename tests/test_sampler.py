@@ -232,9 +232,8 @@ def test_loss_scales_cover_each_window():
     assert list(samplers[0].loss_scales()) == [2 / tokens[window].sum() for window in windows]
     scored = [np.count_nonzero(tokens[window]) for window in windows]
     assert list(samplers[1].loss_scales("sample")) == [2 / count for count in scored]
-    for by in ("token", "sample"):
-        with pytest.raises(PackingError, match="needs loss_tokens"):
-            make().loss_scales(by)
+    with pytest.raises(PackingError, match="needs loss_tokens"):
+        make().loss_scales()
 
 
 @pytest.mark.parametrize(

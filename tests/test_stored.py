@@ -11,7 +11,7 @@ import pytest
 
 import packing
 from packing._cli.main import main
-from packing.torch import PackedBatchSampler, PackedCollator
+from packing.torch import PackedBatchSampler, PackedCollator, loss_scale
 from tests.test_trainer import make_trainer
 
 STORED = Path(__file__).parent / "promises"
@@ -110,3 +110,12 @@ def test_a_pickled_tree_of_format_1():
     tree = pickle.loads((STORED / "tree-1.pickle").read_bytes())
     assert (tree.tokens(), tree.tokens([0, 1])) == (7, 5)
     assert tree.layout([0, 1]).position_ids.tolist() == [0, 1, 2, 2, 3]
+
+
+def test_samples_without_loss_tokens_need_format_3(tmp_path):
+    for plan_with in (packing.schedule, packing.context_schedule):
+        plan = plan_with([3, 4, 5], 12, ranks=1, loss_tokens=[2, 0, 4])
+        plan.save(tmp_path / "plan.json")
+        assert plan.__getstate__()["format"] == 3
+        assert loss_scale(packing.load(tmp_path / "plan.json"), "sample") == 1 / 2
+    assert packing.schedule([3, 4], 12, loss_tokens=[2, 1]).__getstate__()["format"] == 1

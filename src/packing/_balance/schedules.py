@@ -130,6 +130,9 @@ def schedule(
         "subset": chosen,
         "ranks": ranks,
         "lower_bound": bound,
+        "samples_without_loss": 0
+        if loss_tokens is None
+        else int((loss_tokens[indices] == 0).sum()),
         "total_loss_tokens": None if loss_tokens is None else int(loss_tokens[indices].sum()),
         "may_be_empty": counting.may_be_empty,
     }

@@ -126,6 +126,9 @@ def context_schedule(
         "subset": None if subset is None else chosen,
         "ranks": ranks,
         "lower_bound": bound,
+        "samples_without_loss": 0
+        if loss_tokens is None
+        else int((loss_tokens[indices] == 0).sum()),
         "total_loss_tokens": None if loss_tokens is None else int(loss_tokens[indices].sum()),
         "cells": cells[by_cell],
         "group_sizes": widths[grouping.levels[by_cell]],

@@ -90,8 +90,20 @@ class Ranked(_Balanced, Sequence[list[list[int]]]):
     ranks: int
     lower_bound: int  # micro-batches a rank that no schedule can go below
     total_loss_tokens: int | None
+    _samples_without_loss: int
 
-    _STORED = (*_Balanced._STORED, "ranks", "lower_bound", "total_loss_tokens")
+    _STORED = (
+        *_Balanced._STORED,
+        "ranks",
+        "lower_bound",
+        "total_loss_tokens",
+        "_samples_without_loss",
+    )
+
+    @property
+    def total_loss_samples(self) -> int:
+        """The planned items, less those whose `loss_tokens` is 0."""
+        return self.total_samples - self._samples_without_loss
 
     def __repr__(self) -> str:
         return (

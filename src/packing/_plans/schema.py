@@ -54,6 +54,7 @@ FIELDS = {
     "ranks": Field(int),
     "lower_bound": Field(int),
     "total_loss_tokens": Field(int, optional=True),
+    "samples_without_loss": Field(int, since=3, default=0),
     "may_be_empty": Field(bool),
     # ContextSchedule
     "cells": Field(np.int64, since=2),

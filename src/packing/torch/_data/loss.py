@@ -14,7 +14,7 @@ class Totals(Protocol):
     @property
     def ranks(self) -> int: ...
     @property
-    def total_samples(self) -> int: ...
+    def total_loss_samples(self) -> int: ...
     @property
     def total_loss_tokens(self) -> int | None: ...
 
@@ -31,8 +31,7 @@ def loss_scale(plan: Totals, by: By = "token") -> float:
     samples that have any. It assumes that the ranks' gradients are averaged, as DDP and FSDP do.
     """
     check_by(by)
-    samples = getattr(plan, "total_loss_samples", plan.total_samples)
-    total = samples if by == "sample" else plan.total_loss_tokens
+    total = plan.total_loss_samples if by == "sample" else plan.total_loss_tokens
     if total is None:
         raise PackingError(
             f"scaling by {by} needs loss_tokens, one count a sample, when the plan is made; "

@@ -84,11 +84,14 @@ def describe(
     }
 
 
-def real_tokens(batch: Mapping[str, Any]) -> torch.Tensor:
-    """`[1, T]`: where a collated row has no padding."""
+def with_mask(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A collated row with an `attention_mask` for its padding. Only a packed model may run it."""
     owners = batch["seq_idx"][0].long()
-    places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
-    return (places < torch.nn.functional.pad(batch["seq_lengths"], (0, 1))[owners])[None]
+    starts = torch.searchsorted(owners, owners)
+    places = torch.arange(len(owners), device=owners.device) - starts
+    real = places < torch.nn.functional.pad(batch["seq_lengths"], (0, 1))[owners]
+    edges = torch.cat([starts.unique(), starts.new_tensor([len(owners)])]).int()  # type: ignore[no-untyped-call]
+    return {"cu_seq_lens_q": edges, **batch, "attention_mask": real[None].long()}
 
 
 def _positions(

@@ -206,8 +206,7 @@ def _scale(request: PlanRequest, items: Int64s, by: By) -> float:
     ranks, counts = request.options["ranks"], request.options["loss_tokens"]
     totals = SimpleNamespace(
         ranks=ranks,
-        total_samples=len(items),
-        total_loss_samples=None if counts is None else int(np.count_nonzero(counts[items])),
+        total_loss_samples=len(items) if counts is None else int(np.count_nonzero(counts[items])),
         total_loss_tokens=None if counts is None else int(counts[items].sum()),
     )
     return loss_scale(totals, by)

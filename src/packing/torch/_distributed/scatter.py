@@ -25,6 +25,7 @@ class Share(list[list[Any]]):
         self.ranks = plan.ranks
         self.num_items = len(plan.rank_of)
         self.total_samples = plan.total_samples
+        self.total_loss_samples = plan.total_loss_samples
         self.total_tokens = plan.total_tokens
         self.total_loss_tokens = plan.total_loss_tokens
         self.fingerprint = plan.fingerprint

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
 from packing.torch._data.fields import IGNORED
+from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import defer_masks
 from packing.torch._model.inputs import read_samples, tokens_of
 from packing.torch._model.inspection import builds_masks
@@ -45,6 +46,8 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         call.has_head = not hasattr(head, "_orig_mod")
     if _pools(model):
         given = _one_row_per_sample(model, given)
+    if head is not None and _routes(model, given):
+        given = _without_padding_for_routers(given)
     if given.get("inputs_embeds") is None:
         call.given = given
     if (read := _read_outputs(model, given)) is not None:
@@ -62,6 +65,20 @@ def _end(packing: Packing, token: Any) -> None:
     outer_call(packing).stop_deferring()
     OUTER_CALL.reset(token)
     packing.head_skips &= OUTER_CALL.get() is not None
+
+
+def _routes(model: Any, given: dict[str, Any]) -> bool:
+    by_default = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return bool(given.get("output_router_logits", by_default))
+
+
+def _without_padding_for_routers(given: dict[str, Any]) -> dict[str, Any]:
+    """A router's loss counts every token of a collated row, unless it has a mask."""
+    if given.get("attention_mask") is not None or not {"seq_idx", "seq_lengths"} <= given.keys():
+        return given
+    if not (count := int(given["seq_lengths"].sum())):  # a dummy row, whose loss must be zero
+        return given if given.get("labels") is None else {**given, "output_router_logits": False}
+    return with_mask(given) if count < given["seq_idx"].numel() else given
 
 
 def _pools(model: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._data.row import real_tokens
+from packing.torch._data.row import with_mask
 from packing.torch._model.families import neftune_as_padded
 from packing.torch._model.inspection import outermost
 from packing.torch._model.state import find_packing
@@ -59,9 +59,7 @@ class AsUnpacked(LossWeighting):
                 "the router's loss would count the padding of a row, and enable_packing refuses "
                 "this model; use a PackedCollator without align, pad_to_multiple or fixed_shape"
             )
-        sizes = inputs["seq_idx"][0].unique_consecutive(return_counts=True)[1]
-        edges = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()  # a row with media has none
-        return {"cu_seq_lens_q": edges, **inputs, "attention_mask": real_tokens(inputs).long()}
+        return with_mask(inputs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if _is_collated(inputs) and self.args.include_num_input_tokens_seen != "no":
