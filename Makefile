@@ -10,6 +10,7 @@ CORE := balance cli fewest context inputs jit layout lists packers parquet readi
 # What `make check` runs: these files whole, and a few of the tests that need a model.
 CHECKED := $(patsubst %,tests/test_%.py,packers balance stored collator sampler microbatches cli) \
 	tests/test_enabling.py::test_reward_models_and_critics \
+	tests/test_pack_trainer.py::test_a_mixture_of_experts_is_regrouped \
 	tests/test_trainer.py::test_the_gradient_does_not_depend_on_the_split \
 	tests/test_trainer.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 

@@ -5,11 +5,13 @@ import re
 import pytest
 
 import packing
-from packing.torch import PackedBatchSampler
+from packing.torch import PackedBatchSampler, packing_stats
 from tests import reference
+from tests.architectures import small
+from tests.models import tiny_tokenizer
 
 DOCS = reference.PAGE.parent
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(DOCS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 SEQUENCES = [[1] * 3, [1] * 4, [2] * 2, [3] * 5, [2], [4] * 2, [4] * 3, [1]]
 LENGTHS = list(map(len, SEQUENCES))
 CALLS = {
@@ -39,7 +41,7 @@ OPTIONS = {
 
 
 def combinations():
-    text = (DOCS / "rules.md").read_text(encoding="utf-8").split("## What combines")[1]
+    text = (DOCS / "packers.md").read_text(encoding="utf-8").split("## What combines")[1]
     header, _, *rows = (
         [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", text)
     )
@@ -64,6 +66,24 @@ def test_what_combines(row, column, cell):
             (packing.PackingError, TypeError), match=column.split("`")[1].strip('"')
         ):
             call(lengths, 16, **options)
+
+
+def recipes():
+    for page in (DOCS.parent / "README.md", DOCS / "trainers.md"):
+        yield from re.findall(r"(?s)```python\n(import .*?)```", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    "recipe", list(recipes()), ids=lambda text: re.search(r"\w+Trainer", text)[0]
+)
+def test_recipes_run_on_a_tiny_model(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (small("llama"), tiny_tokenizer()):
+        part.save_pretrained("tiny")
+    names = {}
+    exec(recipe.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"), names)
+    assert names["trainer"].state.global_step == 2
+    assert packing_stats(names["trainer"].model)["saved_tokens"] > 0
 
 
 def test_the_reference_is_current():

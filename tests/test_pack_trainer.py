@@ -148,6 +148,16 @@ def test_in_bfloat16():
     compare(sft, tolerance=0.05, bf16=True)
 
 
+def test_with_a_compiled_model():
+    def make(*arguments):
+        trainer = sft(*arguments, max_steps=1, activation_checkpointing=False)
+        trainer.model_wrapped = torch.compile(trainer.model, backend="eager")
+        return trainer
+
+    compare(make)
+    torch.compiler.reset()
+
+
 def test_a_wrong_guess_is_corrected(monkeypatch):
     hopeful = dataclasses.replace(KINDS["GRPOTrainer"], is_additive=lambda trainer: True)
     monkeypatch.setitem(KINDS, "GRPOTrainer", hopeful)

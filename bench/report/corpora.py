@@ -1,9 +1,8 @@
 """The sections on corpora and streams."""
 
-from bench.report.results import Results, section, table, times
+from bench.report.results import Results, duration, section, table, times
 from bench.test_corpora import ON_RAY
 from bench.workloads import GENERATED
-from packing._cli.display import duration
 
 
 @section
@@ -32,7 +31,7 @@ def streams(results: Results) -> str:
     each = sum(case.seconds for case in cases) / sum(case.items for case in cases)
     return (
         f"On {len(cases)} files of real lengths, a buffer of 1,000 uses at most {worst:.2%} "
-        f"more bins than offline best-fit-decreasing, at {duration(each)} an item."
+        f"more bins than offline best-fit-decreasing, at {duration(each)} per item."
     )
 
 
@@ -42,14 +41,8 @@ def ray(results: Results) -> str:
     for case in (results.one("ray", workload=workload) for workload in ON_RAY):
         rate = case.tokens / case.elapsed
         cells = (
-            f"{case.bins / case.alone - 1:+.3%}",
+            f"{case.bins / case.alone - 1:+.2%}",
             f"{rate / 1e6:.0f}",
-            f"{2e12 / rate / 3600:.0f}",
         )
         rows.append([case.workload, *cells])
-    header = [
-        "Bins against one machine",
-        "Million tokens a second",
-        "Projected core-hours for 10**12 tokens",
-    ]
-    return table(["Lengths", *header], rows)
+    return table(["Lengths", "Bins against one machine", "Million tokens per second"], rows)

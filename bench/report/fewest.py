@@ -1,8 +1,7 @@
 """The sections on the search for the fewest bins."""
 
-from bench.report.results import Results, section, table
+from bench.report.results import Results, duration, section, table
 from bench.test_fewest import FAMILIES, HISTOGRAMS
-from packing._cli.display import duration
 
 EFFORTS = ("fast", "thorough")
 
@@ -17,11 +16,23 @@ def classic(results: Results) -> str:
                 sum(getattr(case, field) for case in cases)
                 for field in ("instances", "optima", "proven", "seconds")
             )
-            cells += [f"{optima:,} / {proven:,}", duration(seconds / count)]
+            cells += [f"{optima:,}", f"{proven:,}", duration(seconds / count)]
         return [label, f"{count:,}", *cells]
 
     rows = [*(row(name, (name,)) for name in FAMILIES), row("**All**", FAMILIES)]
-    return table(["Family", "Instances", "Fast", "Mean time", "Thorough", "Mean time"], rows)
+    return table(
+        [
+            "Family",
+            "Instances",
+            "Fast: optimal",
+            "Proven",
+            "Time",
+            "Thorough: optimal",
+            "Proven",
+            "Time",
+        ],
+        rows,
+    )
 
 
 @section
@@ -37,12 +48,22 @@ def histograms(results: Results) -> str:
                 f"{name}, {capacity:,}" + (f", `max_items={max_items}`" if max_items else ""),
                 f"{thorough.bound:,}",
                 *(
-                    f"+{c.bins - thorough.bound:,} in {duration(c.seconds)}"
+                    x
                     for c in (fast, thorough)
+                    for x in (f"+{c.bins - thorough.bound:,}", duration(c.seconds))
                 ),
                 f"{max(fast.bytes, thorough.bytes) / 1e6:.0f} MB",
             ]
         )
     return table(
-        ["Histogram, capacity", "Proven bound", "Fast", "Thorough", "Peak allocation"], rows
+        [
+            "Histogram, capacity",
+            "Proven bound",
+            "Fast",
+            "Time",
+            "Thorough",
+            "Time",
+            "Peak allocation",
+        ],
+        rows,
     )

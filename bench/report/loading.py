@@ -1,8 +1,7 @@
 """The sections on data loading."""
 
-from bench.report.results import Results, section, table, times
+from bench.report.results import Results, duration, section, table, times
 from bench.test_torch import FORMS, ROWS
-from packing._cli.display import duration
 
 
 @section
@@ -12,7 +11,7 @@ def loading(results: Results) -> str:
             results.one("collator", workload=row, form=form, method=method).seconds
             for method in ("ours", "theirs")
         )
-        return f"{duration(ours)}, {times(theirs / ours)}"
+        return times(theirs / ours)
 
     plan, state = (duration(results.one("sampler", method=m).seconds) for m in ("plan", "state"))
     rows = [[row, *(speedup(row, form) for form in FORMS)] for row in ROWS]
@@ -25,7 +24,7 @@ def loading(results: Results) -> str:
 @section
 def mix(results: Results) -> str:
     rows = [
-        [c.workload, f"{c.items:,}", f"{c.spread:.3f}", f"{c.dealt:.3f}", f"{c.lockstep:.4f}"]
+        [c.workload, f"{c.items:,}", f"{c.spread:.2f}", f"{c.dealt:.2f}", f"{c.lockstep:.3f}"]
         for c in results.all("mix")
     ]
     return table(["Lengths", "Samples", "Spread", "Dealt at random", "Lockstep"], rows)

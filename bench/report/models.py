@@ -1,61 +1,96 @@
-"""The sections on `enable_packing`, from a CPU's run or a GPU's."""
+"""The sections on trainers and models. They show the device that the run had."""
 
-from functools import partial
+from bench.report.results import Results, duration, section, table, times
+from bench.test_memory import ROWS as SHARING_ROWS
+from bench.test_memory import SHAPES
+from bench.test_models import BATCHES, ROWS
+from bench.test_trainers import CASES
 
-from bench.report.results import SECTIONS, Results, section, table
-from bench.test_models import BATCHES, ROWS, WHOLE_STEPS
-
-_MODES = ("packed", "shared")
-
-
-def _gains(case) -> list[str]:
-    return [f"{case.least['padded'] / case.least[mode]:.2f}x" for mode in _MODES]
+_FAMILIES = {"qwen2": "Qwen2", "qwen3_moe": "Qwen3-MoE", "qwen3_5_text": "Qwen3.5"}
 
 
-def _models(results: Results, device: str) -> str:
+def _speed(case, way: str) -> str:
+    ratio = case.least["padded"] / case.least[way]
+    return f"{ratio:.2f}x" if ratio < 1.1 else times(ratio)
+
+
+def _memory(case, way: str) -> str:
+    return f"{case.peaks[way] / case.peaks['padded']:.1f}"
+
+
+@section
+def trainer_headline(results: Results) -> str:
+    long, short = (results.one("command", trainer="GRPO", prompt=n) for n in (256, 32))
+    return (
+        f"On a CPU with a small model, that makes the update of TRL's `GRPOTrainer` "
+        f"{_speed(long, 'pack_trainer')[:-1]} times as fast when prompts are long, and "
+        f"{_speed(short, 'pack_trainer')[:-1]} times when they are short."
+    )
+
+
+@section
+def command(results: Results) -> str:
+    rows = []
+    for case in sorted(results.all("command"), key=lambda case: (case.trainer, -case.prompt)):
+        for way in list(case.least)[1:]:
+            figures = _speed(case, way), _memory(case, way), f"{case.gaps[way]:.0e}"
+            rows.append([case.trainer, way, case.prompt, case.response, *figures])
+    header = ["Prompt", "Response", "Speed", "Peak memory", "Gradient difference"]
+    return table(["Trainer", "Batches", *header], rows, 2)
+
+
+@section
+def trainers(results: Results) -> str:
+    rows = []
+    for name, batch, family in CASES:
+        case = results.one("trainer", workload=name, batch=batch, family=family)
+        speeds = (_speed(case, way) for way in ("in the model", "ours"))
+        rows.append(
+            [name, _FAMILIES[family], batch, *speeds, f"{case.excess:.2f}", _memory(case, "ours")]
+        )
+    header = ["`enable_packing`", "`pack_trainer`", "Computed over distinct tokens", "Peak memory"]
+    ranks = results.one("ranks")
+    return (
+        f"{table(['Groups', 'Model', 'Rows per batch', *header], rows, 2)}\n\nOn two ranks with "
+        f"`rl_search_r1`, the busier rank is given {ranks.before:.2f} times the mean of the "
+        f"tokens, and computes {ranks.after:.2f} times the mean."
+    )
+
+
+@section
+def models(results: Results) -> str:
     rows = []
     for name in BATCHES:
-        case = results.one("model", workload=name, device=device)
-        counts = case.padded_tokens, case.real_tokens, case.computed_tokens
-        memory = (f"{case.peaks[mode] / case.peaks['padded']:.2f}" for mode in _MODES)
-        rows.append([name, " / ".join(f"{n:,}" for n in counts), *_gains(case), " / ".join(memory)])
-    header = ["Tokens: padded / real / distinct", "Packed", "Shared", "Peak memory over padded"]
-    least = results.one("rows", device=device).least
-    short, long = ROWS
+        case = results.one("model", workload=name)
+        counts = (f"{n:,}" for n in (case.padded_tokens, case.real_tokens, case.computed_tokens))
+        rows.append(
+            [name, *counts, _speed(case, "packed"), _speed(case, "shared"), _memory(case, "shared")]
+        )
+    header = ["Padded tokens", "Real", "Distinct", "Packed", "Shared", "Peak memory, shared"]
+    least, (short, long) = results.one("rows").least, ROWS
     ours, plain = (
         least[f"{mode} {long}"] / least[f"{mode} {short}"] * short / long
         for mode in ("packed", "padded")
     )
     return (
         f"{table(['Batch', *header], rows)}\n\nIn a collated row of {long:,} tokens, a token costs "
-        f"{ours:.2f} times as much as in one of {short}, and {plain:.2f} times without "
+        f"{ours:.1f} times as much as in one of {short}, and {plain:.1f} times without "
         "`enable_packing`."
     )
 
 
-def _whole_steps(results: Results, device: str) -> str:
-    rows = []
-    for name in WHOLE_STEPS:
-        case = results.one("whole step", workload=name, device=device)
-        counts = " / ".join(str(count) for count in case.microbatches.values())
-        rows.append([name, case.samples, f"{case.capacity:,}", counts, *_gains(case)])
-    header = ["Samples", "Cap", "Micro-batches: padded / packed / shared", "Packed", "Shared"]
-    return table(["Data", *header], rows)
-
-
-for _device in ("cpu", "cuda"):
-    SECTIONS[f"models_{_device}"] = partial(_models, device=_device)
-    SECTIONS[f"whole_steps_{_device}"] = partial(_whole_steps, device=_device)
+@section
+def shared_keys(results: Results) -> str:
+    saved = zip(SHARING_ROWS, results.one("keys").bytes, strict=True)
+    return table(["Rows", "Saved, MB"], [[rows, f"{size / 1e6:.0f}"] for rows, size in saved], 0)
 
 
 @section
-def model_headline(results: Results) -> str:
-    dapo, video = (
-        results.one("model", workload=name, device="cpu").least for name in ("rl_dapo", "rl_video")
-    )
-    return (
-        f"On a CPU, `enable_packing` makes a small model's forward and backward pass "
-        f"{dapo['padded'] / dapo['packed']:.1f} times as fast on maths rollouts. Sharing prompts "
-        f"makes it {video['padded'] / video['shared']:.1f} times as fast on video rollouts "
-        "([method](docs/models.md#measured))."
-    )
+def head(results: Results) -> str:
+    rows = [
+        [shape, way, duration(seconds), f"{round(case.peaks[way] / 1e6, -1):,.0f}"]
+        for shape in SHAPES
+        for case in [results.one("head", workload=shape)]
+        for way, seconds in case.least.items()
+    ]
+    return table(["Batch", "Head", "Time", "Peak MB"], rows, 2)

@@ -1,22 +1,20 @@
 """The sections on the packers' speed, quality and resources."""
 
-from collections.abc import Callable
-
 from bench.baselines import BASELINES, PEERS
-from bench.report.results import NotMeasuredError, Results, new_figure, save, section, table, times
-from bench.test_packers import LISTS, PULL_REQUEST_SIZES, SIZES
+from bench.report.results import (
+    NotMeasuredError,
+    Results,
+    duration,
+    new_figure,
+    save,
+    section,
+    table,
+    times,
+)
+from bench.test_packers import LISTS, SIZES
 from bench.test_resources import GREEDY, SHAPES
 from bench.workloads import GENERATED, REAL
 from packing import ALGORITHMS
-from packing._cli.display import duration
-
-
-def _speedup(results: Results, ours: str, theirs: object, workload: str, items: int) -> float:
-    other, own = (
-        results.one("pack", method=method, workload=workload, items=items).seconds
-        for method in (theirs, ours)
-    )
-    return other / own
 
 
 def _rivals(results: Results, workload: str, items: int) -> dict[str, float]:
@@ -38,56 +36,33 @@ def machine(results: Results) -> str:
 
 @section
 def headline(results: Results) -> str:
-    rows = []
-    for items in (512, 4096, 40_000, 250_000):
-        least = _rivals(results, "uniform", items)
-        rows.append([f"{items:,}", *(times(least["peer"] / least[n]) for n in (LISTS, "arrays"))])
-    return table(
-        ["Items", "Lists in and out, on both sides", "Our arrays against its lists"], rows, 0
+    least = _rivals(results, "uniform", 4096)
+    lists, arrays = (times(least["peer"] / least[name])[:-1] for name in (LISTS, "arrays"))
+    return (
+        f"On 4,096 lengths, `best_fit_decreasing` is {lists} times as fast as lightbinpack (C++) "
+        f"with lists in and out, and {arrays} times with arrays."
     )
-
-
-def _by_size(results: Results, cell: Callable[[dict[str, float]], str]) -> str:
-    rows = [
-        [f"{items:,}", *(cell(_rivals(results, name, items)) for name in GENERATED)]
-        for items in SIZES[:-1]
-    ]
-    return table(["Items", *GENERATED], rows, 0)
 
 
 @section
 def peers(results: Results) -> str:
-    return _by_size(
-        results,
-        lambda least: " / ".join(times(least["peer"] / least[n]) for n in (LISTS, "arrays")),
-    )
-
-
-@section
-def looping(results: Results) -> str:
-    return _by_size(results, lambda least: f"{least['loop'] / least['tolist']:.2f}")
+    columns = [(name, form) for form in (LISTS, "arrays") for name in GENERATED]
+    rows = []
+    for items in SIZES[:-1]:
+        cases = [(_rivals(results, name, items), form) for name, form in columns]
+        rows.append([f"{items:,}", *(times(least["peer"] / least[form]) for least, form in cases)])
+    header = [f"{'Lists' if form == LISTS else 'Arrays'}, {name}" for name, form in columns]
+    return table(["Items", *header], rows, 0)
 
 
 @section
 def baselines(results: Results) -> str:
     rows = []
     for method in (*BASELINES, *ALGORITHMS):
-        cases = (
-            results.one("pack", method=method, workload="uniform", items=items)
-            for items in PULL_REQUEST_SIZES
-        )
+        case = results.one("pack", method=method, workload="uniform", items=40_000)
         name = f"Python `{method}`" if method in BASELINES else f"`{method}`"
-        rows.append([name, *(f"{duration(case.seconds)} / {case.bins:,}" for case in cases)])
-    ratios = [
-        f"`{ours}` is {times(_speedup(results, ours, theirs, 'uniform', n))} `{theirs}` at {n:,}"
-        for ours, theirs, n in (
-            ("first_fit", "scan_first_fit", 40_000),
-            ("worst_fit", "heapq_worst_fit", 40_000),
-            ("fewest_bins", "bisect_bfd", 250_000),
-        )
-    ]
-    header = ["Time / bins", *(f"{items:,}" for items in PULL_REQUEST_SIZES)]
-    return f"{table(header, rows)}\n\nIn speed, {'; '.join(ratios)}."
+        rows.append([name, duration(case.seconds), f"{case.bins:,}"])
+    return table(["Packer", "Time", "Bins"], rows)
 
 
 @section
@@ -113,9 +88,9 @@ def scaling(results: Results) -> str:
             style = ".-" if method in ALGORITHMS else ".--"
             axes.loglog(sizes, [c.seconds / c.items * 1e9 for c in cases], style, label=label)
         axes.set(title=workload, xlabel="items", ylim=(2, 2e4))
-    panels[0].set(ylabel="nanoseconds an item")
+    panels[0].set(ylabel="nanoseconds per item")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right", frameon=False)
-    return save(figure, "scaling", "Time an item against the number of items")
+    return save(figure, "scaling", "Time per item against the number of items")
 
 
 @section
@@ -135,7 +110,19 @@ def growth(results: Results) -> str:
         ]
         for method in GREEDY
     ]
-    return table(["Packer", "1M to 10M", "Awkward input, 40k to 400k", "Peak bytes an item"], rows)
+    return table(["Packer", "1M to 10M", "Awkward input, 40k to 400k", "Peak bytes per item"], rows)
+
+
+@section
+def against(results: Results) -> str:
+    jobs = {
+        "classes, best_fit_decreasing": "`best_fit_decreasing`, 2,000 classes against one",
+        "classes, schedule": "`schedule` on 8 ranks, 2,000 classes against one",
+        "context_schedule": "`context_schedule` on 64 ranks, 40,960 items against 4,096",
+    }
+    cases = {job: results.one("against", name=name).least for name, job in jobs.items()}
+    rows = [[job, duration(x["call"]), times(x["call"] / x["base"])] for job, x in cases.items()]
+    return table(["Job", "Time", "Ratio"], rows)
 
 
 @section
@@ -149,7 +136,7 @@ def start_up(results: Results) -> str:
         ("first schedule, cold", "one-liner, cold"),
     ):
         own, other = (results.one("start").least[name] for name in (ours, theirs))
-        rows.append([ours, theirs, duration(own), f"{own / other:.2f}x"])
+        rows.append([ours, theirs, duration(own), f"{own / other:.1f}x"])
     return table(["Process", "Against", "Time", "Ratio"], rows, 2)
 
 
@@ -157,8 +144,8 @@ def start_up(results: Results) -> str:
 def new_process(results: Results) -> str:
     case = results.one("new process")
     return (
-        f"In a new process, a call on 40,000 items takes {case.ratio:.2f} times as long as after a "
-        f"large block was freed, with {case.faults:.1f} page faults a call."
+        f"In a new process, a call on 40,000 items takes {case.ratio:.1f} times as long as after a "
+        f"large block was freed, with {case.faults:.1f} page faults per call."
     )
 
 
@@ -167,5 +154,5 @@ def threads(results: Results) -> str:
     least = results.one("threads").least
     return (
         f"Two threads that each pack 250,000 items twenty times finish "
-        f"{least['in turn'] / least['at once']:.2f} times as fast at once as one after the other."
+        f"{least['in turn'] / least['at once']:.1f} times as fast at once as one after the other."
     )

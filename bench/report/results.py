@@ -53,8 +53,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
 
 
+def duration(seconds: float) -> str:
+    """To two digits, which is more than a shared machine can tell."""
+    rounded = float(f"{seconds:.2g}")
+    unit, size = next(
+        x for x in (("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)) if rounded >= x[1]
+    )
+    return f"{rounded / size:g} {unit}"
+
+
 def times(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
+    return f"{float(f'{ratio:.2g}'):,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
 
 
 def new_figure(columns: int) -> tuple[Figure, Any]:

@@ -3,11 +3,10 @@
 import numpy as np
 
 from bench.planners import first_fit_round_robin
-from bench.report.results import ROOT, Results, section, table
+from bench.report.results import ROOT, Results, duration, section, table
 from bench.test_schedule import COST, GROWTH, JOBS, OBJECTIVES, PLANNERS
 from bench.workloads import load
 from packing import schedule
-from packing._cli.display import duration
 from packing._plots import RankTimes, draw_timelines, write
 
 
@@ -18,7 +17,7 @@ def schedules(results: Results) -> str:
         label = f"{name}<br>{items:,} x {batches}, cap {capacity:,}, {ranks} ranks"
         for method in PLANNERS:
             case = results.one("schedule", workload=name, method=method)
-            quality = (f"{case.microbatches:.2f}", f"{case.lockstep:.3f}", f"{case.imbalance:.3f}")
+            quality = (f"{case.microbatches:.1f}", f"{case.lockstep:.2f}", f"{case.imbalance:.2f}")
             rows.append(
                 [label, method, *quality, f"{case.over_cap:.0%}", duration(case.seconds / batches)]
             )
@@ -37,20 +36,14 @@ def schedules(results: Results) -> str:
 
 @section
 def schedule_headline(results: Results) -> str:
-    rows = []
-    for method in list(PLANNERS)[:3]:
-        cases = results.all("schedule", method=method)
-        steps = [case.lockstep for case in cases]
-        over = max(case.over_cap for case in cases)
-        rows.append(
-            [
-                method,
-                f"{min(steps):.3f} to {max(steps):.3f}",
-                f"up to {over:.0%}" if over else "none",
-            ]
-        )
-    return table(
-        ["Planner", "Modelled step time (1 is perfect)", "Micro-batches over the cap"], rows
+    theirs, _, ours = (
+        max(case.lockstep for case in results.all("schedule", method=method)) - 1
+        for method in list(PLANNERS)[:3]
+    )
+    return (
+        f"On six sets of real lengths, `schedule`'s modelled step is at most {ours:.0%} longer "
+        f"than a perfect one. With first-fit dealt to the ranks in turn, it is up to {theirs:.0%} "
+        "longer."
     )
 
 
@@ -59,13 +52,19 @@ def schedule_growth(results: Results) -> str:
     rows = []
     for items, ranks in GROWTH:
         cases = [results.one("schedule growth", items=items, objective=o) for o in OBJECTIVES]
-        cells = [f"{case.score:.3f} in {duration(case.seconds)}" for case in cases]
+        cells = [x for case in cases for x in (f"{case.score:.3f}", duration(case.seconds))]
         rows.append([f"{items:,}", f"{ranks:,}", *cells, f"{max(c.bytes for c in cases):.0f}"])
-    header = ["Items", "Ranks", "Lockstep", 'Imbalance, with `"total"`', "Peak bytes an item"]
-    return (
-        f"{table(header, rows, 0)}\n\nFor scale, first-fit in Python takes "
-        f"{duration(results.one('yardstick').seconds)} on 2,048 uniform lengths."
-    )
+    header = ["Lockstep", "Time", 'Imbalance, with `"total"`', "Time", "Peak bytes per item"]
+    return table(["Items", "Ranks", *header], rows, 0)
+
+
+@section
+def tuning(results: Results) -> str:
+    rows = [
+        [c.workload, sum(x >= 0.98 for x in c.shares), f"{np.mean(c.runs):.0%}"]
+        for c in results.all("tune")
+    ]
+    return table(["Surface", "Within 2% of a full sweep, of 50", "Runs, against the sweep"], rows)
 
 
 @section

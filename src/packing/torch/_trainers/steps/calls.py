@@ -15,8 +15,8 @@ _HOOK = "_compiled_call_impl"  # if set, a module calls this in place of its hoo
 @contextlib.contextmanager
 def answering(trainer: Any, model: Any, answer: Callable[..., Any]) -> Iterator[None]:
     """Calls of the models go to `answer(module, *args, **kwargs)`, in which they run as usual."""
-    modules = filter(None, (model, trainer.model, getattr(trainer, "ref_model", None)))
-    before = {module: vars(module).get(_HOOK) for module in modules}
+    modules = model, trainer.model, getattr(trainer, "ref_model", None)
+    before = {module: vars(module).get(_HOOK) for module in modules if module is not None}
 
     def install() -> None:
         for module in before:
