@@ -10,7 +10,7 @@ from bench.test_schedule import COST
 from bench.workloads import STEPS, load_steps
 from packing import context_schedule, schedule
 
-# The file, items a step, ranks, and one rank's capacity.
+# The file, items per step, ranks, and one rank's capacity.
 CONTEXTS = (
     ("mooncake_conversation", 512, 32, 16_384),
     ("mooncake_conversation", 128, 64, 8192),

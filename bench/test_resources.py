@@ -41,7 +41,7 @@ SHAPES = {
     "zeros": lambda n, rng: (np.zeros(n, np.int64), 1000, None),
     "ascending": lambda n, rng: (np.arange(n), n, None),
     "descending": lambda n, rng: (np.arange(n, 0, -1), n, None),
-    "one a bin": lambda n, rng: (rng.integers(501, 1000, n), 1000, None),
+    "one per bin": lambda n, rng: (rng.integers(501, 1000, n), 1000, None),
     "max_items=3": lambda n, rng: (rng.integers(0, 600, n), 1000, 3),
     "capacity 2**40": lambda n, rng: (rng.integers(0, 2**40, n), 2**40, None),
 }

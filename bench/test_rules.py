@@ -19,7 +19,7 @@ LIMITED = (
     ("servegen_mm_image", 8192, 4608),
 )
 ITEMS = 10_000
-# name: items a step, capacity
+# name: items per step, capacity
 PADDED = {
     "mooncake_conversation": (512, 131_072),
     "rl_deepcoder_14b_16k": (128, 24_576),

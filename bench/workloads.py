@@ -45,7 +45,7 @@ def load(workload: str, items: int = 0, seed: int = 0) -> tuple[Int64s, int]:
 
 
 def load_steps(workload: str, items: int, steps: int = STEPS) -> Int64s:
-    """The first steps of a real file, one a row."""
+    """The first steps of a real file, one per row."""
     return load(workload)[0][: items * steps].reshape(steps, items)
 
 

@@ -31,7 +31,7 @@ every_effort = pytest.mark.parametrize("effort", ["fast", "thorough"])
 
 @st.composite
 def tight_problems(draw, max_size):
-    """Two to five items a bin, where greedy packers go wrong."""
+    """Two to five items per bin, where greedy packers go wrong."""
     capacity = draw(st.sampled_from([17, 40, 100, 2**40]))
     count = draw(st.integers(2, max_size))
     rng = draw(st.randoms(use_true_random=True))

@@ -93,7 +93,7 @@ def test_bad_batches(change, options, error, message):
 
 
 def test_restore_needs_every_row():
-    with pytest.raises(PackingError, match="one value a row"):
+    with pytest.raises(PackingError, match="one value per row"):
         microbatches(padded_batch(), 1000).restore([torch.tensor(0.5)])
 
 

@@ -74,7 +74,9 @@ def objectives(results: Results) -> str:
     dealt = first_fit_round_robin(lengths.tolist(), [], capacity, 8)
     baseline = np.array([[costs[each].sum() for each in rank] for rank in dealt])
     images = []
-    for objective, when in zip(OBJECTIVES, ("after every micro-batch", "once a step"), strict=True):
+    for objective, when in zip(
+        OBJECTIVES, ("after every micro-batch", "once per step"), strict=True
+    ):
         plan = schedule(lengths, capacity, ranks=8, cost=COST, objective=objective)
         title = f'objective="{objective}": ranks meet {when}'
         ideal = costs.sum() / 8

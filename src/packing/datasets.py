@@ -55,9 +55,9 @@ def pack_dataset(
 
     Args:
         column: the column whose lengths count. It and every list of numbers are joined; any other
-            column becomes a list with one value a sample.
+            column becomes a list with one value per sample.
         token_columns, sample_columns: the exceptions to that rule.
-        together: a column of labels, or one label a row.
+        together: a column of labels, or one label per row.
         cache_dir: write the result there. By default a large dataset on disk gets its result beside
             it, and any other in memory.
         load_from_cache_file: as in `Dataset.map`. False writes the result anew.

@@ -274,7 +274,7 @@ def _cast(column: Any, kind: Any) -> Any:
 
 
 def _leftovers(block: Any, schema: Any, lots: int, joined: list[str], added: bool) -> Iterator[Any]:
-    """The samples of the bins that are packed again, one a row.
+    """The samples of the bins that are packed again, one per row.
 
     Their order is random, as Ray's shuffle moves runs of rows, and bins stand in order of length.
     """

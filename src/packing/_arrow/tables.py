@@ -68,7 +68,7 @@ class Request:
         pack([], self.capacity, **{**self.options, **self.by_row(lambda *_: [])})
 
     def by_row(self, read: Callable[[Any, str], Any]) -> dict[str, Any]:
-        """The options that name a column or have a value a row, each as `read` gives it."""
+        """The options that name a column or have a value per row, each as `read` gives it."""
         labels = {"together": self.together, "classes": self.options.get("classes")}
         found = {name: read(given, name) for name, given in labels.items() if given is not None}
         return {**found, "limits": with_amounts(self.options.get("limits"), read)}
@@ -134,7 +134,7 @@ class Request:
 def _nested(column: str) -> PackingError:
     advice = "take [0] of what the tokenizer gives for a batch of one"
     return bad_argument(
-        f"column {column!r}", "holds lists of lists, not one list of tokens a row", advice
+        f"column {column!r}", "holds lists of lists, not one list of tokens per row", advice
     )
 
 
@@ -281,5 +281,5 @@ def _values(table: Any, given: Any, name: str, rows: Int64s, kept: Int64s) -> An
         )
     nulls = np.asarray(table[given].is_null())[rows]
     if nulls.any():
-        raise bad_item(int(nulls.argmax()), given, "is null", f"{name} needs a value a row", _ROW)
+        raise bad_item(int(nulls.argmax()), given, "is null", f"{name} needs a value per row", _ROW)
     return table[given].to_numpy()[rows[kept]]

@@ -1,4 +1,4 @@
-"""How many micro-batches a rank runs."""
+"""How many micro-batches each rank runs."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from packing._packers.solvers import search
 
 
 class Counting(NamedTuple):
-    """The rules on the number of micro-batches a rank."""
+    """The rules on the number of micro-batches per rank."""
 
     multiple_of: int = 1
     least: int = 0
@@ -22,7 +22,7 @@ class Counting(NamedTuple):
         return -(-max(-(-bins // ranks), self.least) // self.multiple_of) * self.multiple_of
 
     def pack(self, pieces: Pieces, ranks: int, tries: int = 1) -> tuple[Assignment, int]:
-        """A packing into as few slots a rank as can be found, and the bound on those."""
+        """A packing into as few slots per rank as can be found, and the bound on those."""
         alone = pieces.num_alone
         packed, bound = search(
             pieces.fitting(), lambda bound: self.slots(bound + alone, ranks) * ranks - alone, tries

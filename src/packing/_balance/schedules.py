@@ -51,16 +51,16 @@ def schedule(
     Every rank can call this alone and gets the same plan. O(N log N).
 
     Args:
-        multiple_of, min_microbatches: rules for the number of micro-batches a rank. With
+        multiple_of, min_microbatches: rules for the number of micro-batches per rank. With
             `classes`, the least may be a mapping by class, whose slots then stand in its order.
-        cost: a `Cost` or one number an item; tokens by default. It never touches the cap.
+        cost: a `Cost` or one number per item; tokens by default. It never touches the cap.
         objective: minimise `Schedule.lockstep`, or with "total" `Schedule.imbalance`.
         shortfall: with too few items, raise `InfeasibleError` or leave slots "empty".
-        loss_tokens: one count an item, for `Schedule.total_loss_tokens`.
+        loss_tokens: one count per item, for `Schedule.total_loss_tokens`.
         subset: plan only these items (indices or a mask), and keep the caller's indices.
         owners: one rank an item, where it must stay, such as an earlier plan's `rank_of`.
         seed: picks another mix of items and a random order of slots, with the same count.
-        classes: one label an item. In each slot, all ranks have the same class.
+        classes: one label per item. In each slot, all ranks have the same class.
         padded: a micro-batch holds and costs its rows times its longest item.
         order: "pipeline" puts the cheapest micro-batches at both ends.
         Other options are as in `best_fit_decreasing`, and `lengths` may be a `PrefixTree`.

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     given.introduce(title)
     print_table(
-        ["plan", "micro-batches a rank", "lockstep", "imbalance"],
+        ["plan", "micro-batches per rank", "lockstep", "imbalance"],
         ([name, *_figures(timeline.times)] for name, timeline in plans.items()),
     )
     say(f"Lower bound: {plan.lower_bound:,} a rank. Planned in {duration(seconds)}.")

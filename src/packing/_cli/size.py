@@ -149,7 +149,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
         return [each.format(row[name]) for name, each in formats.items()]
 
     print_table(
-        ["capacity", "ranks", "micro-batches a rank", "utilization", "lockstep", "speed"],
+        ["capacity", "ranks", "micro-batches per rank", "utilization", "lockstep", "speed"],
         ([f"{row['capacity']:,}", f"{row['ranks']:,}", *cells(row)] for row in rows),
     )
     say("Figures are means over the steps. speed is modelled, against the first setting that fits.")
@@ -157,7 +157,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         setting = f"Capacity {row['capacity']:,} on {row['ranks']:,} ranks"
         fault = row.get("reason") or (
-            row["lost_tokens"] and f"--oversize loses {row['lost_tokens']:,.0f} tokens a step"
+            row["lost_tokens"] and f"--oversize loses {row['lost_tokens']:,.0f} tokens per step"
         )
         if fault and fault not in told:
             say(f"{setting}: {fault}.")

@@ -72,7 +72,7 @@ def add_arguments(
         "--padded", action="store_true", help="a bin holds its rows times its longest item"
     )
     options.add_argument(
-        "--share-prefixes", action="store_true", help="count a prefix of token ids once a bin"
+        "--share-prefixes", action="store_true", help="count a prefix of token ids once per bin"
     )
 
     reading = parser.add_argument_group("reading the file")
@@ -157,7 +157,7 @@ class Source:
     options: dict[str, Any]
 
     def lengths(self) -> Int64s:
-        """One length an item, with a histogram written out."""
+        """One length per item, with a histogram written out."""
         if self.file.counts is None:
             return self.file.lengths
         return self.file.lengths.repeat(self.file.counts)

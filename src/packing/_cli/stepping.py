@@ -14,7 +14,7 @@ _WITHOUT_GROUPS = {"objective": "lockstep", "shortfall": "error", "order": "cost
 def add_arguments(group: Any) -> None:
     for flag, meaning in (
         ("--multiple-of", "each rank's count of micro-batches is a multiple of this"),
-        ("--min-microbatches", "the fewest micro-batches a rank"),
+        ("--min-microbatches", "the fewest micro-batches per rank"),
     ):
         group.add_argument(flag, type=int, default=1, metavar="N", help=f"{meaning} (default: 1)")
     costs = group.add_mutually_exclusive_group()
@@ -30,7 +30,7 @@ def add_arguments(group: Any) -> None:
         (
             "objective",
             "total",
-            "whether ranks meet after each micro-batch (the default) or once a step",
+            "whether ranks meet after each micro-batch (the default) or once per step",
         ),
         ("shortfall", "empty", "with too few items, fail (the default) or leave slots empty"),
         ("order", "pipeline", "the costliest first (the default), or the cheapest at both ends"),

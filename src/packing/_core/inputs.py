@@ -16,12 +16,12 @@ from packing._core.types import Floats, Int64s, Labels, Numbers
 
 MAX_ITEMS = 1_000_000_000
 MAX_LENGTH = 2**48
-MAX_SPARE_SLOTS = 10_000_000  # of a schedule, beyond one an item
+MAX_SPARE_SLOTS = 10_000_000  # of a schedule, beyond one per item
 MAX_RANKS = 1_000_000
 MAX_TOTAL = 2**63 - 1
 MAX_AMOUNT = 1e200  # of a cost: no sum of them overflows
 
-_IN_PARTS, _ONE_EACH = "pack them in parts", "give one value an item"
+_IN_PARTS, _ONE_EACH = "pack them in parts", "give one value per item"
 _INT64 = np.dtype(np.int64)
 _UINT64 = np.dtype(np.uint64)
 
@@ -88,7 +88,7 @@ def read_lengths(values: Numbers, name: str = "lengths") -> Int64s:
 
 
 def read_counts(values: Numbers, items: int, name: str) -> Int64s:
-    """`read_lengths`, for an argument with one value an item."""
+    """`read_lengths`, for an argument with one value per item."""
     return read_lengths(as_sequence(values, name, items), name)
 
 
@@ -140,7 +140,7 @@ def as_sequence(values: Any, name: str, count: int | None = None, most: int = MA
             raise bad_argument(
                 name,
                 f"is {show(values)}, of type {type(values).__name__}",
-                "give a list or an array with one value an item, in order",
+                "give a list or an array with one value per item, in order",
             )
         if getattr(values, "ndim", 1) != 1:
             raise bad_argument(
@@ -239,7 +239,7 @@ def _refuse(name: str, index: int, value: Any) -> NoReturn:
     elif isinstance(value, str | bytes):
         fault, advice = "which is text, not a number", "convert it with int()"
     elif isinstance(value, Sized) and getattr(value, "ndim", 1) > 0:
-        fault, advice = "which is nested", "give one number an item, such as len(tokens)"
+        fault, advice = "which is nested", "give one number per item, such as len(tokens)"
     elif _is_missing(value):
         fault, advice = "which is missing", "remove the item or fill it in"
     else:

@@ -1,4 +1,4 @@
-"""Which items begin alike, in two numbers an item."""
+"""Which items begin alike, in two numbers per item."""
 
 from typing import Any, NamedTuple
 

@@ -10,7 +10,7 @@ from packing._core.types import Int64s, Rows, UInt32s
 
 
 class Assignment(NamedTuple):
-    """What every solver gives: a bin number a piece."""
+    """What every solver gives: a bin number per piece."""
 
     bin_of: UInt32s
     bins: int
@@ -77,7 +77,7 @@ class Problem:
         )
 
     def demands(self) -> Rows:
-        """A row a piece, with its size and then its demand of each cap."""
+        """A row per piece, with its size and then its demand of each cap."""
         return np.stack([self.sizes, *(cap.listed(len(self)) for cap in self.caps)], axis=1)
 
     def limits(self) -> Int64s:

@@ -5,7 +5,7 @@ import numpy as np
 from packing._core.types import Int64s, UInt32s
 from packing._kernels.jit import allocating_kernel, count_bits, kernel, signed
 
-# Counting pays while its table has no more than this many entries an item.
+# Counting pays while its table has no more than this many entries per item.
 _TABLE_PER_ITEM = 2
 # A bitset takes over from there, for as many items as keep it in cache.
 _MARKS_PER_ITEM, _MOST_MARKED = 64, 2**17

@@ -31,7 +31,7 @@ class _Treap(NamedTuple):
 def vector_fit(
     demands: Rows, limits: Int64s, rule: int, bin_of: UInt32s, openings: Int64s | None = None
 ) -> int:
-    """`demands` has a row an item, with the tokens first. Returns the number of bins.
+    """`demands` has a row per item, with the tokens first. Returns the number of bins.
 
     A bin that item `i` opens has room for `openings[i]` in that first dimension, if given.
     """

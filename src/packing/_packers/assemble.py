@@ -1,4 +1,4 @@
-"""From a bin number a piece back to the caller's items."""
+"""From a bin number per piece back to the caller's items."""
 
 from typing import Any
 

@@ -144,16 +144,16 @@ def best_fit_decreasing(
     """Best-fit from the longest item down; equal items go in input order. O(N log N).
 
     Args:
-        lengths: one whole number an item, in a list, array, tensor or any other iterable.
+        lengths: one whole number per item, in a list, array, tensor or any other iterable.
             This packer also takes a `PrefixTree`.
         capacity: the most tokens in a bin.
         oversize: what becomes of an item over the capacity: "error", "alone" (a bin of its own),
             "drop", "truncate" or "split".
         align: each item occupies its length rounded up to this multiple.
         max_items: the most items in a bin.
-        together: one label an item; items with one label share a bin.
+        together: one label per item; items with one label share a bin.
         limits: further caps by name, each with one amount an item: `{"tiles": (amounts, 14)}`.
-        classes: one label an item; items with different labels never share a bin.
+        classes: one label per item; items with different labels never share a bin.
 
     >>> best_fit_decreasing([1, 4, 7, 5], 10).tolist()
     [[2], [0, 1, 3]]

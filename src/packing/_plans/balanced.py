@@ -88,7 +88,7 @@ class Ranked(_Balanced, Sequence[list[list[int]]]):
 
     capacity: int
     ranks: int
-    lower_bound: int  # micro-batches a rank that no schedule can go below
+    lower_bound: int  # micro-batches per rank that no schedule can go below
     total_loss_tokens: int | None
     _samples_without_loss: int
 
@@ -169,7 +169,7 @@ class Ranked(_Balanced, Sequence[list[list[int]]]):
 
     @property
     def imbalance(self) -> float:
-        """The step time if ranks meet once a step, over the ideal. 1.0 is perfect."""
+        """The step time if ranks meet once per step, over the ideal. 1.0 is perfect."""
         return self._over_ideal(self.costs.sum(axis=1).max())
 
     @property

@@ -29,7 +29,7 @@ class Tokens:
 def read_tokens(sequences: Any, marks: Marks | None) -> Tokens:
     if not _is_series(sequences):
         raise bad_argument(
-            "sequences", f"is {show(sequences)}", "give one list of token ids a sample"
+            "sequences", f"is {show(sequences)}", "give one list of token ids per sample"
         )
     if isinstance(sequences, Sized) and size_of(sequences) > MAX_ITEMS:
         raise bad_argument("sequences", f"has over {MAX_ITEMS:,} items", "plan them in parts")

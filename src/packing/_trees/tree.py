@@ -28,7 +28,7 @@ _MOST_IN_A_ROW = 2**31 - 1
 class PrefixTree(Sequences):
     """Samples, and the prefixes that they share. Planners take one in place of `lengths`.
 
-    It keeps three numbers a sample, and no tokens. O(shared tokens + N log N).
+    It keeps three numbers per sample, and no tokens. O(shared tokens + N log N).
 
     Args:
         sequences: token ids, one sequence a sample: lists, arrays, tensors or Arrow lists.

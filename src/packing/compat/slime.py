@@ -85,7 +85,7 @@ def build_dp_schedule(
     global_batch_size: int,
     rollout_indices: Sequence[Hashable],
 ) -> tuple[IndexLists, list[IndexLists], list[int], list[int]]:
-    """Each rank's samples, its micro-batches of them, the count a step, and the rollouts a step."""
+    """Each rank's samples and micro-batches, and each step's count of those and of rollouts."""
     config = train_parallel_config
     ranks = config["dp_size"]
     multiple = config["microbatch_group_size_per_vp_stage"] if (config["vpp_size"] or 1) > 1 else 1

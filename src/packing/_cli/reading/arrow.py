@@ -173,7 +173,7 @@ def _check_lists(field: Any, flags: Flags) -> None:
     if pa.types.is_struct(field.type.value_type):
         raise flags.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
     if is_list(field.type.value_type):
-        raise flags.error(f"column {shown(field.name)} is nested; save one flat list a row")
+        raise flags.error(f"column {shown(field.name)} is nested; save one flat list per row")
 
 
 def _cells(chunks: list[Any]) -> Any:

@@ -41,7 +41,7 @@ def names_token_ids(name: str) -> bool:
 
 
 def names_tokens(name: str) -> bool:
-    """Whether the name says that a list has an entry a token. `output_tokens` does not."""
+    """Whether the name says that a list has an entry per token. `output_tokens` does not."""
     return _TOKENS.fullmatch(folded(name.rpartition(".")[2])) is not None
 
 

@@ -26,7 +26,7 @@ class Columns:
     cells: dict[str, Any]  # a list or an array for each role, not yet checked
     where: Where
     names: dict[str, str] = field(default_factory=dict)
-    listed: Collection[str] = ()  # had a list a row, and hold its size unless `keeps_lists`
+    listed: Collection[str] = ()  # had a list per row, and hold its size unless `keeps_lists`
     notes: Sequence[str] = ()
 
 

@@ -129,12 +129,12 @@ def _check_lists(found: Columns, flags: Flags) -> None:
     if not len(found.cells["length"]):
         return
     if flags.lists and not listed and (found.names or flags.lists == "count"):
-        raise flags.error("its lengths are one number a row; leave out --lists, or pass --column")
+        raise flags.error("its lengths are one number per row; leave out --lists, or pass --column")
     for role in [] if flags.lists else listed:
         if role.startswith("limit"):
             raise flags.error(
-                f"{shown(found.names[role])} has a list a row; pass --lists count if the limit is "
-                "on how many entries they have, or else save each row's total"
+                f"{shown(found.names[role])} has a list per row; pass --lists count if the limit "
+                "is on how many entries they have, or else save each row's total"
             )
 
 
@@ -188,7 +188,7 @@ def _spread(columns: dict[str, Any], listed: Any, where: Where) -> tuple[dict[st
     lists = {role: [[None] if cell is None else cell for cell in columns[role]] for role in listed}
     sizes = np.array([list(map(len, cells)) for cells in lists.values()], np.int64)
     for row in np.flatnonzero((sizes != sizes[0]).any(axis=0))[:1].tolist():
-        raise PackingError(f"{where(row)}: the lists differ in size; give each one entry an item")
+        raise PackingError(f"{where(row)}: the lists differ in size; give each one entry per item")
     rows = np.arange(sizes.shape[1]).repeat(sizes[0])
     spread = {
         role: list(chain.from_iterable(lists[role]))

@@ -21,7 +21,7 @@ class PackedCollator:
     """Joins samples into one row that `model(**batch)` takes, with no sample seeing another.
 
     A sample is a mapping with `input_ids`, or just its tokens. A field as long as `input_ids` is
-    joined and padded to `[1, T, ...]`; a number a sample becomes `[samples]`; anything else stays a
+    joined and padded to `[1, T, ...]`; a sample's number becomes `[samples]`; anything else stays a
     list. `labels` default to `input_ids`, less media placeholders and what a mask such as
     `completion_mask` leaves out, and each sample's first is ignored. No samples give a dummy row
     whose loss is zero. The batch is a dict with `to(device)`.
@@ -30,7 +30,7 @@ class PackedCollator:
         align, pad_to_multiple: as in `layout`. Give the sampler or packer the same `align`.
         pad_values: padding by field. It is `pad_token_id`, -100 for labels, and otherwise 0.
         response_fields: fields that cover only a sample's last tokens. They are padded on the left.
-        sample_fields: fields that are one value a sample even though they are sequences.
+        sample_fields: fields that are one value per sample even though they are sequences.
         token_fields: per-token fields that a dummy row should have too, as it has the two above.
         media_fields: fields to join along their first dimension, beside `pixel_values`,
             `image_grid_thw` and their like. A sample may lack them.
@@ -39,7 +39,7 @@ class PackedCollator:
         vision_positions: whether `position_ids` are `[4, 1, T]`, as Qwen-VL needs. By default they
             are if a sample has its own of shape `[3, L]`, from `vision_position_ids`.
         fixed_shape: `(capacity, max_items)` gives every batch the same shapes, as in `layout`.
-            Fields with a number a sample are padded to `max_items`, and `num_samples` are real.
+            Fields with a number per sample are padded to `max_items`, and `num_samples` are real.
 
     >>> batch = PackedCollator()([{"input_ids": [11, 12, 13]}, {"input_ids": [21, 22]}])
     >>> batch["labels"].tolist(), batch["position_ids"].tolist()
@@ -113,7 +113,7 @@ class PackedCollator:
         if values.shape[:1] != (width,):
             raise PackingError(
                 f"split got shape {tuple(values.shape)} for a row of {width} tokens; give one "
-                "value a token, and pad shifted values with one in front"
+                "value per token, and pad shifted values with one in front"
             )
         parts, start = [], 0
         count = batch.get("num_samples") if self._settings.fixed_shape else None

@@ -113,7 +113,7 @@ def _unpack(
         if per_token:
             raise PackingError(
                 f"field {name!r} of sample {index} has {len(value)} values for a packed row of "
-                f"{ends[-1]} tokens and {len(ends) - 1} sequences; give one a token or a sequence"
+                f"{ends[-1]} tokens and {len(ends) - 1} sequences; give one per token or sequence"
             )
         return value
 

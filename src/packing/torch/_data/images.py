@@ -8,7 +8,7 @@ import torch
 
 from packing import PackingError
 
-# As transformers' processors name them. Each has one entry an image or patch, not one a token.
+# As transformers' processors name them. Each has one entry per image or patch, not one per token.
 MEDIA_FIELDS = (
     *("pixel_values", "pixel_values_videos", "pixel_attention_mask", "image_sizes"),
     *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "spatial_shapes"),

@@ -73,12 +73,12 @@ class Joiner:
                 if size > length or (size < length and not partial):
                     raise PackingError(
                         f"field {name!r} of sample {index} has {size} values for {length} "
-                        "tokens; give one a token, or name it in response_fields or sample_fields"
+                        "tokens; give one per token, or name it in response_fields or sample_fields"
                     )
         joined = _join(values, name)
         if name in ("input_ids", *LABELS) and type(joined) is not np.ndarray:
             if joined.ndim > 1 or (joined.is_floating_point() and len(joined)):
-                raise PackingError(f"field {name!r} must be a flat sequence of integers a sample")
+                raise PackingError(f"field {name!r} must be a flat sequence of integers per sample")
             joined = joined.long().numpy() if joined.is_cpu else joined.long()
         if sizes == self.lengths:
             return self._pad(name, joined)
@@ -156,7 +156,7 @@ def _is_per_token(name: str, values: list[Any]) -> bool:
     if name in LABELS or any(map(len, itertools.compress(values, numeric))):
         raise PackingError(
             f"field {name!r} of sample {numeric.index(False)} is not a sequence of numbers; "
-            "give one a token, or name it in sample_fields"
+            "give one per token, or name it in sample_fields"
         )
     return False
 

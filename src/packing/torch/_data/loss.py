@@ -34,7 +34,7 @@ def loss_scale(plan: Totals, by: By = "token") -> float:
     total = plan.total_loss_samples if by == "sample" else plan.total_loss_tokens
     if total is None:
         raise PackingError(
-            f"scaling by {by} needs loss_tokens, one count a sample, when the plan is made; "
+            f"scaling by {by} needs loss_tokens, one count per sample, when the plan is made; "
             "lengths do not tell which tokens are masked"
         )
     return plan.ranks / max(total, 1)
@@ -56,7 +56,7 @@ def sum_loss(
     if not losses.numel() == mask.numel() == len(sequences):
         raise PackingError(
             f"sum_loss got {losses.numel()} losses and a mask of {mask.numel()} for a row of "
-            f"{len(sequences)} tokens; give one a token, and pad shifted values with one in front"
+            f"{len(sequences)} tokens; give one per token, and pad shifted values with one in front"
         )
     counted = mask.reshape(-1).to(losses.device) != 0
     # Not a product: what is masked out may be NaN. Half precision is too coarse for a long sum.

@@ -24,7 +24,7 @@ _MOST = 2**64 - 1
 class PackedBatchSampler(Sampler[list[int]]):
     """Batches under a token cap, for `DataLoader(batch_sampler=...)`.
 
-    Every sample comes once an epoch, on one rank. All ranks plan alike with no communication, and
+    Every sample comes once per epoch, on one rank. All ranks plan alike with no communication, and
     `len()` is the same on every rank and in every epoch. Call `set_epoch` for a new mix.
 
     Args:
@@ -32,7 +32,7 @@ class PackedBatchSampler(Sampler[list[int]]):
             come from `WORLD_SIZE` and `RANK`.
         shuffle: if false, every epoch is the same plan, with its costliest batches first.
         multiple_of: `len()` is a multiple of this: your gradient accumulation steps.
-        loss_tokens: one count a sample, for `loss_scales`.
+        loss_tokens: one count per sample, for `loss_scales`.
         Other options are as in `packing.schedule`, and `lengths` may be a `PrefixTree`.
 
     >>> sampler = PackedBatchSampler([3] * 12, capacity=9)

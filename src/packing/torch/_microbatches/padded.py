@@ -116,7 +116,7 @@ def check_rows(batch: Any, rows: int, skipped: Container[str] = ()) -> None:
             raise bad_argument(
                 f"the field {name!r}",
                 f"has {len(value):,} rows, but attention_mask has {rows:,}",
-                "give it one entry a row, such as a list of each row's own images",
+                "give it one entry per row, such as a list of each row's own images",
             )
 
 

@@ -129,7 +129,7 @@ class Microbatches(Sequence[Any]):
         return weights
 
     def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
-        """Join one result a micro-batch, each with one value a row, in the batch's order.
+        """Join one result per micro-batch, each with one value per row, in the batch's order.
 
         For several results, give a dict of them for each micro-batch. The results of trimmed
         parts are padded back with zeros.
@@ -154,7 +154,7 @@ class Microbatches(Sequence[Any]):
         if sizes != list(map(len, self._rows)):
             raise PackingError(
                 f"restore got parts of {sizes} rows for micro-batches of "
-                f"{list(map(len, self._rows))}; give each one's results, with one value a row"
+                f"{list(map(len, self._rows))}; give each one's results, with one value per row"
             )
         if parts and self._source.spans is not None:
             columns = list(map(self._columns, self._rows))
@@ -167,7 +167,7 @@ class Microbatches(Sequence[Any]):
 
 
 def _holds_several_results(part: Any, rows: list[int]) -> bool:
-    """Two results for two rows would pass for one result a row."""
+    """Two results for two rows would pass for one result per row."""
     return isinstance(part, tuple) and all(
         tuple(getattr(each, "shape", ())[:1]) == (len(rows),) for each in part
     )
@@ -190,8 +190,8 @@ def microbatches(
             other value goes to every micro-batch as it is.
         share_prefixes: count a shared prefix once, as `enable_packing` then computes it.
         group: a process group. All its ranks must call, and get the same count or the same error.
-        loss_tokens: for `loss_weights`: one count a row, or the key of those or of the loss mask.
-            By default the `labels` that a causal model predicts, if there is one a token.
+        loss_tokens: for `loss_weights`: one count per row, or the key of those or of the loss mask.
+            By default the `labels` that a causal model predicts, if there is one per token.
         options: those of `packing.schedule`, but for `ranks` and `owners`. A key of the batch may
             stand for `together`, `classes` and the amounts in `limits`. With `padded=True`, the cap
             is on rows times width, and each part is trimmed.
@@ -261,6 +261,8 @@ def _count_field(values: torch.Tensor, key: str) -> torch.Tensor:
         return (values[:, 1:] != IGNORED).flatten(1).sum(dim=1)
     if ((values < 0) | (values > 1)).any():
         raise bad_argument(
-            "loss_tokens", f"is {key!r}, which is no mask of zeros and ones", "give one count a row"
+            "loss_tokens",
+            f"is {key!r}, which is no mask of zeros and ones",
+            "give one count per row",
         )
     return (values != 0).flatten(1).sum(dim=1)

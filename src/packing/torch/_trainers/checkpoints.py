@@ -24,7 +24,7 @@ class Timeline:
     batches_left: int
     steps_left: int
     steps_an_epoch: int
-    pace: float  # the first run's steps an epoch, which its learning-rate scheduler counts
+    pace: float  # the first run's steps per epoch, which its learning-rate scheduler counts
 
     def epochs_at(self, step: int) -> float:
         beyond = step - self.step - self.steps_left

@@ -31,7 +31,7 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
 
     `data_collator` defaults to a `PackedCollator`, and training keeps all of the dataset's columns.
     The model gets `enable_packing` as training begins, unless that refuses it.
-    The loss is the mean over a whole step's labels. Evaluation gets one padded row a sample.
+    The loss is the mean over a whole step's labels. Evaluation gets one padded row per sample.
     Resuming serves the samples that are left, under any cap and number of ranks.
 
     Args:

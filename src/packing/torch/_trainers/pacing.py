@@ -39,7 +39,7 @@ def paced(scheduler: Any, timeline: Timeline, is_trainers: bool) -> Any:
     elif isinstance(scheduler, LRScheduler) and hasattr(scheduler, "last_epoch"):
         return Paced(scheduler, timeline)
     raise PackingError(
-        f"the checkpoint had {timeline.pace:g} steps an epoch and this plan has "
+        f"the checkpoint had {timeline.pace:g} steps per epoch and this plan has "
         f"{timeline.steps_an_epoch}, which your {type(inner).__name__} cannot follow; make a torch "
         "scheduler in create_scheduler from its num_training_steps, or set max_steps to its end"
     )

@@ -60,7 +60,7 @@ class LossWeighting(TrainerPart):
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _count_labels(self, batch: Any) -> Any:
-        """How many labels count in a batch with one a token or a score a sample, or else None."""
+        """How many labels count, given one per token or a score per sample. Otherwise None."""
         if self._scores_samples and torch.is_tensor(labels := batch.get("labels")):
             return torch.as_tensor(batch.get("num_samples", len(labels)), device=labels.device)
         labels = token_labels(batch)
