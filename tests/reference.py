@@ -16,7 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 OPENING = """# Reference
 
 This page lists every public name. A name that starts with an underscore is private. The
-[options and results](api.md) that many functions share have a page of their own.
+[options and results](packers.md) that many functions share are with the packers.
 `python -m tests.reference` writes this page from the source."""
 
 

@@ -131,7 +131,8 @@ def test_padding_is_not_written(kind, report):
     rows = [{**row, "labels": row["input_ids"], "id": at} for at, row in enumerate(padded())]
     report(f"pack {save(rows, kind)} --capacity 9 --algorithm next_fit --output out.parquet")
     (row,) = pq.read_table("out.parquet").to_pylist()
-    assert row["input_ids"] == row["labels"] == [1, 2, 1, 2, 3, 1, 2, 3, 4]
+    assert row["input_ids"] == [1, 2, 1, 2, 3, 1, 2, 3, 4]
+    assert row["labels"] == [-100, 2, -100, 2, 3, -100, 2, 3, 4]
     assert (row["seq_lengths"], row["id"]) == ([2, 3, 4], [0, 1, 2])
 
 

@@ -82,7 +82,8 @@ class _Call:
             self.arguments["use_cache"] = False
         samples = plan.inputs.samples
         is_collated = len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in self.given
-        width = int(self.given.get("seq_lengths", samples.lengths).max()) if is_collated else 0
+        lengths = self.given.get("seq_lengths", samples.lengths)
+        width = int(lengths.max()) if is_collated and len(lengths) else 0
         stretch = len(plan.row) / (width or samples.shape[1])
         config, packing, masks = self.decoder.config, self.decoder._packing, None
         name = config._attn_implementation or "eager"
