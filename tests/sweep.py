@@ -2,9 +2,10 @@
 
 python -m tests.sweep [MODEL_TYPE ...]
 
-With no names it takes some minutes, rewrites the table, and fails if any model is wrong.
+With no names it takes some minutes, and rewrites the table unless a model is wrong.
 """
 
+import copy
 import re
 import sys
 import textwrap
@@ -53,7 +54,8 @@ def gap(found, expected):
 def verdict(name, model, share):
     """`EXACT`, or what follows "refused: " or "wrong: "."""
     try:
-        packed = enable_packing(build(name).train(model.training), share_prefixes=share)
+        packed = build(name).train(model.training).to(model.dtype)
+        enable_packing(packed, share_prefixes=share)
     except PackingError as error:
         return "refused: " + re.sub(r"^\w+ cannot be packed: |; to batch it.*", "", str(error))
     try:
@@ -75,7 +77,11 @@ def verdict(name, model, share):
         return f"refused: {error}"
     except Exception as error:
         return f"wrong: {error!r}"
-    return EXACT if all(each < 2e-4 for each in gaps) else f"wrong: by {gaps}"
+    if all(each < 2e-4 for each in gaps):
+        return EXACT
+    if model.dtype == torch.float32:  # some models magnify rounding, but a fault stays in float64
+        return verdict(name, copy.deepcopy(model).double(), share)
+    return f"wrong: by {gaps}"
 
 
 def sweep(name):
@@ -114,12 +120,13 @@ def main(names):
         results[name] = found = sweep(name)
         shown = dict.fromkeys(found) if isinstance(found, tuple) else [f"not built: {found}"]
         print(name, *(textwrap.shorten(each, 200) for each in shown), sep=" | ", flush=True)
-    if not names:
+    is_wrong = any(each.startswith("wrong") for found in results.values() for each in found)
+    if not names and not is_wrong:
         marked = f"<!-- sweep -->\n{table(results)}\n<!-- end of sweep -->"
         text = PAGE.read_text(encoding="utf-8")
         text = re.sub(r"<!-- sweep -->.*<!-- end of sweep -->", marked, text, flags=re.DOTALL)
         PAGE.write_text(text, encoding="utf-8")
-    return any(each.startswith("wrong") for found in results.values() for each in found)
+    return is_wrong
 
 
 if __name__ == "__main__":
