@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 trl = pytest.importorskip("trl")
 
 from bench.training.memory import watch_memory  # noqa: E402
-from bench.training.rollouts import DEVICE, VOCABULARY, make_model  # noqa: E402
+from bench.training.models import DEVICE, VOCABULARY, make_model  # noqa: E402
 from packing.torch import token_logprobs  # noqa: E402
 from tests.comparing import saved_bytes  # noqa: E402
 

@@ -11,15 +11,8 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from bench.training.memory import watch_memory  # noqa: E402
-from bench.training.rollouts import (  # noqa: E402
-    DEVICE,
-    MODES,
-    VOCABULARY,
-    backward,
-    make_model,
-    padded,
-    rollouts,
-)
+from bench.training.models import DEVICE, MODES, VOCABULARY, make_model  # noqa: E402
+from bench.training.rollouts import backward, padded, rollouts  # noqa: E402
 from packing.torch import PackedCollator, packing_stats  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("one_thread")

@@ -14,7 +14,7 @@ from tests.loopback import on_two_ranks
 pytest.importorskip("trl")
 
 from bench.trainer import GROUP, compare, difference, generated, grpo, measure
-from bench.training.rollouts import DEVICE, VOCABULARY, make_model
+from bench.training.models import DEVICE, VOCABULARY, make_model
 from packing.torch import pack_trainer, packing_stats
 
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.slow]

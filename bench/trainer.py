@@ -24,7 +24,7 @@ from datasets import Dataset, disable_progress_bars
 from tokenizers import Tokenizer, models
 
 from bench.training.memory import watch_memory
-from bench.training.rollouts import DEVICE, VOCABULARY, make_model
+from bench.training.models import DEVICE, VOCABULARY, make_model
 from packing.torch import pack_trainer
 
 GROUP = 8

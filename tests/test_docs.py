@@ -1,6 +1,8 @@
 """The docs say what the code does."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -8,6 +10,7 @@ import packing
 from packing.torch import PackedBatchSampler, packing_stats
 from tests import reference
 from tests.architectures import small
+from tests.comparing import DEVICE
 from tests.models import tiny_tokenizer
 
 DOCS = reference.PAGE.parent
@@ -84,6 +87,17 @@ def test_recipes_run_on_a_tiny_model(recipe, tmp_path, monkeypatch):
     exec(recipe.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"), names)
     assert names["trainer"].state.global_step == 2
     assert packing_stats(names["trainer"].model)["saved_tokens"] > 0
+
+
+def test_the_benchmark_command_needs_no_test_tools():
+    code = "import sys; sys.modules['pytest'] = None; from bench.trainer import main; main()"
+    options = ["--prompt=8", "--response=4", "--prompts=2", "--turns=1"]
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, *options], cwd=DOCS.parent, text=True
+    )
+    gaps = [float(line.split()[-1]) for line in output.splitlines() if "pack_trainer" in line]
+    assert len(gaps) == 2
+    assert max(gaps) < (1e-4 if DEVICE == "cpu" else 0.1)
 
 
 def test_the_reference_is_current():
