@@ -30,8 +30,10 @@ class Layout:
     @cached
     def position_ids(self) -> Int64s:
         """Each token's place in its sequence. Padding counts on from the real tokens."""
-        starts = self.cu_seqlens_padded[:-1].repeat(self._widths)
-        return np.arange(len(starts), dtype=np.int64) - starts
+        starts = self.cu_seqlens_padded[:-1].astype(np.int64).repeat(self._widths)
+        positions = np.arange(len(starts), dtype=np.int64)
+        positions -= starts
+        return positions
 
     @cached
     def seq_idx(self) -> Int32s:
@@ -44,9 +46,10 @@ class Layout:
         shifts = (self.cu_seqlens_padded - self.cu_seqlens)[:-1].repeat(np.diff(self.cu_seqlens))
         return np.arange(len(shifts), dtype=np.int64) + shifts
 
-    @property
-    def _widths(self) -> Int32s:
-        return self.cu_seqlens_padded[1:] - self.cu_seqlens_padded[:-1]
+    @cached
+    def _widths(self) -> Int64s:
+        edges = self.cu_seqlens_padded.astype(np.int64)
+        return edges[1:] - edges[:-1]
 
     def cp_indices(self, cp_rank: int) -> Int64s:
         """The row's positions for one context-parallel rank.
@@ -57,7 +60,7 @@ class Layout:
         cp_rank = whole_number(cp_rank, "cp_rank", 0, self.cp - 1)
         if self.cp == 1:
             return np.arange(self.cu_seqlens_padded[-1], dtype=np.int64)
-        chunks = self._widths.astype(np.int64) // (2 * self.cp)
+        chunks = self._widths // (2 * self.cp)
         places = np.array([cp_rank, 2 * self.cp - 1 - cp_rank])
         starts = (self.cu_seqlens_padded[:-1, None] + chunks[:, None] * places).ravel()
         sizes = chunks.repeat(2)

@@ -11,7 +11,7 @@ import torch
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
 from packing.torch._data.batch import Batch
-from packing.torch._data.fields import IGNORED, LABELS, read_samples
+from packing.torch._data.fields import IGNORED, LABELS, length_of, read_samples
 from packing.torch._data.images import MEDIA_FIELDS
 from packing.torch._data.joining import Joiner
 from packing.torch._data.row import RowSettings, describe, lay_out
@@ -92,7 +92,7 @@ class PackedCollator:
     def __call__(self, samples: Sequence[Any]) -> Batch:
         settings, device = self._settings, None
         samples = read_samples(samples, settings.sample_fields, settings.media_fields)
-        lengths = [len(sample["input_ids"]) for sample in samples]
+        lengths = [length_of(sample["input_ids"]) for sample in samples]
         row = lay_out(lengths, settings)
         batch = Joiner(lengths, row, settings).fields(samples)
         for name, value in batch.items():
@@ -102,7 +102,8 @@ class PackedCollator:
                 device = value.device
         has_media = not batch.keys().isdisjoint(settings.media_fields)
         whole = Batch()
-        whole.update(batch, **describe(samples, lengths, row, settings, has_media))
+        whole.update(batch)
+        whole.update(describe(samples, lengths, row, settings, has_media))
         return whole if device is None else whole.to(device)
 
     def split(self, values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:

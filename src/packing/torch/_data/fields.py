@@ -20,6 +20,11 @@ _MAPPINGS = (dict, Mapping)  # the first is far quicker to test
 _OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)
 
 
+def length_of(values: Any) -> int:
+    """`len`, which is slow on a tensor."""
+    return values.shape[0] if type(values) is torch.Tensor else len(values)
+
+
 def is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.ndim == 0 and value.dtype.kind in "biuf"
@@ -67,6 +72,8 @@ def count_tokens(sample: Any, index: int) -> int:
     tokens = tokens_of(sample)
     if type(tokens) is list and tokens and type(tokens[0]) is int and tokens[0] < 2**63:
         return len(tokens)
+    if type(tokens) is torch.Tensor and tokens.ndim == 1:
+        return tokens.numel()
     if not is_numeric_sequence(tokens):
         raise PackingError(f"sample {index} needs input_ids, a sequence of token ids")
     if getattr(tokens, "ndim", 1) > 1 or (

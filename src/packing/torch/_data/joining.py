@@ -17,6 +17,7 @@ from packing.torch._data.fields import (
     Sample,
     is_number,
     is_numeric_sequence,
+    length_of,
 )
 from packing.torch._data.images import TOKEN_KINDS, is_present, join_media, placeholder_of
 from packing.torch._data.row import RowSettings
@@ -67,7 +68,7 @@ class Joiner:
 
     def _by_token(self, name: str, values: list[Any]) -> Any:
         """`[1, T, ...]`. A response field ends where its sample ends."""
-        sizes, partial = list(map(len, values)), name in self.settings.response_fields
+        sizes, partial = list(map(length_of, values)), name in self.settings.response_fields
         if sizes != self.lengths:
             for index, (size, length) in enumerate(zip(sizes, self.lengths, strict=True)):
                 if size > length or (size < length and not partial):
@@ -183,8 +184,10 @@ def _joins(first: Any, other: Any) -> bool:
 
 
 def _concatenate(values: Sequence[Any]) -> Any:
-    values = list(filter(len, values)) or values[:1] or [[]]
-    if set(map(type, values)) != {list}:
+    values = list(filter(length_of, values)) or values[:1] or [[]]
+    if (kinds := set(map(type, values))) == {torch.Tensor}:
+        return torch.cat(values)
+    if kinds != {list}:
         if any(isinstance(value, torch.Tensor) for value in values):
             return torch.cat(list(map(torch.as_tensor, values)))
         if any(isinstance(value, np.ndarray) for value in values):
