@@ -112,6 +112,12 @@ def test_a_pickled_tree_of_format_1():
     assert tree.layout([0, 1]).position_ids.tolist() == [0, 1, 2, 2, 3]
 
 
+def test_a_plan_of_format_3():
+    saved = packing.load(STORED / "plans-3.json")
+    assert saved == pickle.loads((STORED / "plans-3.pickle").read_bytes())
+    assert (saved.tolist(), loss_scale(saved, "sample")) == ([[[0, 1, 2]]], 1 / 2)
+
+
 def test_samples_without_loss_tokens_need_format_3(tmp_path):
     for plan_with in (packing.schedule, packing.context_schedule):
         plan = plan_with([3, 4, 5], 12, ranks=1, loss_tokens=[2, 0, 4])
