@@ -51,6 +51,19 @@ def gap(found, expected):
     return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
 
 
+def loss_gap(packed, model):
+    """In the models' own losses, whose first label of a row is predicted from any left padding."""
+    batch = batches()[1]
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    try:
+        expected = model(**batch, use_cache=False).loss
+    except (TypeError, ValueError):  # it takes no labels, or others
+        return 0.0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this call runs unpacked")
+        return 0.0 if expected is None else abs(float(packed(**batch).loss / expected) - 1)
+
+
 def verdict(name, model, share):
     """`EXACT`, or what follows "refused: " or "wrong: "."""
     try:
@@ -72,7 +85,7 @@ def verdict(name, model, share):
         with torch.no_grad():
             row = packed(**{**PackedCollator()(samples), "labels": None}).logits[0]
             alone = [model(input_ids=torch.tensor([x]), use_cache=False).logits[0] for x in samples]
-        gaps.append(gap([row], [torch.cat(alone)]))
+            gaps += [gap([row], [torch.cat(alone)]), loss_gap(packed, model)]
     except PackingError as error:
         return f"refused: {error}"
     except Exception as error:

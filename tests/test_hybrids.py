@@ -1,8 +1,10 @@
 """Recurrent and convolution layers, sparse attention, chunks, and masks with image blocks."""
 
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 
 import peft
 import pytest
@@ -17,6 +19,7 @@ from packing.torch import (
     disable_packing,
     enable_packing,
     packing_stats,
+    token_logprobs,
 )
 from packing.torch._model.families import FAMILIES
 from tests import sweep
@@ -93,6 +96,42 @@ def test_a_label_after_left_padding(name):
     found = enable_packing(model, share_prefixes=True)(**batch, use_cache=False).loss
     torch.testing.assert_close(found, expected)
     assert packing_stats(model)["saved_tokens"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:this call runs unpacked")
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "doge", "inkling_text"])
+def test_the_gradient_of_a_label_after_left_padding(name):
+    model, batch, found = sweep.build(name), without_holes(), []
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    for each in (model, enable_packing(sweep.build(name), share_prefixes=True)):
+        each(**batch, use_cache=False).loss.backward()
+        found.append(
+            [torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None])]
+        )
+    assert sweep.gap(*found) < 2e-4
+
+
+def test_a_multimodal_config_that_asks_for_a_cache():
+    model, batch = sweep.build("gemma4").eval(), without_holes()
+    model.config.use_cache = True
+    check_alike(model, batch, share=True)
+    with torch.no_grad():
+        cache = model(**batch).past_key_values
+        with pytest.raises(PackingError, match="keeps no cache"):
+            model(batch["input_ids"][:, :1], past_key_values=cache)
+        assert model(batch["input_ids"][:1]).past_key_values.get_seq_length() == 24
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "jamba", "glm_moe_dsa"])
+def test_a_dropped_result_frees_its_graph(name):
+    model, batch, seen = enable_packing(sweep.build(name), share_prefixes=True), padded_batch(), []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, __, output: seen.append(weakref.ref(output.untyped_storage()))
+    )
+    model(**batch, use_cache=False)
+    token_logprobs(model, **batch)
+    gc.collect()
+    assert {each() for each in seen} == {None}
 
 
 class NextYears(torch.nn.Module):

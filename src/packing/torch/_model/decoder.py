@@ -66,6 +66,8 @@ class _Call:
             name = decoder.config._attn_implementation or "eager"
             masks = replaced(self.masks, lambda each: each.fulfilled(name), lambda other: other)
             self.arguments = {**self.given, "attention_mask": masks}
+        if self.plan is None and self.outer.caches:
+            self.arguments = {**self.arguments, "use_cache": True}
         self.scoring = SCORING.get()
         if self.scoring and vars(self.scoring.model).get("_packing") is decoder._packing:
             self.arguments = {**self.arguments, "return_dict": True}
@@ -151,10 +153,10 @@ class _Call:
     def _would_cache(self) -> bool:
         decoder = self.decoder
         recomputes = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+        is_default = self.given.get("use_cache") is None
         return (
-            self.given.get("use_cache") is None
+            (self.outer.caches or (is_default and getattr(decoder.config, "use_cache", False)))
             and decoder._packing.is_causal
-            and getattr(decoder.config, "use_cache", False)
             and not (recomputes and torch.is_grad_enabled())
         )
 

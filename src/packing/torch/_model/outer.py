@@ -50,8 +50,13 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         given = _without_padding_for_routers(given)
     if given.get("inputs_embeds") is None:
         call.given = given
-    if (read := _read_outputs(model, given)) is not None:
+    # A model with no head may be passed the labels of the one around it.
+    if (call.read is None or head is not None) and (
+        read := _read_outputs(model, given)
+    ) is not None:
         call.read = read
+    if _caches_by_default(model, given):
+        given, call.caches = {**given, "use_cache": False}, True
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
@@ -65,6 +70,17 @@ def _end(packing: Packing, token: Any) -> None:
     outer_call(packing).stop_deferring()
     OUTER_CALL.reset(token)
     packing.head_skips &= OUTER_CALL.get() is not None
+
+
+def _caches_by_default(model: Any, given: dict[str, Any]) -> bool:
+    """Whether a multimodal model would ask its decoder for a cache, as if the caller had."""
+    config = model.config
+    return (
+        given.get("use_cache") is None
+        and getattr(config, "use_cache", False)
+        and config.get_text_config() is not config
+        and "use_cache" in model._argument_names
+    )
 
 
 def _routes(model: Any, given: dict[str, Any]) -> bool:

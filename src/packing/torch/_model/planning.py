@@ -117,13 +117,10 @@ def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> 
 
 
 def _attends_to_nothing(decoder: Any, samples: Samples, padding: Int64s) -> bool:
-    """Whether this padding all comes before its rows' tokens, where fused attention gives zeros.
-
-    Eager attention gives the mean of the whole row's values there.
-    """
+    """Whether this padding all comes before its rows' tokens, and attention gives zeros there."""
     row_starts = padding - padding % samples.shape[1]
     before = samples.indices.searchsorted(padding) - samples.indices.searchsorted(row_starts)
-    return decoder.config._attn_implementation not in (None, "eager") and not before.any()
+    return decoder._packing.zeroes_left_padding(decoder.config) and not before.any()
 
 
 def _farthest_padding(inputs: Inputs) -> Int64s:

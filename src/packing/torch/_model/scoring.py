@@ -86,15 +86,17 @@ class Scoring:
     ) -> Tensor:
         """The scores from `head(values)`, `size` rows at a time. No piece's logits are saved."""
         assert self.rows is not None
+        temperature, entropy, probes = self.temperature, self.entropy, list[Tensor]()
 
+        # Autograd keeps this function. If it held `self`, the graph could never be collected.
         def piece(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
             logits = head(part[None])[0]
-            if self.probe is None:
-                self.probe = _probe(logits)
+            if not probes:
+                probes.append(_probe(logits))
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            logprobs = tail(logits, self.temperature).log_softmax(dim=-1)
+            logprobs = tail(logits, temperature).log_softmax(dim=-1)
             found = [logprobs[rows.to(logits.device), targets.to(logits.device)]]
-            if self.entropy:
+            if entropy:
                 entropies = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(dim=-1)
                 found.append(entropies[rows.to(logits.device)])
             return torch.stack(found).float()
@@ -110,6 +112,7 @@ class Scoring:
             else piece(*each)
             for each in pieces
         ]
+        self.probe = probes[0] if self.probe is None else self.probe
         return torch.cat(found, dim=1)[:, torch.from_numpy(order.argsort())]
 
 

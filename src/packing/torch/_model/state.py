@@ -38,6 +38,14 @@ class Packing:
     head_skips: bool = False  # a packed row has run, and its head is still to come
     counts: Counter[str] = field(default_factory=Counter)
 
+    def zeroes_left_padding(self, config: Any) -> bool:
+        """Whether attention gives zeros where it sees no token, as under a fused kernel's mask.
+
+        Under a mask of floats, which is eager attention's and any layer's own, it gives the mean of
+        the whole row's values.
+        """
+        return config._attn_implementation not in (None, "eager") and not self.attends_by_paths
+
 
 @dataclass(kw_only=True, eq=False)
 class OuterCall:
@@ -49,6 +57,7 @@ class OuterCall:
     row_fields: dict[str, Any] = field(default_factory=dict)
     logits_to_keep: Any = 0
     has_head: bool = False
+    caches: bool = False  # by their config, whose `use_cache` the decoder is not told of
     restore_masks: Callable[[], None] | None = None  # if theirs are put off
     row: PackedRow | None = None  # what the decoder ran, for the head
     head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row

@@ -84,8 +84,8 @@ class _LanguageHead(Head):
         if shapes[0] is None or shapes[0] != shapes[1]:
             raise Unsupported("its batches have no labels with the shape of input_ids")
         rows = read_rows(call, _targets(call))
-        # Eager attention gives such padding the mean of all of the row's columns.
-        if self.config._attn_implementation in (None, "eager") and any(map(Row.blind, rows)):
+        packing = find_packing(self.inner)
+        if any(map(Row.blind, rows)) and not (packing and packing.zeroes_left_padding(self.config)):
             raise Unsupported("it has labels that are predicted from padding")
         return rows
 
