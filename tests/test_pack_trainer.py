@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 import trl
+from torch.nn.functional import cross_entropy
 
 from packing import PackingError
 from packing.torch import disable_packing, enable_packing, pack_trainer, packing_stats
@@ -269,12 +270,82 @@ def test_what_cannot_be_regrouped_says_so_once(make, settings, cause):
 
 
 def test_a_models_own_loss_is_tried():
+    def scale(_, __, output):
+        output["loss"] = output.loss * 1.01
+
     def make(model, *arguments):
-        usual = model.loss_function
-        model.loss_function = lambda *given, **named: usual(*given, **named) * 1.01
+        model.register_forward_hook(scale)
         return plain(model, *arguments)
 
     compare(make, tells="not plain cross-entropy")
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def forward(self, input_ids, attention_mask, labels):
+        return self.inner(input_ids, attention_mask, labels=labels)[:2]
+
+
+class Skipping(transformers.Qwen2ForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **others):
+        labels = labels if labels is None else labels.masked_fill(labels == 30, -100)
+        return super().forward(input_ids, attention_mask, labels=labels, **others)
+
+
+def weighted(model):
+    def loss(logits, labels, num_items_in_batch, **_):
+        weights = 1 + 4.0 * (torch.arange(logits.shape[-1]) > 30)
+        total = cross_entropy(logits[:, :-1].mT, labels[:, 1:], weights, reduction="sum")
+        return total / num_items_in_batch
+
+    model.loss_function = loss
+    return model
+
+
+@pytest.mark.parametrize(
+    "change", [Wrapped, weighted, lambda model: Skipping.from_pretrained(model.name_or_path)]
+)
+def test_a_model_with_code_of_its_own_is_not_regrouped(change):
+    _, stats = compare(
+        lambda model, folder: plain(change(model), folder), tells="not transformers'"
+    )
+    assert stats["saved_tokens"] > 0
+
+
+def test_a_plain_trainer_with_lora_in_bfloat16_is_regrouped():
+    def make(model, folder):
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        torch.manual_seed(0)
+        return plain(peft.get_peft_model(model, config), folder, bf16=True)
+
+    compare(make, tolerance=0.05)
+
+
+def own_loss(output, labels, num_items_in_batch=None):
+    return cross_entropy(output.logits[:, :-1].mT, labels[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"label_smoothing_factor": 0.1}, "smooths labels"),
+        ({"given": {"compute_loss_func": own_loss}}, "compute_loss_func"),
+    ],
+)
+def test_labels_that_the_trainer_keeps_after_left_padding(settings, cause):
+    _, stats = compare(plain, tells=cause, side="left", eval_strategy="epoch", **settings)
+    assert stats["saved_tokens"] > 0
+
+
+@pytest.mark.parametrize("make", [plain, reward])
+def test_predictions_are_the_untouched_ones(make):
+    trainers = build(make), pack_trainer(build(make))
+    found = [each.predict(each.eval_dataset).predictions for each in trainers]
+    torch.testing.assert_close(*found)
+    assert (packing_stats(trainers[1].model)["saved_tokens"] > 0) is (make is reward)
 
 
 def test_a_batch_with_no_labels_is_logged_as_before():

@@ -186,7 +186,7 @@ def _joins(first: Any, other: Any) -> bool:
 def _concatenate(values: Sequence[Any]) -> Any:
     values = list(filter(length_of, values)) or values[:1] or [[]]
     if (kinds := set(map(type, values))) == {torch.Tensor}:
-        return torch.cat(values)
+        return torch.cat(list(values))
     if kinds != {list}:
         if any(isinstance(value, torch.Tensor) for value in values):
             return torch.cat(list(map(torch.as_tensor, values)))

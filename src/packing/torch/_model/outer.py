@@ -44,16 +44,15 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
         call.has_head = not hasattr(head, "_orig_mod")
-    if _pools(model):
+    if pools(model):
         given = _one_row_per_sample(model, given)
     if head is not None and _routes(model, given):
         given = _without_padding_for_routers(given)
     if given.get("inputs_embeds") is None:
         call.given = given
-    # A model with no head may be passed the labels of the one around it.
-    if (call.read is None or head is not None) and (
-        read := _read_outputs(model, given)
-    ) is not None:
+    # An inner model with no head may be passed labels that it does not use.
+    uses_labels = head is not None or call is not OUTER_CALL.get()
+    if uses_labels and (read := _read_outputs(model, given)) is not None:
         call.read = read
     if _caches_by_default(model, given):
         given, call.caches = {**given, "use_cache": False}, True
@@ -97,7 +96,7 @@ def _without_padding_for_routers(given: dict[str, Any]) -> dict[str, Any]:
     return with_mask(given) if count < given["seq_idx"].numel() else given
 
 
-def _pools(model: Any) -> bool:
+def pools(model: Any) -> bool:
     return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__)
 
 
@@ -109,9 +108,9 @@ def _read_outputs(model: Any, given: dict[str, Any]) -> torch.Tensor | None:
     columns = torch.arange(mask.shape[1], device=tokens.device).expand(mask.shape)
     if given.get("start_positions") is not None:  # an answer's softmax spans the whole row
         return columns >= 0
-    if _pools(model) and not model._packing.is_causal:
+    if pools(model) and not model._packing.is_causal:
         return columns == 0
-    if _pools(model):
+    if pools(model):
         pad = model.config.get_text_config().pad_token_id
         is_kept = 1 if pad is None or tokens.is_floating_point() else tokens != pad
         return columns == (columns * is_kept).amax(dim=1, keepdim=True)

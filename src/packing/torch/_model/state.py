@@ -1,8 +1,9 @@
 """What the patched modules of one model share."""
 
+import contextlib
 import contextvars
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,11 +70,35 @@ class OuterCall:
 
 
 OUTER_CALL: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("call", default=None)
+READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("read", default=None)
 
 
 def outer_call(packing: Packing) -> OuterCall:
     call = OUTER_CALL.get()
-    return call if call is not None and call.packing is packing else OuterCall(packing=packing)
+    if call is not None and call.packing is packing:
+        return call
+    return OuterCall(packing=packing, read=READ.get())
+
+
+@contextlib.contextmanager
+def reading(read: torch.Tensor | None) -> Iterator[None]:
+    """Tells calls of this shape `[B, T]` which outputs a loss outside the model reads."""
+    token = READ.set(read)
+    try:
+        yield
+    finally:
+        READ.reset(token)
+
+
+@contextlib.contextmanager
+def switched_off(*packings: Packing) -> Iterator[None]:
+    for each in packings:
+        each.is_on = False
+    try:
+        yield
+    finally:
+        for each in packings:
+            each.is_on = True
 
 
 def find_packing(model: Any) -> Packing | None:

@@ -14,7 +14,7 @@ from packing._core.errors import with_context
 from packing.torch._model.inspection import nested_models, outermost
 from packing.torch._model.scoring import SCORING
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
-from packing.torch._model.state import OUTER_CALL, Packing
+from packing.torch._model.state import OUTER_CALL, Packing, reading, switched_off
 
 Layout = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
 
@@ -127,7 +127,12 @@ class Trial:
         for module, _ in modes:  # `eval()` would also swap any kernels from the Hub
             module.training = False
         try:
-            with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                reading(None),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")
                 yield
         finally:
@@ -210,11 +215,8 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
         return list(hidden[mask.to(hidden.device) > 0].split(_LENGTHS))  # type: ignore[no-untyped-call]
 
     def unpacked(samples: list[Tensor]) -> list[Tensor]:
-        packing.is_on = False
-        try:
+        with switched_off(packing):
             return padded(samples)
-        finally:
-            packing.is_on = True
 
     counts, packing.counts = packing.counts, Counter()
     try:

@@ -5,14 +5,18 @@ import functools
 import inspect
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from packing import PackingError
 from packing._core.inputs import flag, whole_number
+from packing.torch._data.fields import IGNORED
 from packing.torch._model import enabling
-from packing.torch._model.state import find_packing
+from packing.torch._model.inspection import outermost
+from packing.torch._model.outer import pools
+from packing.torch._model.state import find_packing, reading, switched_off
 from packing.torch._trainers.hooks import TrainerPart, require_hooks
 from packing.torch._trainers.steps.calls import answering
 from packing.torch._trainers.steps.kinds import (
@@ -96,16 +100,37 @@ class _Before(TrainerPart):
 
     _packer: Packer
 
-    def prediction_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        packer = self._packer
-        if not packer.capacity or hasattr(self, LOG_PROBS) or packer.find_obstacle(self):
-            return super().prediction_step(model, *args, **kwargs)
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with reading(_read_by_labels(inputs)):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        packer, is_online = self._packer, hasattr(self, LOG_PROBS)
+        given = model, inputs, prediction_loss_only, *args
+        step = functools.partial(super().prediction_step, *given, **kwargs)
+        if not (prediction_loss_only or is_online or pools(outermost(self.model))):
+            # Whoever gets the logits may read those at padding.
+            with switched_off(*filter(None, map(find_packing, models_of(self)))):
+                return step()
+        if not packer.capacity or is_online or packer.find_obstacle(self):
+            with reading(_read_by_labels(inputs)):
+                return step()
 
         def answer(module: Any, /, *given: Any, **call: Any) -> Any:
             return module(*given, **call) if given else packer.infer(self, module, call)
 
         with answering(self, model, answer):
-            return super().prediction_step(model, *args, **kwargs)
+            return step()
+
+
+def _read_by_labels(inputs: Any) -> torch.Tensor | None:
+    """The outputs that predict a label. A trainer may keep the labels from its model."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if not torch.is_tensor(labels) or labels.ndim != 2:
+        return None
+    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1))
 
 
 class _BeforeOnline(_Before):

@@ -3,8 +3,7 @@
 A head's values have one entry for each target, in the order of the rows, or one for each row.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from packing.torch._model.inspection import outermost
 from packing.torch._model.routers import router_loss, router_totals
 from packing.torch._model.row import plan_row
 from packing.torch._model.scoring import SCORING, Scoring, score
-from packing.torch._model.state import OUTER_CALL, OuterCall, find_packing
+from packing.torch._model.state import find_packing, reading
 from packing.torch._trainers.steps.rows import TARGETS, Row, Unsupported, read_rows
 
 Values = dict[str, Tensor]
@@ -103,17 +102,11 @@ class _LanguageHead(Head):
             loss = loss + getattr(self.config, "router_aux_loss_coef", 0.0) * aux
         return loss, aux
 
-    @contextlib.contextmanager
-    def _reading(self, batch: Call, sources: Int64s) -> Iterator[None]:
+    def _reading(self, batch: Call, sources: Int64s) -> Any:
         """Tells the decoder which outputs are read, since some may be those of padding."""
-        packing, read = find_packing(self.inner), torch.zeros(batch["input_ids"].shape, dtype=bool)  # type: ignore[call-overload]
-        assert packing is not None
+        read = torch.zeros(batch["input_ids"].shape, dtype=torch.bool)
         read.view(-1)[sources] = True
-        token = OUTER_CALL.set(OuterCall(packing=packing, read=read))
-        try:
-            yield
-        finally:
-            OUTER_CALL.reset(token)
+        return reading(read)
 
     def _router(self, scoring: Scoring, batch: Call) -> Values:
         if not scoring.router_logits:

@@ -10,6 +10,7 @@ from packing.torch._model.families import scales_by_width
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._trainers.steps.heads import CausalHead, FusedHead, Head, ScoreHead
 
+_KNOWN = ("transformers.", "peft.", "torch.", "accelerate.", "deepspeed.")
 LOG_PROBS = "_get_per_token_logps_and_entropies"
 # A trainer that overrides one of these has a loss that we do not know.
 _LOSS = (
@@ -98,17 +99,28 @@ def model_obstacle(trainer: Any) -> str | None:
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
+def _has_stock_loss(model: Any) -> bool:
+    """Whether only known code stands between the labels and the loss. No trial can show that."""
+    inner = outermost(model)
+    around = [each for each in model.modules() if any(x is inner for x in each.modules())]
+    functions = map(inspect.unwrap, [inner.loss_function, *(each.forward for each in around)])
+    return all(str(getattr(each, "__module__", "")).startswith(_KNOWN) for each in functions)
+
+
 def loss_obstacle(trainer: Any, kind: type) -> str | None:
     """Why we cannot tell what the trainer does with a micro-batch."""
     if name := overridden(trainer, kind, *_LOSS):
         return f"it has its own {name}"
-    inner = outermost(trainer.model)
+    inner, head = outermost(trainer.model), KINDS[stock_class(kind).__name__].head
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
     causes = {
         "it has a compute_loss_func": trainer.compute_loss_func is not None,
         "it smooths labels": trainer.label_smoother is not None,
         "LOMO updates the weights in each backward pass": "lomo" in str(trainer.args.optim).lower(),
         "its model computes a loss that is not a causal language model's": not predicts
-        and KINDS[stock_class(kind).__name__].head is not ScoreHead,
+        and head is not ScoreHead,
+        "its model has a forward or a loss_function that is not transformers' own": head
+        is CausalHead
+        and not _has_stock_loss(trainer.model),
     }
     return next((cause for cause, holds in causes.items() if holds), None)

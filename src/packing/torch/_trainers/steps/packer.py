@@ -80,7 +80,7 @@ class Packer:
             self.has_told = True
             warnings.warn(
                 f"{self.original.__name__} keeps its own micro-batches, packed inside the model, "
-                f"because {cause}. That gives the same result as regrouping them, but is slower",
+                f"because {cause}. That trains the same, but is slower than regrouping them",
                 stacklevel=2,
             )
 
