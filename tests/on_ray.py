@@ -60,7 +60,8 @@ def losses_faults_and_empty_input(ray, pack_dataset, _):
         "1 rows with no tokens" in str(w.message) and "99 tokens" in str(w.message) for w in caught
     )
     check_packed(packed.take_all(), [rows[0], rows[3]], 8)
-    assert (empty.count(), empty.schema().names) == (0, [*rows[0], "seq_lengths", "position_ids"])
+    added = ["seq_lengths", "position_ids", "attention_mask"]
+    assert (empty.count(), empty.schema().names) == (0, [*rows[0], *added])
     with pytest.raises(PackingError, match="no column 'tokens'"):
         pack_dataset(blocks_of(ray, rows), 8, column="tokens")
     with pytest.raises(OversizeError, match="row 2 of 'input_ids' has length 99") as raised:
@@ -95,10 +96,12 @@ def tokens_that_a_map_made_as_arrays(ray, pack_dataset, _):
 def limits_and_classes_hold_through_every_round(ray, pack_dataset, _):
     rows = make_rows(LENGTHS[:2000])
     marked = [{**row, "tiles": at % 4, "kind": at % 3} for at, row in enumerate(rows)]
+    marked = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in marked]
     options = {"limits": {"tiles": ("tiles", 9)}, "classes": "kind"}
     packed = pack_dataset(blocks_of(ray, marked, 500), 256, **options).take_all()
     check_packed(packed, rows, 256)
     assert all(sum(row["tiles"]) <= 9 and len(set(row["kind"])) == 1 for row in packed)
+    assert all(row["attention_mask"] is None for row in packed)
 
 
 def long_files_and_then_short_ones(ray, pack_dataset, _):

@@ -4,11 +4,13 @@ import itertools
 import math
 
 import datasets
+import peft
 import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 from transformers import (
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     DataCollatorForSeq2Seq,
     Trainer,
     TrainingArguments,
@@ -17,7 +19,14 @@ from trl import SFTConfig, SFTTrainer
 
 from packing import PackingError
 from packing.datasets import pack_dataset
-from packing.torch import PackedCollator, PackedTrainerMixin, enable_packing, packing_stats
+from packing.torch import (
+    PackedBatchSampler,
+    PackedCollator,
+    PackedTrainerMixin,
+    enable_packing,
+    packing_stats,
+)
+from tests.architectures import small
 from tests.models import rollouts, tiny_model, tiny_tokenizer
 from tests.test_trainer import EVEN, ONE_STEP, QUIET, joined, rates
 from tests.two_ranks import PackedTrainer
@@ -126,13 +135,21 @@ def test_the_logged_figures(tmp_path):
     assert ours == pytest.approx(logged(SFTTrainer), rel=1e-5)
 
 
-def test_a_classifier_scores_each_sample(tmp_path):
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda at: {"labels": at % 2},
+        lambda at: {"label": at % 2},
+        lambda at: {"labels": [at % 2 / 1, 1.0]},
+    ],
+)
+def test_a_classifier_scores_each_sample(tmp_path, label):
     def model():
         config = tiny_model(pad_token_id=0).config
         return AutoModelForSequenceClassification.from_config(config)
 
     rows = [
-        {"input_ids": [n or 1 for n in each["input_ids"]], "labels": at % 2}
+        {"input_ids": [n or 1 for n in each["input_ids"]], **label(at)}
         for at, each in enumerate(SAMPLES)
     ]
     arguments = one_step(tmp_path, gradient_accumulation_steps=3)
@@ -140,6 +157,33 @@ def test_a_classifier_scores_each_sample(tmp_path):
     plain = Trainer(model(), one_step(tmp_path), None, rows, None, tiny_tokenizer())
     check_weights(trainer, plain)
     torch.testing.assert_close(trainer.predict(rows)[:2], plain.predict(rows)[:2])
+
+
+def test_a_token_classifier_keeps_its_first_labels(tmp_path):
+    def model():
+        return small("qwen2", AutoModelForTokenClassification, classifier_dropout=0.0)
+
+    rows = [{**each, "labels": [n % 2 for n in each["input_ids"]]} for each in SAMPLES]
+    arguments = one_step(tmp_path, gradient_accumulation_steps=3)
+    check_weights(
+        Packed(model(), arguments, None, rows, capacity=64), padded(tmp_path, model(), rows)
+    )
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_a_soft_prompt_is_refused_for_collated_rows(tmp_path, kind):
+    def model():
+        return peft.get_peft_model(tiny_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    with pytest.raises(PackingError, match="soft prompt"):
+        Packed(model(), one_step(tmp_path), None, SAMPLES, capacity=64).train()
+    with pytest.raises(PackingError, match="would not be kept apart"):
+        enable_packing(model())(**PackedCollator()(SAMPLES))
+    sampler = PackedBatchSampler([len(each["input_ids"]) for each in SAMPLES], 999, padded=True)
+    collator = DataCollatorForSeq2Seq(tiny_tokenizer())
+    trainer = Packed(model(), one_step(tmp_path), collator, SAMPLES, batch_sampler=sampler)
+    check_weights(trainer, padded(tmp_path, model()))
 
 
 def test_sharing_stays_on_and_a_new_model_is_packed_too(tmp_path):

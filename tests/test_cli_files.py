@@ -132,6 +132,7 @@ def test_padding_is_not_written(kind, report):
     report(f"pack {save(rows, kind)} --capacity 9 --algorithm next_fit --output out.parquet")
     (row,) = pq.read_table("out.parquet").to_pylist()
     assert row["input_ids"] == [1, 2, 1, 2, 3, 1, 2, 3, 4]
+    assert row["attention_mask"] is None  # under one of ones, the samples would see each other
     assert row["labels"] == [-100, 2, -100, 2, 3, -100, 2, 3, 4]
     assert (row["seq_lengths"], row["id"]) == ([2, 3, 4], [0, 1, 2])
 

@@ -263,3 +263,24 @@ def test_image_blocks_in_a_collated_row_and_in_a_call_that_runs_unpacked():
         {k: v[at] if v.ndim == 2 else v[at, None] for k, v in whole.items()} for at in (0, 1)
     ]
     torch.testing.assert_close(model(**PackedCollator()(samples)).logits[0], expected.flatten(0, 1))
+
+
+@pytest.mark.parametrize("options", [{}, {"align": 4, "pad_to_multiple": 32}])
+@every_mode
+def test_image_blocks_in_a_collated_row(share, options):
+    model, image, samples, alone = gemma_with_images()[0].eval(), [IMAGE] * 4, [], []
+    for ids in ([5, 6, *image, 7, 8], [7, 8, 9, 10, 11, 12, 13], [5, 6, 9, *image], [*image, 3]):
+        sample = {"input_ids": ids, "token_type_ids": [int(each == IMAGE) for each in ids]}
+        pixels = {"pixel_values": torch.randn(1, 3, 4, 4)} if IMAGE in ids else {}
+        samples.append(sample | pixels)
+        alone.append(model(**{k: torch.tensor([v]) for k, v in sample.items()}, **pixels).logits[0])
+    with pytest.warns(UserWarning, match="misplace the images"):
+        assert not check_isolation(model)
+    assert check_isolation(enable_packing(model, share_prefixes=share))
+    collator = PackedCollator(image_token_ids=IMAGE, **options)
+    batch = collator(samples)
+    found = collator.split(model(**batch).logits, batch)
+    torch.testing.assert_close(found, alone, atol=1e-4, rtol=1e-4)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), pytest.raises(PackingError, match="would not be kept apart"):
+            model(**{**batch, "use_cache": True})

@@ -265,6 +265,7 @@ def test_images_that_a_projector_maps_alike_keep_their_own_gradients():
     torch.nn.init.zeros_(model.model.multi_modal_projector.linear_2.weight)
     batch = padded_images([image_sample("llava", image) for image in (1, 2, 1, 2)])
     batch["labels"] = batch["input_ids"] + torch.arange(4)[:, None] * (batch["input_ids"] < 40)
+    batch["labels"][:, 0] = -100
     check_whole_loss(model, batch, 16, share_prefixes=True, min_microbatches=2)
     model.zero_grad()
     found = torch.autograd.grad(
@@ -335,3 +336,13 @@ def test_a_sampler_on_a_tree_needs_a_model_that_shares():
         model(**batch)
     enable_packing(model, share_prefixes=True)(**batch)
     assert packing_stats(model)["computed_tokens"] == 16
+
+
+def test_a_token_classifiers_labels_are_not_counted_as_a_causal_models():
+    ids = torch.tensor([[5, 6, 7], [8, 9, 0]])
+    labels = (ids % 2).masked_fill(ids == 0, -100)
+    batch = {"input_ids": ids, "attention_mask": ids > 0, "labels": labels}
+    with pytest.raises(PackingError, match="loss_tokens"):
+        microbatches(batch, 3).loss_weights()
+    parts = microbatches(batch, 3, loss_tokens=(labels != -100).sum(dim=1))
+    assert sorted(parts.loss_weights()) == pytest.approx([2 / 5, 3 / 5])

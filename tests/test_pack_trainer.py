@@ -11,12 +11,19 @@ import trl
 from torch.nn.functional import cross_entropy
 
 from packing import PackingError
-from packing.torch import disable_packing, enable_packing, pack_trainer, packing_stats
+from packing.torch import (
+    PackedCollator,
+    disable_packing,
+    enable_packing,
+    pack_trainer,
+    packing_stats,
+)
 from packing.torch._trainers.steps.kinds import KINDS
 from tests.architectures import image_sample, leaky, padded_images, small
 from tests.comparing import traces
 from tests.loopback import on_two_ranks
 from tests.models import IMAGE, tiny_vision_model
+from tests.sizes import tiny
 from tests.trainers import (
     PAIRS,
     build,
@@ -296,6 +303,7 @@ class Skipping(transformers.Qwen2ForCausalLM):
 
 
 def weighted(model):
+    @functools.wraps(model.loss_function)
     def loss(logits, labels, num_items_in_batch, **_):
         weights = 1 + 4.0 * (torch.arange(logits.shape[-1]) > 30)
         total = cross_entropy(logits[:, :-1].mT, labels[:, 1:], weights, reduction="sum")
@@ -346,6 +354,13 @@ def test_predictions_are_the_untouched_ones(make):
     found = [each.predict(each.eval_dataset).predictions for each in trainers]
     torch.testing.assert_close(*found)
     assert (packing_stats(trainers[1].model)["saved_tokens"] > 0) is (make is reward)
+
+
+def test_predictions_keep_collated_samples_apart():
+    trainer = pack_trainer(build(plain, name=lambda: tiny("lfm2")))
+    trainer.data_collator = PackedCollator()
+    expected = trainer.evaluate()["eval_loss"]
+    assert trainer.predict(trainer.eval_dataset).metrics["test_loss"] == pytest.approx(expected)
 
 
 def test_a_batch_with_no_labels_is_logged_as_before():

@@ -62,7 +62,8 @@ def test_output_finds_columns_and_unzips_as_reading_does(column, flags, tmp_path
 def test_no_rows():
     pq.write_table(pa.Table.from_pylist(ROWS).slice(0, 0), "in.parquet")
     assert main(COMMAND) == 0
-    assert pq.read_schema("out.parquet").names == [*ROWS[0], "seq_lengths", "position_ids"]
+    added = ["seq_lengths", "position_ids", "attention_mask"]
+    assert pq.read_schema("out.parquet").names == [*ROWS[0], *added]
 
 
 @pytest.mark.parametrize(

@@ -70,18 +70,20 @@ def test_packed_file_of_format_1(tmp_path):
     batch = PackedCollator()(stored.to_pylist())
     assert batch["input_ids"].tolist() == [[3, 4, 5, 6, 1, 2]]
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
-    # Format 2 adds a column, and changes no other.
+    # Formats 2 and 3 add a column each, and change no other.
     source, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
     pq.write_table(pa.table({"input_ids": [[1, 2], [3, 4, 5], [6]]}), source)
     assert main(["pack", str(source), "--capacity", "4", "--output", str(output)]) == 0
     written = pq.read_table(output)
     assert written.select(stored.schema.names).equals(stored)
-    assert written.schema.field("seq_lengths").metadata[b"packing_format"] == b"2"
+    assert written.schema.field("seq_lengths").metadata[b"packing_format"] == b"3"
+    assert written["attention_mask"].to_pylist() == [None, None]
     assert written["position_ids"].to_pylist() == [[0, 1, 2, 0], [0, 1]]
 
 
-def test_packed_file_of_format_2():
-    batch = PackedCollator()(pq.read_table(STORED / "packed-2.parquet").to_pylist())
+@pytest.mark.parametrize("number", [2, 3])
+def test_packed_files_of_later_formats(number):
+    batch = PackedCollator()(pq.read_table(STORED / f"packed-{number}.parquet").to_pylist())
     assert batch["input_ids"].tolist() == [[3, 4, 5, 6, 1, 2]]
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
 

@@ -71,9 +71,8 @@ def pack_dataset(
     >>> row["input_ids"], row["id"], row["seq_lengths"], row["position_ids"]
     ([3, 4, 5, 6], [8, 9], [3, 1], [0, 1, 2, 0])
     """
-    null_mask = flag(position_ids, "position_ids") and column == "input_ids"
     request = Request(
-        capacity, column, token_columns, sample_columns, together, options, position_ids, null_mask
+        capacity, column, token_columns, sample_columns, together, options, position_ids
     )
     buffer_size, progress = whole_number(buffer_size, "buffer_size"), flag(progress, "progress")
     load_from_cache_file = flag(load_from_cache_file, "load_from_cache_file")

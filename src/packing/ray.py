@@ -280,12 +280,14 @@ def _leftovers(block: Any, schema: Any, lots: int, joined: list[str], added: boo
     """
     tables = []
     for batch in _rows(block, schema, _PART_FILLED, lots).to_batches():
-        columns = {name: batch[name].flatten() for name in batch.schema.names}
+        kept = (each.name for each in batch.schema if each.type != pa.null())  # all but the mask
+        columns = {name: batch[name].flatten() for name in kept}
         offsets = np.append(0, np.cumsum(columns.pop(SEQ_LENGTHS).to_numpy())).astype(np.int32)
         if added:
             del columns[POSITIONS]
         for name in joined:
-            columns[name] = pa.ListArray.from_arrays(offsets, columns[name])
+            values = columns[name] if name in columns else np.ones(offsets[-1], np.int8)
+            columns[name] = pa.ListArray.from_arrays(offsets, values)
         tables.append(pa.table(columns))
     if count := sum(map(len, tables)):
         table, order = pa.concat_tables(tables), np.random.default_rng(0).permutation(count)

@@ -24,7 +24,7 @@ POSITIONS = "position_ids"
 # Under any mask, even one of ones, a row's samples see each other. Collators make one unless the
 # row has this column. As a null, transformers' default collator skips it, and those that pad fail.
 MASK = "attention_mask"
-FORMAT = 2
+FORMAT = 3
 MAX_BIN = 2**31 - 1
 _BATCH_BYTES = 2**24
 _MOST_THREADS = 4
@@ -57,7 +57,6 @@ class Request:
     together: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     positions: bool = True
-    null_mask: bool = False
 
     def __post_init__(self) -> None:
         for name in ("token_columns", "sample_columns"):
@@ -66,6 +65,10 @@ class Request:
         object.__setattr__(self, "positions", flag(self.positions, "position_ids"))
         # Checks the options now, before any work, and not later on a worker.
         pack([], self.capacity, **{**self.options, **self.by_row(lambda *_: [])})
+
+    @property
+    def null_mask(self) -> bool:
+        return self.positions and self.column == "input_ids"
 
     def by_row(self, read: Callable[[Any, str], Any]) -> dict[str, Any]:
         """The options that name a column or have a value per row, each as `read` gives it."""
@@ -114,7 +117,8 @@ class Request:
             (name, pa.list_(as_list_type(kind).value_type if name in joined else kind))
             for name, kind in zip(schema.names, schema.types, strict=True)
         ]
-        version = {"packing_format": str(FORMAT if self.adds_positions(schema) else 1)}
+        number = FORMAT if self.null_mask else 2 if self.adds_positions(schema) else 1
+        version = {"packing_format": str(number)}
         fields.append(pa.field(SEQ_LENGTHS, pa.list_(pa.int32()), metadata=version))
         if self.adds_positions(schema):
             short = (

@@ -52,6 +52,8 @@ class Joiner:
             elif name not in ("attention_mask", "position_ids"):
                 per_token = name not in settings.sample_fields and _is_per_token(name, values)
                 batch[name] = (self._by_token if per_token else self._by_sample)(name, values)
+        if "labels" not in batch and "label" in batch and "labels" in settings.sample_fields:
+            batch["labels"] = batch.pop("label")  # as transformers' collators do
         if "labels" not in batch:
             batch["labels"] = self._default_labels(batch, self._placeholders(samples, batch))
         if "labels" not in settings.sample_fields:
@@ -60,6 +62,8 @@ class Joiner:
 
     def _by_sample(self, name: str, values: list[Any]) -> Any:
         """`[samples]` for numbers, and otherwise the list."""
+        if name in ("label", "labels") and values and all(map(is_numeric_sequence, values)):
+            return _join([torch.as_tensor(each)[None] for each in values], name)  # multi-label
         if not all(map(is_number, values)):
             return values
         if shape := self.settings.fixed_shape:
@@ -140,7 +144,9 @@ class Joiner:
         labels, starts = batch["labels"][0], self.row.cu_seqlens_padded[:-1]
         if getattr(labels, "is_cpu", False):
             labels = labels.numpy()
-        labels[starts if starts.item(-1) < len(labels) else starts[starts < len(labels)]] = IGNORED
+        if self.settings.shifts_labels:
+            starts = starts if starts.item(-1) < len(labels) else starts[starts < len(labels)]
+            labels[starts] = IGNORED
         if "shift_labels" in batch:  # the model's loss reads these, and no join is crossed
             labels = batch["shift_labels"][0]
         if self.settings.fixed_shape:

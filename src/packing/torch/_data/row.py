@@ -37,6 +37,7 @@ class RowSettings:
     image_token_ids: tuple[int, ...] | None
     vision_positions: bool | None
     fixed_shape: tuple[int, int] | None
+    shifts_labels: bool = True  # the model predicts each label from the token before it
 
 
 def lay_out(lengths: list[int], settings: RowSettings) -> Layout:

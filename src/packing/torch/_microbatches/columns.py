@@ -21,6 +21,17 @@ def predicting(batch: Mapping[str, Any], shape: tuple[int, ...]) -> Bools | None
     return np.pad(counted[:, 1:], ((0, 0), (0, 1))) if name == "labels" else counted
 
 
+def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
+    """Whether the `labels` are not the tokens, and their count depends on the kind of model."""
+    if batch.get("shift_labels") is not None or batch.get("input_ids") is None:
+        return False
+    labels, ids = (torch.as_tensor(batch[name]).cpu() for name in ("labels", "input_ids"))
+    counted = labels != IGNORED
+    return ids.shape == labels.shape and bool(
+        counted[:, :1].any() and (labels != ids)[counted].any()
+    )
+
+
 def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
     """`[2, B]`: the first column that each row needs, and one past its last."""
     needed, width = real.copy(), real.shape[1]

@@ -23,6 +23,7 @@ from packing.torch._data.media import Media, find_media
 from packing.torch._distributed.collectives import all_gather, on_all_ranks
 from packing.torch._microbatches.columns import (
     LABELS,
+    may_be_unshifted,
     needed_spans,
     padded_back,
     predicting,
@@ -191,7 +192,8 @@ def microbatches(
         share_prefixes: count a shared prefix once, as `enable_packing` then computes it.
         group: a process group. All its ranks must call, and get the same count or the same error.
         loss_tokens: for `loss_weights`: one count per row, or the key of those or of the loss mask.
-            By default the `labels` that a causal model predicts, if there is one per token.
+            By default the `labels` that a causal model predicts. Labels that differ from the tokens
+            and begin in the first column may be a token classifier's, so give their counts.
         options: those of `packing.schedule`, but for `ranks` and `owners`. A key of the batch may
             stand for `together`, `classes` and the amounts in `limits`. With `padded=True`, the cap
             is on rows times width, and each part is trimmed.
@@ -241,7 +243,7 @@ def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: b
         has_room = real.sum(axis=1, keepdims=True) < whole_number(capacity, "capacity")
         computed = real | (read & (real.cumsum(axis=1) == 0) & has_room)
         if loss_tokens is None or (isinstance(loss_tokens, str) and loss_tokens in LABELS):
-            loss_tokens = read.sum(axis=1)
+            loss_tokens = None if may_be_unshifted(fields) else read.sum(axis=1)
     if isinstance(loss_tokens, str):
         values = torch.as_tensor(read_field(batch, loss_tokens, "loss_tokens"))
         loss_tokens = _count_field(values, loss_tokens)

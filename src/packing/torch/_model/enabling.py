@@ -45,9 +45,9 @@ def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = 
     inner, before = outermost(model), find_packing(model)
     try:
         refuse_by_structure(inner, share_prefixes)
-        causal = is_causal(nested_models(inner)[-1])
-        packing = Packing(share_prefixes=bool(share_prefixes), is_causal=causal)
-        packing.attends_by_paths = has_odd_attention(nested_models(inner)[-1])
+        decoder = nested_models(inner)[-1]
+        packing = Packing(share_prefixes=bool(share_prefixes), is_causal=is_causal(decoder))
+        packing.attends_by_paths = family_of(decoder).masks_itself or has_odd_attention(decoder)
         _install(model, packing)
         if check:
             try_packing(model, packing)

@@ -52,6 +52,7 @@ class Family:
         first_position: the position of a sample's first token.
         query_scales: what an attention layer multiplies the queries in these columns by.
         forks: its mixers mix tokens only through the functions that `mixers.forking` knows.
+        masks_itself: its attention layers make a mask of their own from the model's.
         refusal: why it cannot be packed, where a short trial would not show it.
     """
 
@@ -59,6 +60,7 @@ class Family:
     first_position: Callable[[Any], int] | None = None
     query_scales: Callable[[Any, Tensor], Tensor] | None = None
     forks: bool = False
+    masks_itself: bool = False
     refusal: str | None = None
 
 
@@ -69,6 +71,7 @@ _FORKING = (
 )
 FAMILIES = {
     **dict.fromkeys(_FORKING, Family(forks=True)),
+    **dict.fromkeys(("doge", "inkling_text"), Family(masks_itself=True)),
     "deepseek_v4": Family(refusal="it counts positions itself, and ignores position_ids"),
     "llama4_text": Family(query_scales=_temperatures),
     "opt": Family(positions=_real_tokens),

@@ -110,6 +110,11 @@ def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     real = np.ones(tokens_of(given).shape[:2], bool) if mask is None else (mask != 0).cpu().numpy()
     marks = None
+    if given.get("seq_idx") is not None and given["seq_idx"].numel() < real.size:
+        raise PackingError(
+            "tokens were added to this collated row, as under prompt tuning, so its samples would "
+            "not be kept apart; pad the samples"
+        )
     if given.get("cu_seq_lens_q") is not None and (mask is None or "seq_lengths" in given):
         edges, marks = given["cu_seq_lens_q"].cpu().numpy(), np.zeros(real.size + 1, bool)
         marks[edges] = True

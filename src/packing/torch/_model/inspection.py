@@ -167,6 +167,13 @@ def refuse_foreign_attention(decoder: Any) -> None:
         )
 
 
+def adds_tokens(model: Any) -> bool:
+    """Whether PEFT puts a soft prompt or a prefix before each row."""
+    wrappers = (each for each in model.modules() if type(each).__module__.startswith("peft."))
+    configs = (config for each in wrappers for config in getattr(each, "peft_config", {}).values())
+    return any(config.is_prompt_learning for config in configs)
+
+
 def adapts_by_row(decoder: Any) -> bool:
     """PEFT passes `adapter_names`, aLoRA's offsets and their like in hooks that last one call."""
     return "peft" in sys.modules and any(_home(h).startswith("peft.") for h in _pre_hooks(decoder))

@@ -12,11 +12,21 @@ from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.images import find_rope_index
-from packing.torch._model.inspection import nested_models, outermost, stateful_layer
+from packing.torch._model.inspection import (
+    adds_tokens,
+    builds_masks,
+    nested_models,
+    outermost,
+    stateful_layer,
+)
 from packing.torch._model.sharding import entry_point
+from packing.torch._model.state import find_packing
 from packing.torch._model.trial import LEAK, Trial, distance, main_output
 
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
+ADDS_TOKENS = (
+    f"the model's soft prompt would stand before a row's first sample only; {_PAD_INSTEAD}"
+)
 
 
 def check_isolation(
@@ -42,6 +52,10 @@ def check_isolation(
 def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None) -> str | None:
     """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
     trial, inner = Trial(model), outermost(model)
+    if adds_tokens(model):
+        return ADDS_TOKENS
+    if find_packing(model) is None and any(map(builds_masks, nested_models(inner)[:-1])):
+        return _advice(inner, "'s masks misplace the images in a packed row")
     row = settings_of(collator)
     collator = PackedCollator(  # a subclass may want fields that the trial's samples lack
         pad_token_id=row.pad_token_id,

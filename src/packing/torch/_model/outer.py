@@ -14,6 +14,7 @@ from packing.torch._model.inspection import builds_masks
 from packing.torch._model.state import (
     OUTER_CALL,
     ROW_FIELDS,
+    OuterCall,
     Packing,
     by_name,
     is_generating,
@@ -60,6 +61,7 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
     if builds_masks(model) and call.restore_masks is None:
+        given = _with_samples_marked(given, call)
         call.restore_masks = defer_masks(model.config.get_text_config())
     return given, OUTER_CALL.set(call)
 
@@ -69,6 +71,18 @@ def _end(packing: Packing, token: Any) -> None:
     outer_call(packing).stop_deferring()
     OUTER_CALL.reset(token)
     packing.head_skips &= OUTER_CALL.get() is not None
+
+
+def _with_samples_marked(given: dict[str, Any], call: OuterCall) -> dict[str, Any]:
+    """Gives a collated row a mask. With none, transformers looks for image blocks by position."""
+    if given.get("attention_mask") is not None or given.get("use_cache"):
+        return given
+    samples = read_samples({**call.row_fields, **given}, is_causal=True)
+    if len(samples.lengths) == samples.shape[0]:
+        return given
+    edges = torch.from_numpy(samples.offsets)
+    call.row_fields = {"seq_lengths": edges.diff(), **call.row_fields, "cu_seq_lens_q": edges}
+    return {**given, "attention_mask": tokens_of(given).new_ones(samples.shape, dtype=torch.long)}
 
 
 def _caches_by_default(model: Any, given: dict[str, Any]) -> bool:

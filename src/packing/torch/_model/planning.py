@@ -16,7 +16,7 @@ from packing.torch._model.inputs import Inputs, odd_argument, read_inputs, token
 from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attention
 from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
-from packing.torch._model.state import OuterCall
+from packing.torch._model.state import OuterCall, has_several_samples
 from packing.torch._model.tokens import Samples
 
 _NONE = np.empty(0, np.int64)
@@ -82,7 +82,8 @@ def _other_keys(decoder: Any, samples: Samples, keys: list[Any], seen: dict[Any,
 
 
 def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | None:
-    if (edges := given.get("cu_seq_lens_q")) is not None and len(edges) > 2:
+    edges = given.get("cu_seq_lens_q")
+    if has_several_samples(given) or (edges is not None and len(edges) > 2):
         raise PackingError(
             f"this call has {cause}, so the samples of its collated row would not be kept apart; "
             "leave that out, or pad the samples"

@@ -16,7 +16,7 @@ from packing.torch._data.collator import PackedCollator, settings_of, with_setti
 from packing.torch._data.fields import count_tokens
 from packing.torch._data.images import find_rope_index, placeholder_ids
 from packing.torch._data.sampler import PackedBatchSampler, request_of, with_request
-from packing.torch._trainers.weighting import is_classifier
+from packing.torch._trainers.weighting import is_classifier, labels_tokens
 
 
 def for_model(collator: PackedCollator, model: Any) -> PackedCollator:
@@ -28,7 +28,9 @@ def for_model(collator: PackedCollator, model: Any) -> PackedCollator:
     if find_rope_index(model):
         changes["vision_positions"] = True
     if is_classifier(model):
-        changes["sample_fields"] = (*row.sample_fields, "labels")
+        changes["sample_fields"] = (*row.sample_fields, "labels", "label")
+    if labels_tokens(model):
+        changes["shifts_labels"] = False
     return with_settings(collator, **changes) if changes else collator
 
 

@@ -87,7 +87,7 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         if self.args.n_gpu > 1:
             raise PackingError(
                 f"Trainer would divide a packed row among {self.args.n_gpu} GPUs; start one "
-                "process a GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
+                "process per GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
         request, collator = request_of(self.batch_sampler), self.data_collator
         if request.options["padded"] and not isinstance(collator, PackedCollator):

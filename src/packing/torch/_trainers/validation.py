@@ -15,8 +15,8 @@ from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.fields import IGNORED, LABELS, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, request_of
 from packing.torch._model.enabling import enable_packing
-from packing.torch._model.inspection import outermost
-from packing.torch._model.isolation import isolation_fault
+from packing.torch._model.inspection import adds_tokens, outermost
+from packing.torch._model.isolation import ADDS_TOKENS, isolation_fault
 from packing.torch._model.sharding import CannotRun
 from packing.torch._model.state import find_packing
 from packing.torch._trainers.weighting import is_classifier, token_labels
@@ -103,6 +103,8 @@ def check_model(model: Any, collator: PackedCollator, capacity: int, *, can_wait
         inner, packing = outermost(model), find_packing(model)
     except PackingError as error:
         raise _unchecked(error) from error
+    if adds_tokens(model):
+        raise PackingError(ADDS_TOKENS)
     chunk = getattr(inner.config.get_text_config(), "attention_chunk_size", None)
     row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
     if is_classifier(inner):

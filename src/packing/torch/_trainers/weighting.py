@@ -20,6 +20,11 @@ def is_classifier(model: Any) -> bool:
     return _has_head(model, "ForSequenceClassification")
 
 
+def labels_tokens(model: Any) -> bool:
+    """Whether each token has a label of its own, and not the next one's."""
+    return _has_head(model, "ForTokenClassification", "ForMaskedLM")
+
+
 def _has_head(model: Any, *kinds: str) -> bool:
     return any(type(module).__name__.endswith(kinds) for module in model.modules())
 
@@ -30,7 +35,7 @@ class LossWeighting(TrainerPart):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._scores_samples = is_classifier(self.model)
-        if self._scores_samples or _has_head(self.model, "ForTokenClassification", "ForMaskedLM"):
+        if self._scores_samples or labels_tokens(self.model):
             # These take the step's count of labels, and give a batch's mean all the same.
             self.model_accepts_loss_kwargs = False
 

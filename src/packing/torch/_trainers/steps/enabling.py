@@ -110,7 +110,8 @@ class _Before(TrainerPart):
         packer, is_online = self._packer, hasattr(self, LOG_PROBS)
         given = model, inputs, prediction_loss_only, *args
         step = functools.partial(super().prediction_step, *given, **kwargs)
-        if not (prediction_loss_only or is_online or pools(outermost(self.model))):
+        is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
+        if is_padded and not (prediction_loss_only or is_online or pools(outermost(self.model))):
             # Whoever gets the logits may read those at padding.
             with switched_off(*filter(None, map(find_packing, models_of(self)))):
                 return step()

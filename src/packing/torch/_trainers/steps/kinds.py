@@ -10,7 +10,7 @@ from packing.torch._model.families import scales_by_width
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._trainers.steps.heads import CausalHead, FusedHead, Head, ScoreHead
 
-_KNOWN = ("transformers.", "peft.", "torch.", "accelerate.", "deepspeed.")
+_KNOWN = ("transformers.", "peft.", "torch.", "accelerate.", "deepspeed.", "trl.", "packing.")
 LOG_PROBS = "_get_per_token_logps_and_entropies"
 # A trainer that overrides one of these has a loss that we do not know.
 _LOSS = (
@@ -103,8 +103,15 @@ def _has_stock_loss(model: Any) -> bool:
     """Whether only known code stands between the labels and the loss. No trial can show that."""
     inner = outermost(model)
     around = [each for each in model.modules() if any(x is inner for x in each.modules())]
-    functions = map(inspect.unwrap, [inner.loss_function, *(each.forward for each in around)])
-    return all(str(getattr(each, "__module__", "")).startswith(_KNOWN) for each in functions)
+    return all(map(_is_known, [inner.loss_function, *(each.forward for each in around)]))
+
+
+def _is_known(function: Any) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    code = getattr(function, "func", function)
+    home = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+    wrapped = getattr(function, "__wrapped__", None)
+    return home.startswith(_KNOWN) and (wrapped is None or _is_known(wrapped))
 
 
 def loss_obstacle(trainer: Any, kind: type) -> str | None:
