@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,14 @@ settings.load_profile("seeded")
 
 UNJITTED = os.environ.get("NUMBA_DISABLE_JIT") == "1"
 jitted_only = pytest.mark.skipif(UNJITTED, reason="too large to run uncompiled")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its first settings for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(autouse=UNJITTED, scope="session")

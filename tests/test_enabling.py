@@ -374,14 +374,10 @@ def test_a_collated_row_stays_apart_under_a_mask_of_ones_and_refuses_a_cache():
 
 def test_accelerates_autocast_may_come_and_go_around_ours():
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
     model, batch = enable_packing(small("llama")), padded_batch()
-    try:
-        accelerator = Accelerator(mixed_precision="bf16", cpu=True)
-        expected = accelerator.prepare(model)(**batch).logits
-        assert enable_packing(disable_packing(model))(**batch).logits.equal(expected)
-        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
-        assert packing_stats(model)["padded_tokens"] == 2 * 8 * 24
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    expected = accelerator.prepare(model)(**batch).logits
+    assert enable_packing(disable_packing(model))(**batch).logits.equal(expected)
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
+    assert packing_stats(model)["padded_tokens"] == 2 * 8 * 24
