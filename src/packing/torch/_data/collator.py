@@ -102,8 +102,7 @@ class PackedCollator:
                 device = value.device
         has_media = not batch.keys().isdisjoint(settings.media_fields)
         whole = Batch()
-        whole.update(batch)
-        whole.update(describe(samples, lengths, row, settings, has_media))
+        whole.update(batch, **describe(samples, lengths, row, settings, has_media))
         return whole if device is None else whole.to(device)
 
     def split(self, values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:

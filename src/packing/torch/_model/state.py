@@ -121,14 +121,16 @@ def is_generating(given: dict[str, Any]) -> bool:
         raise PackingError(
             "a packed call keeps no cache; pass use_cache=True to each call that needs one"
         )
-    has_cache = any(cache is not None for cache in caches)
-    if has_cache and has_several_samples(given):
-        raise PackingError(
-            "this call has a cache, as under prefix tuning, so the samples of its collated row "
-            "would not be kept apart; pad the samples"
-        )
-    fills = given.get("use_cache") and given.get("cu_seq_lens_q") is None
-    return has_cache or bool(fills and not (torch.is_grad_enabled() or has_several_samples(given)))
+    if any(cache is not None for cache in caches):
+        if has_several_samples(given):
+            raise PackingError(
+                "this call has a cache, as under prefix tuning, so the samples of its collated row "
+                "would not be kept apart; pad the samples"
+            )
+        return True
+    if not given.get("use_cache") or torch.is_grad_enabled():
+        return False
+    return given.get("cu_seq_lens_q") is None and not has_several_samples(given)
 
 
 def has_several_samples(given: dict[str, Any]) -> bool:

@@ -120,14 +120,13 @@ def loss_obstacle(trainer: Any, kind: type) -> str | None:
         return f"it has its own {name}"
     inner, head = outermost(trainer.model), KINDS[stock_class(kind).__name__].head
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
+    is_custom = head is CausalHead and not _has_stock_loss(trainer.model)
     causes = {
         "it has a compute_loss_func": trainer.compute_loss_func is not None,
         "it smooths labels": trainer.label_smoother is not None,
         "LOMO updates the weights in each backward pass": "lomo" in str(trainer.args.optim).lower(),
         "its model computes a loss that is not a causal language model's": not predicts
         and head is not ScoreHead,
-        "its model has a forward or a loss_function that is not transformers' own": head
-        is CausalHead
-        and not _has_stock_loss(trainer.model),
+        "its model has a forward or a loss_function that is not transformers' own": is_custom,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
