@@ -3,16 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
-UNJITTED := tests/test_packers.py tests/test_fewest.py tests/test_balance.py tests/test_lists.py
+UNJITTED := tests/packers/test_packers.py tests/packers/test_fewest.py \
+	tests/balance/test_balance.py tests/kernels/test_lists.py
 TWO_AT_ONCE := -n 2 --dist loadfile -p no:benchmark
-CORE := balance cli fewest context inputs jit layout lists packers parquet reading reports result \
-	rules stream trees tune
+CORE := arrow balance/test_balance.py cli/test_cli.py cli/test_reading.py context core/test_inputs.py \
+	core/test_layout.py kernels packers plans/test_plan.py plans/test_reports.py test_stream.py \
+	test_trees.py test_tune.py
 # What `make check` runs: these files whole, and a few of the tests that need a model.
-CHECKED := $(patsubst %,tests/test_%.py,packers balance stored collator sampler microbatches cli) \
-	tests/test_enabling.py::test_reward_models_and_critics \
-	tests/test_pack_trainer.py::test_a_mixture_of_experts_is_regrouped \
-	tests/test_trainer.py::test_the_gradient_does_not_depend_on_the_split \
-	tests/test_trainer.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
+CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance plans/test_stored \
+	torch/data/test_collator torch/data/test_sampler torch/batch/test_microbatches cli/test_cli) \
+	tests/torch/model/test_enabling.py::test_reward_models_and_critics \
+	tests/torch/trainers/test_pack_trainer.py::test_a_mixture_of_experts_is_regrouped \
+	tests/torch/trainers/test_mixin.py::test_the_gradient_does_not_depend_on_the_split \
+	tests/torch/trainers/test_mixin.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 
 .PHONY: demo check test test-oldest lint bench bench-quick report clean
 
@@ -33,7 +36,7 @@ OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . --requirement tests/oldest.txt
-	.venv-oldest/bin/pytest -q $(addprefix tests/test_,$(addsuffix .py,$(CORE)))
+	.venv-oldest/bin/pytest -q $(addprefix tests/,$(CORE))
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ trl = pytest.importorskip("trl")
 from bench.training.memory import watch_memory  # noqa: E402
 from bench.training.models import DEVICE, VOCABULARY, make_model  # noqa: E402
 from packing.torch import token_logprobs  # noqa: E402
-from tests.comparing import saved_bytes  # noqa: E402
+from tests.support.comparing import saved_bytes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 ROWS = (1, 16, 64)

@@ -4,7 +4,7 @@ import pytest
 
 from bench.measure import run_once
 from packing import tune
-from tests.surfaces import KINDS, SPACE, make_surface, sweep
+from tests.support.surfaces import KINDS, SPACE, make_surface, sweep
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,16 +10,11 @@ import warnings
 from hypothesis.errors import UnsatisfiedAssumption
 
 from packing import Cost
-from tests import (
-    test_balance,
-    test_context,
-    test_fewest,
-    test_packers,
-    test_rules,
-    test_stream,
-    test_trees,
-)
-from tests.strategies import POLICIES, feasible_labels
+from tests import test_stream, test_trees
+from tests.balance import test_balance
+from tests.context import test_context
+from tests.packers import test_fewest, test_packers, test_rules
+from tests.support.strategies import POLICIES, feasible_labels
 
 SEEDED = [*test_rules.PROPERTIES, *test_trees.PROPERTIES, test_context.plans_keep_the_contract]
 

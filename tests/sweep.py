@@ -18,9 +18,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from packing import PackingError
 from packing.torch import PackedCollator, enable_packing, packing_stats
-from tests.architectures import padded_batch
-from tests.comparing import outputs_and_gradients
-from tests.sizes import tiny
+from tests.support.architectures import padded_batch
+from tests.support.comparing import outputs_and_gradients
+from tests.support.sizes import tiny
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 EXACT = "exact"

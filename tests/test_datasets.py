@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from packing import ALGORITHMS, OversizeError, PackingError, best_fit_decreasing
 from packing._arrow import tables
 from packing.datasets import pack_dataset
-from tests.corpora import check_packed, make_rows
-from tests.models import tiny_model
+from tests.support.corpora import check_packed, make_rows
+from tests.support.models import tiny_model
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, 50).tolist()
 ROWS = make_rows(LENGTHS)

@@ -9,9 +9,9 @@ import pytest
 import packing
 from packing.torch import PackedBatchSampler, packing_stats
 from tests import reference
-from tests.architectures import small
-from tests.comparing import DEVICE
-from tests.models import tiny_tokenizer
+from tests.support.architectures import small
+from tests.support.comparing import DEVICE
+from tests.support.models import tiny_tokenizer
 
 DOCS = reference.PAGE.parent
 PAGES = [*sorted(DOCS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]

@@ -1,12 +1,12 @@
 import pytest
 
 from tests.loopback import on_local_ray
-from tests.on_ray import CHECKS
+from tests.support.on_ray import CHECKS
 
 
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):
-    return on_local_ray("tests.on_ray", tmp_path_factory.mktemp("ray"))
+    return on_local_ray("tests.support.on_ray", tmp_path_factory.mktemp("ray"))
 
 
 @pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])

@@ -13,8 +13,8 @@ from torch.distributed import checkpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packing import OversizeError, PackingError, StreamPacker, best_fit_decreasing, pack_stream
-from tests import naive
-from tests.strategies import problems
+from tests.support import naive
+from tests.support.strategies import problems
 
 
 @given(problems(policies=("error", "alone", "drop")), st.integers(1, 12), st.integers(0, 40))

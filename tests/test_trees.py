@@ -8,7 +8,7 @@ import torch
 
 from packing import Cost, OversizeError, PackingError, PrefixTree, fewest_bins, schedule
 from tests.conftest import jitted_only
-from tests.test_rules import random_sequences
+from tests.packers.test_rules import random_sequences
 
 SEQUENCES = [[1, 2, 3], [], [1, 2], [1, 2, 3], [1, 2, 4, 5], [9], []]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from packing import InfeasibleError, PackingError, tune
-from tests.surfaces import KINDS, SPACE, make_surface, sweep
+from tests.support.surfaces import KINDS, SPACE, make_surface, sweep
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -3,10 +3,11 @@
 from packing._extras import needs_extra
 
 with needs_extra("torch", "packing.torch"):
+    from packing.torch._batch.images import vision_position_ids
+    from packing.torch._batch.loss import loss_scale, sum_loss
+    from packing.torch._batch.splitting import Microbatches, microbatches
     from packing.torch._data.accelerate import prepare_loader
     from packing.torch._data.collator import PackedCollator
-    from packing.torch._data.images import vision_position_ids
-    from packing.torch._data.loss import loss_scale, sum_loss
     from packing.torch._data.sampler import PackedBatchSampler
     from packing.torch._distributed.scatter import (
         Share,
@@ -15,12 +16,11 @@ with needs_extra("torch", "packing.torch"):
         gather,
         scatter,
     )
-    from packing.torch._microbatches.splitting import Microbatches, microbatches
     from packing.torch._model.enabling import enable_packing, packing_stats
     from packing.torch._model.isolation import check_isolation
     from packing.torch._model.logprobs import token_logprobs
-    from packing.torch._trainers.mixin import PackedTrainerMixin
-    from packing.torch._trainers.steps.enabling import disable_packing, pack_trainer
+    from packing.torch._trainers.enabling import disable_packing, pack_trainer
+    from packing.torch._trainers.mixin.trainer import PackedTrainerMixin
 
 __all__ = [
     "Microbatches",

@@ -10,9 +10,10 @@ import torch
 
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
+from packing.torch._batch.images import MEDIA_FIELDS
+from packing.torch._batch.names import IGNORED
 from packing.torch._data.batch import Batch
-from packing.torch._data.fields import IGNORED, LABELS, length_of, read_samples
-from packing.torch._data.images import MEDIA_FIELDS
+from packing.torch._data.fields import LABELS, length_of, read_samples
 from packing.torch._data.joining import Joiner
 from packing.torch._data.row import RowSettings, describe, lay_out
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from packing import PackingError
 from packing._core.inputs import check_format, show, whole_number
-from packing.torch._data.caps import note_lengths
+from packing.torch._batch.caps import note_lengths
 from packing.torch._data.epoch import Epoch, PlanRequest, decode
 from packing.torch._data.readers import Reader, current_reader
 

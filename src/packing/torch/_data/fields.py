@@ -8,10 +8,9 @@ import torch
 
 from packing import PackingError
 from packing._core.inputs import read_lengths
-from packing.torch._data.images import TOKEN_KINDS, has_axes
-from packing.torch._data.positions import restarts
+from packing.torch._batch.images import TOKEN_KINDS, has_axes
+from packing.torch._batch.positions import restarts
 
-IGNORED = -100  # a label with no loss
 LABELS = ("labels", "shift_labels")
 # Per-token masks of what to train on, as TRL, tokenizers and RL trainers name them.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")

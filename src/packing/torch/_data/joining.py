@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from packing import Layout, PackingError
+from packing.torch._batch.images import TOKEN_KINDS, is_present, join_media, placeholder_of
+from packing.torch._batch.names import IGNORED
 from packing.torch._data.fields import (
-    IGNORED,
     LABELS,
     LOSS_MASKS,
     Sample,
@@ -19,7 +20,6 @@ from packing.torch._data.fields import (
     is_numeric_sequence,
     length_of,
 )
-from packing.torch._data.images import TOKEN_KINDS, is_present, join_media, placeholder_of
 from packing.torch._data.row import RowSettings
 
 _VALUES = frozenset(("pixel_values", "pixel_values_videos", "input_features"))

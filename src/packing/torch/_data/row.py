@@ -11,8 +11,8 @@ import torch
 
 from packing import Layout, layout
 from packing._rows import MAX_ROW
+from packing.torch._batch.images import own_axes
 from packing.torch._data.fields import Sample
-from packing.torch._data.images import own_axes
 
 _SHORTEST_TABLE = 32
 # What the collator adds to describe the row.

@@ -12,9 +12,9 @@ from packing import Cost, PackingError, PrefixTree, Schedule
 from packing._core.inputs import as_sequence, read_amounts, read_labels, read_lengths, whole_number
 from packing._core.options import Limits, with_amounts
 from packing._core.types import Int64s, Labels, Numbers
+from packing.torch._batch.loss import By, loss_scale
 from packing.torch._data.cursor import Batch, Cursor
 from packing.torch._data.epoch import PlanRequest
-from packing.torch._data.loss import By, loss_scale
 from packing.torch._data.readers import Pass
 from packing.torch._distributed.ranks import find_rank, has_group, refuse_unvetted, vet_preparing
 

@@ -9,12 +9,12 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Bools
-from packing.torch._data.media import find_media
-from packing.torch._data.positions import restarts
+from packing.torch._batch.media import find_media
+from packing.torch._batch.positions import restarts
+from packing.torch._batch.samples import Samples, token_keys
 from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
 from packing.torch._model.row import PackedRow
 from packing.torch._model.state import CACHES, ROW_FIELDS, OuterCall
-from packing.torch._model.tokens import Samples, token_keys
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -10,8 +10,8 @@ from torch import Tensor
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing._core.options import aligned
+from packing.torch._batch.images import find_rope_index
 from packing.torch._data.collator import PackedCollator, settings_of
-from packing.torch._data.images import find_rope_index
 from packing.torch._model.inspection import (
     adds_tokens,
     builds_masks,

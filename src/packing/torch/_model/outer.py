@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
-from packing.torch._data.fields import IGNORED
+from packing.torch._batch.names import IGNORED
 from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import defer_masks
 from packing.torch._model.inputs import read_samples, tokens_of

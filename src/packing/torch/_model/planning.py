@@ -8,7 +8,8 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._data.caps import check_cap
+from packing.torch._batch.caps import check_cap
+from packing.torch._batch.samples import Samples
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import read_spans, read_window
 from packing.torch._model.families import family_of, scales_by_width
@@ -17,7 +18,6 @@ from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attent
 from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
 from packing.torch._model.state import OuterCall, has_several_samples
-from packing.torch._model.tokens import Samples
 
 _NONE = np.empty(0, np.int64)
 

@@ -9,7 +9,7 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._model.tokens import Samples
+from packing.torch._batch.samples import Samples
 
 Rule = Callable[..., Any]
 _UNKNOWN = "its attention has a pattern that we do not reproduce"

@@ -1,0 +1,1 @@
+"""A batch: its samples, targets and media, and how to split it under a cap."""

@@ -1,0 +1,91 @@
+"""Which columns of a padded batch a model needs, and so which a part may leave out."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing._core.types import Bools, Int64s
+from packing.torch._batch.names import IGNORED
+
+LABELS = ("labels", "shift_labels")
+
+
+def predicting(batch: Mapping[str, Any], shape: tuple[int, ...]) -> Bools | None:
+    """`[B, T]`: the tokens from which a causal model predicts a label. None without such labels."""
+    name = "labels" if batch.get("shift_labels") is None else "shift_labels"
+    if getattr(batch.get(name), "shape", None) != shape:
+        return None
+    counted: Bools = (torch.as_tensor(batch[name]) != IGNORED).cpu().numpy()
+    return np.pad(counted[:, 1:], ((0, 0), (0, 1))) if name == "labels" else counted
+
+
+def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
+    """Whether the `labels` are not the tokens, and their count depends on the kind of model."""
+    if batch.get("shift_labels") is not None or batch.get("input_ids") is None:
+        return False
+    labels, ids = (torch.as_tensor(batch[name]).cpu() for name in ("labels", "input_ids"))
+    counted = labels != IGNORED
+    return ids.shape == labels.shape and bool(
+        counted[:, :1].any() and (labels != ids)[counted].any()
+    )
+
+
+def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
+    """`[2, B]`: the first column that each row needs, and one past its last."""
+    needed, width = real.copy(), real.shape[1]
+    if (read := predicting(batch, real.shape)) is not None:
+        needed |= read | np.pad(read[:, :-1], ((0, 0), (1, 0)))
+    starts, ends = needed.argmax(axis=1), width - needed[:, ::-1].argmax(axis=1)
+    starts[~needed.any(axis=1)], ends[~needed.any(axis=1)] = width - 1, 1
+    if batch.get("position_ids") is None:  # most models would count them from the new first column
+        starts[:] = 0
+    # Fields of another width, such as responses, may line up with the row's end.
+    shapes: Iterable[Any] = (getattr(value, "shape", ()) for value in batch.values())
+    if widths := [shape[1] for shape in shapes if len(shape) == 2 and 1 < shape[1] < width]:
+        starts, ends[:] = np.minimum(starts, width - max(widths) - 1), width
+    return np.stack([starts, ends])
+
+
+def rectangle_lengths(spans: Int64s) -> Int64s:
+    """A length for each row, such that no part is wider than its longest."""
+    starts, ends = spans
+    from_left, from_right = ends - starts.min(initial=2**62), ends.max(initial=0) - starts
+    lengths: Int64s = min(from_left, from_right, key=np.sum).clip(min=1)
+    return lengths
+
+
+def trimmed(batch: Any, columns: slice, width: int, skipped: set[str]) -> dict[str, Any]:
+    """The fields that have one value for each of `width` columns, cut down to `columns`."""
+    fields = {}
+    for name, value in batch.items():
+        shape = () if name in skipped else tuple(getattr(value, "shape", ()))
+        if hasattr(value, "keys") and not hasattr(value, "iloc"):
+            fields[name] = {**value, **trimmed(value, columns, width, skipped)}
+        elif name == "position_ids" and shape[-1:] == (width,):
+            fields[name] = _dense(value[..., columns])
+        elif shape[1:2] == (width,):
+            fields[name] = _dense(value[:, columns])
+    return fields
+
+
+def _dense(values: Any) -> Any:
+    return values.contiguous() if torch.is_tensor(values) else values
+
+
+def padded_back(results: list[Any], columns: list[slice], width: int, fill: int) -> list[Any]:
+    """Results with a value per column, or per column but one, at the batch's width again."""
+    if not all(getattr(each, "ndim", 0) > 1 for each in results):
+        return results
+    pairs = list(zip(results, columns, strict=True))
+    if {kept.stop - kept.start - each.shape[1] for each, kept in pairs} not in ({0}, {1}):
+        return results
+    padded: list[Any] = []
+    for each, kept in pairs:
+        sides = [(0, 0), (kept.start, width - kept.stop), *[(0, 0)] * (each.ndim - 2)]
+        if torch.is_tensor(each):
+            padded.append(torch.nn.functional.pad(each, sum(sides[::-1], ()), value=fill))
+        else:
+            padded.append(np.pad(each, sides, constant_values=fill))
+    return padded

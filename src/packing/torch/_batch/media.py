@@ -1,0 +1,129 @@
+"""Finds which tokens of a padded batch stand for each of its images, videos and sounds.
+
+Processors join the media of all rows along one axis, and leave placeholders in `input_ids`.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing import PackingError
+from packing._core.types import Bools, Int64s
+from packing.torch._batch.images import TOKEN_KINDS
+
+# By the number that `mm_token_type_ids` gives the kind: its values, its grid, and other fields.
+_KINDS = {
+    1: (
+        *("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask"),
+        *("spatial_shapes", "image_position_ids"),
+    ),
+    2: ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "video_position_ids"),
+    3: ("input_features", "", "input_features_mask", "feature_attention_mask"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """The items of one kind, such as images."""
+
+    fields: dict[str, Any]
+    offsets: dict[str, Int64s]  # by field: where each item starts in it, and the end
+    items: Int64s  # `[B, T]`: the item that a token stands for, or -1
+    rows: Int64s  # by item
+
+    def take(self, rows: list[int]) -> dict[str, Any]:
+        """The fields for these rows. As from a processor, there are none for no items."""
+        items = [item for row in rows for item in np.flatnonzero(self.rows == row)]
+        taken = {}
+        for name, value in self.fields.items() if items else ():
+            at = np.concatenate([np.arange(*self.offsets[name][i : i + 2]) for i in items])
+            taken[name] = [value[i] for i in at] if isinstance(value, list) else value[at]
+        return taken
+
+    def origins(self) -> torch.Tensor:
+        """`[B, T]`: equal only for text, or where tokens stand for equal items."""
+        numbers, seen = np.arange(len(self.rows)), dict[Any, list[Any]]()
+        for item in range(len(numbers)):
+            parts = [
+                torch.as_tensor(value[slice(*self.offsets[name][item : item + 2])])
+                for name, value in self.fields.items()
+            ]
+            if not parts[0].requires_grad:
+                alike = seen.setdefault((parts[0].shape, float(parts[0].flatten()[::97].sum())), [])
+                alike.append((item, parts))
+                numbers[item] = next((n for n, x in alike if all(map(torch.equal, x, parts))), item)
+        return torch.from_numpy(np.append(numbers, -1)[self.items])
+
+
+def find_media(batch: Mapping[str, Any], real: Bools) -> list[Media]:
+    """Each kind of media that the batch holds as one tensor or array."""
+    kinds = {k: names for k, names in _KINDS.items() if _is_numeric(batch.get(names[0]))}
+    return [_read(batch, real, kind, len(kinds) == 1) for kind in kinds]
+
+
+def _is_numeric(value: Any) -> bool:
+    return torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype != object)
+
+
+def _read(batch: Mapping[str, Any], real: Bools, kind: int, is_only_kind: bool) -> Media:
+    name, grid = _KINDS[kind][:2]
+    fields = {each: batch[each] for each in _KINDS[kind] if batch.get(each) is not None}
+    sizes = np.ones(len(batch[name]), np.int64)
+    if grid in fields:  # the values are patches
+        sizes = torch.as_tensor(fields[grid]).prod(dim=-1).cpu().numpy()
+    offsets = {each: np.arange(len(sizes) + 1) for each in fields}
+    offsets[name] = np.append(0, sizes.cumsum())
+    fits = all(len(fields[each]) == offsets[each][-1] for each in fields)
+    # Idefics and Mllama keep a row's images together, on a second axis.
+    by_row = kind == 1 and batch[name].ndim > 4 and "image_sizes" not in fields
+
+    marks = [] if by_row or not fits else list(_placeholders(batch, real, kind))
+    found = [each for each in (_match(mark, sizes) for mark in marks) if each is not None]
+    most = max(((each >= 0).sum() for each in found), default=0)
+    found = [each for each in found if (each >= 0).sum() == most or not is_only_kind]
+    rows = [np.nonzero(each >= 0)[0][np.diff(each[each >= 0], prepend=-1) > 0] for each in found]
+    if found and all(np.array_equal(each, rows[0]) for each in rows):
+        return Media(fields, offsets, found[0], rows[0])
+    is_uneven = found or any(mark.sum() > 8 and not mark.any(axis=1).all() for mark in marks)
+    if fits and len(sizes) == len(real) and not is_uneven:
+        each_row = np.arange(len(real))
+        return Media(fields, offsets, np.broadcast_to(each_row[:, None], real.shape), each_row)
+    raise PackingError(
+        f"the field {name!r} has {len(batch[name]):,} rows, and nothing tells which of the batch's "
+        f"{len(real):,} they belong to; give the processor's {TOKEN_KINDS} too, or a list with "
+        "each row's own"
+    )
+
+
+def _placeholders(batch: Mapping[str, Any], real: Bools, kind: int) -> Iterator[Bools]:
+    """The marked tokens, or else those of each id that never stands alone."""
+    if batch.get(TOKEN_KINDS) is not None:
+        yield (torch.as_tensor(batch[TOKEN_KINDS]).cpu().numpy() == kind) & real
+    elif batch.get("input_ids") is not None:
+        ids = np.where(real, torch.as_tensor(batch["input_ids"]).cpu().numpy(), -1)
+        repeats = np.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (1, 1)))
+        in_a_run = repeats[:, 1:] | repeats[:, :-1]
+        for each in np.setdiff1d(ids[in_a_run & real], ids[~in_a_run]):
+            yield ids == each
+
+
+def _match(marks: Bools, sizes: Int64s) -> Int64s | None:
+    """Each marked token's item, if items take tokens by their sizes, or else one run each."""
+    rows, columns = np.nonzero(marks)
+    items, found = None, np.full(marks.shape, -1)
+    runs = np.cumsum(np.diff(rows * (marks.shape[1] + 1) + columns, prepend=-2) > 1) - 1
+    if len(rows) and runs[-1] + 1 == len(sizes):
+        items = runs
+    elif len(rows) and len(sizes) and not (sizes * len(rows) % sizes.sum()).any():
+        counts = sizes * len(rows) // sizes.sum()
+        spans = itertools.pairwise(np.append(0, counts.cumsum()))
+        if all(rows[start] == rows[stop - 1] for start, stop in spans):
+            items = np.arange(len(sizes)).repeat(counts)
+    if items is None:
+        return None
+    found[marks] = items
+    return found

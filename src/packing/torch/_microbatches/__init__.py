@@ -1,1 +1,0 @@
-"""Splits a padded batch under a cap, alike on all ranks."""

@@ -1,0 +1,177 @@
+"""How each kind of head runs on regrouped rows, and what it then answers to a trainer's own call.
+
+A head's values have one entry for each target, in the order of the rows, or one for each row.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packing._core.types import Int64s
+from packing.torch._batch.names import IGNORED
+from packing.torch._model.inspection import outermost
+from packing.torch._model.routers import router_loss, router_totals
+from packing.torch._model.scoring import Scoring, score
+from packing.torch._model.state import find_packing, reading
+from packing.torch._step.rows import TARGETS, Row, Unsupported, read_rows
+
+Values = dict[str, Tensor]
+Call = Mapping[str, Any]
+BY_ROW = ("logits", "router")
+
+
+class Head:
+    """`model` is the one to call, in all its wrappers."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.inner = model, outermost(model)
+        self.config = self.inner.config.get_text_config()
+        self.pad_id = max(getattr(self.config, "pad_token_id", None) or 0, 0)
+
+    def rows(self, call: Call) -> list[Row]:
+        raise NotImplementedError
+
+    def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
+        """The values for `rows`, joined as `batch`. The first has a gradient."""
+        raise NotImplementedError
+
+    def answer(self, call: Call, values: Values) -> Any:
+        """What the model would return for `call`. With no values, something of the same form."""
+        raise NotImplementedError
+
+    def routes(self, call: Call) -> bool:
+        """Whether the call has a router loss."""
+        return False
+
+    def check(self, call: Call, model: Any) -> None:
+        """Raises `Unsupported` if `model` would answer such a call in another way than we do."""
+
+
+class ScoreHead(Head):
+    """A classifier, whose loss is the trainer's."""
+
+    def rows(self, call: Call) -> list[Row]:
+        rows = read_rows(call, {})
+        if self.config.pad_token_id != self.pad_id or len(rows) != len(call["input_ids"]):
+            raise Unsupported("its model has no pad_token_id, or its rows hold several samples")
+        pooled = call["input_ids"] != self.pad_id
+        if (mask := call.get("attention_mask")) is not None and (pooled & (mask == 0)).any():
+            raise Unsupported("it pads with another token than the model's pad_token_id")
+        return rows
+
+    def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
+        return {"logits": self.model(**batch, use_cache=False).logits}
+
+    def answer(self, call: Call, values: Values) -> Any:
+        from transformers.modeling_outputs import SequenceClassifierOutput
+
+        ids = call["input_ids"]
+        nothing = ids.new_zeros(len(ids), self.inner.config.num_labels, dtype=torch.float32)
+        return SequenceClassifierOutput(logits=values.get("logits", nothing))
+
+
+class LanguageHead(Head):
+    def rows(self, call: Call) -> list[Row]:
+        name = "labels" if call.get(TARGETS) is None else TARGETS
+        shapes = [getattr(call.get(each), "shape", None) for each in (name, "input_ids")]
+        if shapes[0] is None or shapes[0] != shapes[1]:
+            raise Unsupported("its batches have no labels with the shape of input_ids")
+        rows = read_rows(call, targets_of(call))
+        packing = find_packing(self.inner)
+        if any(map(Row.blind, rows)) and not (packing and packing.zeroes_left_padding(self.config)):
+            raise Unsupported("it has labels that are predicted from padding")
+        return rows
+
+    def routes(self, call: Call) -> bool:
+        asked = call.get("output_router_logits")
+        return bool(getattr(self.config, "output_router_logits", False) if asked is None else asked)
+
+    def _loss(self, call: Call, values: Values, count: Any) -> tuple[Tensor, Tensor | None]:
+        """The mean loss over `count` labels with any router loss in it, and the latter."""
+        loss, aux = -values["log_probs"].sum() / count, None
+        if self.routes(call):
+            aux = loss.new_zeros(())
+            if "router" in values:
+                aux = router_loss(values["router"], self.config.num_experts_per_tok)
+            loss = loss + getattr(self.config, "router_aux_loss_coef", 0.0) * aux
+        return loss, aux
+
+    def _reading(self, batch: Call, sources: Int64s) -> Any:
+        """Tells the decoder which outputs are read, since some may be those of padding."""
+        read = torch.zeros(batch["input_ids"].shape, dtype=torch.bool)
+        read.view(-1)[sources] = True
+        return reading(read)
+
+    def _router(self, scoring: Scoring, batch: Call) -> Values:
+        if not scoring.router_logits:
+            return {}
+        chosen = self.config.num_experts_per_tok
+        real = batch["attention_mask"] != 0
+        return {"router": router_totals(scoring.router_logits, scoring.tokens, real, chosen)}
+
+
+class CausalHead(LanguageHead):
+    """A causal model's own head and loss."""
+
+    def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
+        sources, targets = flat_targets(rows, batch["input_ids"].shape[1])
+        wanted = torch.from_numpy(targets[TARGETS]).to(batch["input_ids"].device)
+        given = {**batch, "use_cache": False, **({"output_router_logits": True} if routes else {})}
+        with self._reading(batch, sources):
+            scoring, scores = score(self.model, given, sources, wanted)
+        return {"log_probs": scores[0], **self._router(scoring, batch)}
+
+    def answer(self, call: Call, values: Values) -> Any:
+        if not values:
+            return {"loss": torch.zeros((), device=next(self.inner.parameters()).device)}
+        count = call.get("num_items_in_batch")
+        return {
+            "loss": self._loss(call, values, len(values["log_probs"]) if count is None else count)[
+                0
+            ]
+        }
+
+    def check(self, call: Call, model: Any) -> None:
+        """Some models add other terms to their loss, or ignore some arguments."""
+        ids = torch.arange(12, device=call["input_ids"].device).view(2, 6) % 5
+        ids += self.inner.get_input_embeddings().num_embeddings // 4
+        tried = {"input_ids": ids, "labels": ids.masked_fill(ids == ids[0, 2], IGNORED)}
+        tried |= {TARGETS: tried["labels"].flip(1), "num_items_in_batch": ids.new_tensor(29)}
+        tried = {name: each for name, each in tried.items() if call.get(name) is not None}
+        routes = {"output_router_logits": True} if self.routes(call) else {}
+        with torch.no_grad():
+            output = model(**tried, **routes, use_cache=False)
+        if output.get("logits") is not None and output.get("loss") is not None:
+            labels = targets_of(tried)[TARGETS]
+            logits = output.logits[:, : labels.shape[1]][labels != IGNORED].float()
+            found = logits.log_softmax(dim=-1).gather(1, labels[labels != IGNORED, None])
+            values = {"log_probs": found}
+            chosen = getattr(self.config, "num_experts_per_tok", None)
+            if output.get("router_logits") and chosen:
+                values["router"] = router_totals(output.router_logits, None, ids >= 0, chosen)
+            if torch.isclose(self.answer({**tried, **routes}, values)["loss"], output.loss.float()):
+                return
+        raise Unsupported(f"the loss of {type(self.inner).__name__} is not plain cross-entropy")
+
+
+def targets_of(call: Call) -> dict[str, Tensor]:
+    """The labels and any supports, by the column that predicts them."""
+    shift = int(call.get(TARGETS) is None)
+    found = {TARGETS: call["labels" if shift else TARGETS], "support_ids": call.get("support_ids")}
+    return {name: each[:, shift:] for name, each in found.items() if each is not None}
+
+
+def flat_targets(rows: Sequence[Row], width: int) -> tuple[Int64s, dict[str, Int64s]]:
+    """All targets, and their sources in the flattened batch. There is at least one."""
+    sources = np.concatenate([at * width + row.sources for at, row in enumerate(rows)])
+    targets = {
+        name: np.concatenate([row.targets[name] for row in rows]) for name in rows[0].targets
+    }
+    if len(sources):
+        return sources, targets
+    # The head must still run, since other ranks wait for its gradient.
+    zeros = {name: np.zeros((1, *each.shape[1:]), np.int64) for name, each in targets.items()}
+    return np.flatnonzero(rows[0].columns["attention_mask"])[:1], zeros

@@ -1,0 +1,142 @@
+"""Takes a call of a model apart into rows that can move, and joins rows into a new call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing import PackingError
+from packing._core.types import Bools, Int64s
+from packing.torch._batch.images import TOKEN_KINDS
+from packing.torch._batch.media import find_media
+from packing.torch._batch.names import IGNORED
+from packing.torch._distributed.exchange import CommonFault
+from packing.torch._model.inputs import read_samples
+from packing.torch._model.state import ROW_FIELDS
+
+TARGETS = "shift_labels"
+_BY_COLUMN = ("input_ids", "attention_mask", "position_ids", "token_type_ids", TOKEN_KINDS)
+# The heads read these, or they say nothing about a row.
+_FOR_THE_CALL = (
+    *("labels", TARGETS, "support_ids", "num_items_in_batch", "fused_lm_head"),
+    *("output_router_logits", "return_dict", *ROW_FIELDS),
+)
+
+
+class Unsupported(CommonFault):
+    """Why rows cannot be regrouped exactly."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Row:
+    """One sample. It keeps its left padding, on which its positions may depend."""
+
+    columns: dict[str, Int64s]  # each `[width]`
+    sources: Int64s  # the columns from which its targets are predicted
+    targets: dict[str, Int64s]  # each `[sources, ...]`
+    media: dict[str, Any]
+
+    @property
+    def media_size(self) -> int:
+        return sum(each.numel() for each in self.media.values() if torch.is_tensor(each))
+
+    def hashes(self) -> Int64s:
+        """One for each token to compute. Rows share the tokens with which these begin alike."""
+        hashes = real = np.flatnonzero(self.columns["attention_mask"])
+        sums = [
+            each.sum(dtype=torch.float32) for each in self.media.values() if torch.is_tensor(each)
+        ]
+        digest = np.array(hash(tuple(each.nan_to_num().item() for each in sums)))
+        for key in (*(each[real] for each in self.columns.values()), digest):
+            hashes = hashes * 0x2545F4914F6CDD1D + key
+            hashes ^= hashes >> 29
+        return hashes
+
+    def blind(self) -> int:
+        """How many of its sources are padding."""
+        return int((self.columns["attention_mask"][self.sources] == 0).sum())
+
+    def stand_in(self) -> "Row":
+        """One token with the same fields, for a rank that has no rows but must run the model."""
+        columns = {name: np.array([name == "attention_mask"], np.int64) for name in self.columns}
+        targets = {name: each[:0] for name, each in self.targets.items()}
+        return Row(columns=columns, sources=self.sources[:0], targets=targets, media={})
+
+
+def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> list[Row]:
+    """The call's samples. `targets` are `[B, T or T - 1, ...]`, by predicting column."""
+    call = {name: each for name, each in call.items() if each is not None and each is not False}
+    ids = call.get("input_ids")
+    if not torch.is_tensor(ids) or ids.ndim != 2:
+        raise Unsupported("its batches have no input_ids of shape [rows, tokens]")
+    columns = {"attention_mask": np.ones(ids.shape, np.int64)}
+    for name in filter(call.__contains__, _BY_COLUMN):
+        if not torch.is_tensor(call[name]) or call[name].shape not in (ids.shape, ids[:1].shape):
+            raise Unsupported(f"its {name} are not of shape [rows, tokens]")
+        columns[name] = call[name].expand(ids.shape).long().cpu().numpy()
+    real = columns["attention_mask"] != 0
+    try:
+        media = find_media(call, real)
+    except PackingError as error:
+        raise Unsupported("nothing tells which rows its images belong to") from error
+    known = (*_BY_COLUMN, *_FOR_THE_CALL, *(name for each in media for name in each.fields))
+    if unknown := [name for name in call if name not in known]:
+        raise Unsupported(f"it passes the model {unknown[0]}")
+
+    by_column = {name: each.long().cpu().numpy() for name, each in targets.items()}
+    is_read = np.zeros(ids.shape, bool)
+    if by_column:
+        is_read[:, : by_column[TARGETS].shape[1]] = by_column[TARGETS] != IGNORED
+    rows = []
+    for row, start, stop in _spans(call, real, is_read, bool(media)):
+        sources = np.flatnonzero(is_read[row, start:stop])
+        rows.append(
+            Row(
+                columns={name: each[row, start:stop] for name, each in sorted(columns.items())},
+                sources=sources,
+                targets={name: each[row, start + sources] for name, each in by_column.items()},
+                media={name: value for each in media for name, value in each.take([row]).items()},
+            )
+        )
+    return rows
+
+
+def _spans(call: Mapping[str, Any], real: Bools, is_read: Bools, has_media: bool) -> list[Any]:
+    """Each sample's row, and the start and the end of its columns."""
+    samples = read_samples(call, is_causal=True)
+    rows, starts = np.divmod(samples.indices[samples.offsets[:-1]], real.shape[1])
+    stops = samples.indices[samples.offsets[1:] - 1] % real.shape[1] + 1
+    if len(np.unique(rows)) < len(real):
+        raise Unsupported("one of its rows is all padding")
+    if len(rows) == len(real):
+        starts[:] = 0
+    elif has_media or "position_ids" not in call:
+        raise Unsupported("its rows hold several samples, with images or without position_ids")
+    if (is_read & ~real & (real.cumsum(axis=1) > 0)).any():
+        raise Unsupported("it has labels that are predicted from padding")
+    return list(zip(rows, starts, stops, strict=True))
+
+
+def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, Any]:
+    """The rows as a batch, padded on the right, without their targets."""
+    width, batch = max(len(row.columns["input_ids"]) for row in rows), dict[str, Any]()
+    for name in rows[0].columns:
+        padded = np.full((len(rows), width), pad_id if name == "input_ids" else 0)
+        for line, row in zip(padded, rows, strict=True):
+            line[: len(row.columns[name])] = row.columns[name]
+        batch[name] = torch.from_numpy(padded).to(device)
+    for name in dict.fromkeys(name for row in rows for name in row.media):
+        parts = [row.media[name] for row in rows if name in row.media]
+        is_tensor = torch.is_tensor(parts[0])
+        batch[name] = torch.cat(parts) if is_tensor else [each for part in parts for each in part]
+    return batch
+
+
+def forms(rows: Sequence[Row]) -> set[tuple[str, Any]]:
+    """Rows can be joined if these give each name one value."""
+    found: set[tuple[str, Any]] = {("fields", (*row.columns, *row.targets)) for row in rows}
+    for fields in (each for row in rows for each in (row.targets, row.media)):
+        found.update((name, tuple(np.shape(each)[1:])) for name, each in fields.items())
+    return found

@@ -1,0 +1,82 @@
+"""TRL's fused head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from packing._core.types import Int64s
+from packing.torch._batch.names import IGNORED
+from packing.torch._model.inputs import read_samples
+from packing.torch._model.row import plan_row
+from packing.torch._model.scoring import SCORING, Scoring
+from packing.torch._model.state import find_packing
+from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
+from packing.torch._step.rows import TARGETS, Row
+
+_FUSED = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+class FusedHead(LanguageHead):
+    """TRL's head. It gets each distinct pair of a position and its target once."""
+
+    def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
+        sources, targets = flat_targets(rows, batch["input_ids"].shape[1])
+        kept, copies = self._distinct(batch, rows, sources, targets)
+        device = batch["input_ids"].device
+        given: dict[str, Any] = {
+            name: torch.from_numpy(each[kept][None]).to(device) for name, each in targets.items()
+        }
+        scoring = Scoring(
+            model=self.inner,
+            shape=batch["input_ids"].shape,
+            sources=sources[kept],
+            targets=given[TARGETS][0],
+            by_target=True,
+        )
+        given |= {"output_router_logits": True} if routes else {}
+        token = SCORING.set(scoring)
+        try:
+            with self._reading(batch, sources):
+                output = self.model(**batch, **given, fused_lm_head=True)
+        finally:
+            SCORING.reset(token)
+        values = {name: output[name][0, copies] for name in _FUSED if name in output}
+        return {**values, **self._router(scoring, batch)}
+
+    def _distinct(
+        self, batch: Call, rows: Sequence[Row], sources: Int64s, targets: dict[str, Int64s]
+    ) -> tuple[Any, Any]:
+        """The first of each set of equal targets, and each target's place among those."""
+        packing = find_packing(self.inner)
+        if not (packing and packing.share_prefixes) or any(
+            row.media or row.blind() for row in rows
+        ):
+            return slice(None), slice(None)
+        keys = [batch[name] for name in rows[0].columns]
+        if "position_ids" not in batch:
+            keys.append(torch.arange(keys[0].shape[1]).expand(keys[0].shape))
+        none = sources[:0]
+        tokens = plan_row(read_samples(batch, True), keys, "cpu", none, none).inverse.numpy()
+        pairs = tokens[sources] << 32 | targets[TARGETS]
+        _, kept, copies = np.unique(pairs, return_index=True, return_inverse=True)
+        if all(np.array_equal(each[kept][copies], each) for each in targets.values()):
+            return kept, torch.from_numpy(copies)
+        return slice(None), slice(None)
+
+    def answer(self, call: Call, values: Values) -> Any:
+        from trl.trainer.utils import FusedCausalLMOutput
+
+        mask = targets_of(call)[TARGETS] != IGNORED
+        if not values:
+            values = {name: torch.zeros(int(mask.sum()), device=mask.device) for name in _FUSED}
+            values["is_top1"] = values["is_top1"].bool()
+        fields: dict[str, Any] = {
+            name: values[name].new_zeros(mask.shape).masked_scatter(mask, values[name])
+            for name in _FUSED
+            if name in values
+        }
+        count = call.get("num_items_in_batch")
+        loss, aux = self._loss(call, values, mask.sum().clamp(min=1) if count is None else count)
+        return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=aux, **fields)

@@ -1,0 +1,1 @@
+"""`PackedTrainerMixin`, which makes a `Trainer` batch by token count."""

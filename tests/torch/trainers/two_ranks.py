@@ -1,0 +1,88 @@
+"""`pack_trainer` on two gloo ranks. `test_pack_trainer.py` starts this under torchrun, once."""
+
+import gc
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from datasets import Dataset
+
+from packing import PackingError
+from packing.torch import pack_trainer
+from tests.support.trainers import PROMPTS, build, compare, dpo, grpo, kto, plain, reward, sft, text
+from tests.torch.trainers.test_pack_trainer import MOE, image_rows
+
+# Three groups of four on two ranks, so one is split. The prompts' widths differ between ranks.
+SPLIT = {"gradient_accumulation_steps": 3, "max_steps": 2}
+
+
+def under_ddp():
+    compare(grpo, name="gpt2", disable_dropout=True, beta=0.1, num_iterations=2, **SPLIT)
+    compare(grpo, {"capacity": 50}, top_entropy_quantile=0.5, **MOE, **SPLIT)
+    for make in (dpo, kto, reward, plain):
+        compare(make)
+    compare(dpo, {"capacity": 50}, eval_strategy="epoch")
+    compare(plain, **image_rows("llava", [1, 1, 2] * 6))
+
+
+def ranks_get_equal_work():
+    rows = [{"input_ids": [3 + at, *range(3, 6 + 40 * (at % 4 < 2))]} for at in range(16)]
+    options = {"given": {"train_dataset": rows}, "train_sampling_strategy": "sequential"}
+    _, stats = compare(plain, **options)
+    assert stats["real_tokens"] == (32 if dist.get_rank() else 352)
+    assert stats["computed_tokens"] == 192
+
+
+def a_rank_may_have_no_rows():
+    rows = Dataset.from_dict({"prompt": PROMPTS, "completion": [f" {text(2, 4)}"] * 3})
+    one = {"per_device_train_batch_size": 1, "given": {"train_dataset": rows.select([0] * 6)}}
+    compare(sft, **one)
+    compare(sft, {"capacity": 9}, **{**one, "given": {"train_dataset": rows}})
+
+
+def a_fault_on_one_rank_raises_on_all():
+    def fail(*_):
+        if dist.get_rank() and torch.is_grad_enabled() and next(calls) == 1:
+            raise ArithmeticError("planted")
+
+    for options in ({}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}):
+        trainer, calls = pack_trainer(build(sft), check=False, **options), iter(range(99))
+        trainer.model.model.norm.register_forward_hook(fail)
+        expected = ArithmeticError if dist.get_rank() else PackingError
+        with pytest.raises(expected, match="planted"):
+            trainer.train()
+
+
+def under_fsdp():
+    """Accelerate offers FSDP on every kind of device but CPUs, so these pass for one."""
+    kinds = {**DistributedType.__members__, "MULTI_NEURON": DistributedType.MULTI_CPU}
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
+    AcceleratorState._reset_state()
+    with mock.patch("accelerate.state.DistributedType", types.SimpleNamespace(**kinds)):
+        trainer, _ = compare(grpo, beta=0.1, num_iterations=2, **SPLIT, **fsdp)
+        assert hasattr(trainer.model.model.layers[0].mlp.up_proj.weight, "placements")
+        compare(grpo, {"capacity": 50}, **MOE, **SPLIT, **fsdp)
+        compare(dpo, {"capacity": 50}, **fsdp)
+        compare(plain, **fsdp)
+
+
+CHECKS = [
+    under_ddp,
+    ranks_get_equal_work,
+    a_rank_may_have_no_rows,
+    a_fault_on_one_rank_raises_on_all,
+    under_fsdp,
+]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for check in (each for each in CHECKS if sys.argv[2:] in ([], [each.__name__])):
+        check()
+        print(f"passed {check.__name__}", flush=True)
+    gc.collect()  # DDP must go before the group
+    dist.destroy_process_group()
