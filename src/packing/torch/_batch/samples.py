@@ -9,9 +9,20 @@ import torch
 
 from packing import PrefixTree
 from packing._core.types import Bools, Int64s
+from packing.torch._batch.names import IGNORED
 
 _HASHED_FEATURES = 64
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def predicting(batch: Mapping[str, object]) -> torch.Tensor | None:
+    """`[B, T]`: the outputs from which a causal model predicts a label. None without labels."""
+    shifted = batch.get("shift_labels")
+    labels = batch.get("labels") if shifted is None else shifted
+    if not isinstance(labels, torch.Tensor | np.ndarray) or labels.ndim != 2:
+        return None
+    counted = torch.as_tensor(labels != IGNORED)
+    return torch.nn.functional.pad(counted[:, 1:], (0, 1)) if shifted is None else counted
 
 
 def token_keys(

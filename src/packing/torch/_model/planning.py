@@ -34,7 +34,7 @@ def plan_call(
     """None if the call is to run as it is. Counts its tokens either way."""
     packing = outer.packing
     refuse_foreign_attention(decoder)
-    cause = odd_argument(decoder, given)
+    cause = (packing.veto and packing.veto()) or odd_argument(decoder, given)
     if cause or adapts_by_row(decoder):
         return _as_it_is(given, outer, cause or "adapters that differ from row to row")
     is_causal = packing.is_causal and given.get("is_causal") is not False

@@ -35,6 +35,7 @@ class Packing:
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
     layout: Any = None  # for the mixers, while a packed row runs
     is_on: bool = True
+    veto: Callable[[], str | None] | None = None  # gives the cause, if a call must run unpacked
     needs_trial: bool = False  # it could not run yet, and runs at the first call
     head_skips: bool = False  # a packed row has run, and its head is still to come
     counts: Counter[str] = field(default_factory=Counter)

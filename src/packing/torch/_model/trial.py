@@ -218,7 +218,8 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
         with switched_off(packing):
             return padded(samples)
 
-    counts, packing.counts = packing.counts, Counter()
+    counts, veto = packing.counts, packing.veto
+    packing.counts, packing.veto = Counter(), None
     try:
         fault = trial.fault(padded, unpacked)
         if not packing.counts["computed"] < packing.counts["padded"]:
@@ -228,6 +229,6 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
     except Exception as error:
         raise PackingError(f"it does not run on a packed row ({error!r})") from error
     finally:
-        packing.counts = counts
+        packing.counts, packing.veto = counts, veto
     if fault:
         raise PackingError(f"a packed trial differs from the padded one: {fault}")

@@ -81,7 +81,9 @@ class LanguageHead(Head):
             raise Unsupported("its batches have no labels with the shape of input_ids")
         rows = read_rows(call, targets_of(call))
         packing = find_packing(self.inner)
-        if any(map(Row.blind, rows)) and not (packing and packing.zeroes_left_padding(self.config)):
+        if any(map(Row.unattended, rows)) and not (
+            packing and packing.zeroes_left_padding(self.config)
+        ):
             raise Unsupported("it has labels that are predicted from padding")
         return rows
 

@@ -39,7 +39,7 @@ class Offer:
     def of(cls, calls: Sequence[Sequence[Row]], planner: "Planner") -> "Offer":
         return cls(
             hashes=[[row.hashes() for row in rows] for rows in calls],
-            blind=[[row.blind() for row in rows] for rows in calls],
+            blind=[[row.unattended() for row in rows] for rows in calls],
             media=[[row.media_size for row in rows] for rows in calls],
             forms=forms([row for rows in calls for row in rows]),
             largest=planner.largest,

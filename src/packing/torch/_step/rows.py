@@ -54,7 +54,7 @@ class Row:
             hashes ^= hashes >> 29
         return hashes
 
-    def blind(self) -> int:
+    def unattended(self) -> int:
         """How many of its sources are padding."""
         return int((self.columns["attention_mask"][self.sources] == 0).sum())
 

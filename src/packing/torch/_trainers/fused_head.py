@@ -51,7 +51,7 @@ class FusedHead(LanguageHead):
         """The first of each set of equal targets, and each target's place among those."""
         packing = find_packing(self.inner)
         if not (packing and packing.share_prefixes) or any(
-            row.media or row.blind() for row in rows
+            row.media or row.unattended() for row in rows
         ):
             return slice(None), slice(None)
         keys = [batch[name] for name in rows[0].columns]
