@@ -25,7 +25,7 @@ with needs_extra("torch", "packing.compat.verl"):
     import torch
     import torch.distributed as dist
 
-    from packing.torch._distributed.collectives import largest
+    from packing.torch._distributed.exchange import Ranks
 
 __all__ = [
     "calculate_workload",
@@ -83,7 +83,8 @@ def rearrange_micro_batches(
     count = max(len(fewest_bins(lengths, capacity, **options)), min_num_micro_batch or 0)
     if same_micro_num_in_dp and dp_group is not None and dist.is_initialized():
         # Ranks must refuse together, or the others would wait for ever.
-        count, groups = largest(count, dp_group), -largest(-groups, dp_group)
+        counts, supplies = zip(*Ranks.of(dp_group).gather((count, groups)), strict=True)
+        count, groups = max(counts), min(supplies)
     count = roundup_divisible(count, num_batches_divided_by or 1)
     insist(
         count <= groups,

@@ -37,6 +37,7 @@ from packing.torch import (
     sum_loss,
     token_logprobs,
 )
+from packing.torch._distributed.exchange import Ranks
 from tests.support.architectures import leaky, padded_batch, small
 from tests.support.comparing import by_logits
 from tests.support.models import lengths_of, rollouts, tiny_model, tiny_vision_model
@@ -110,6 +111,17 @@ def scatter_and_gather(_):
         )
 
 
+def tensors_travel_as_their_own_bytes(_):
+    ranks = Ranks.of(dist.new_group([0, 1]))
+    table = torch.arange(10_000.0, requires_grad=True).view(100, 100)
+    views = [table[3, :5], table[:, 7], table[:1, 7], table[2, 2], table[:0], table[:2, :3].T]
+    found = ranks.gather(views)
+    assert found[ranks.rank] is views
+    torch.testing.assert_close(found[1 - ranks.rank], views, atol=0, rtol=0)
+    for each in found[1 - ranks.rank]:
+        assert each.untyped_storage().nbytes() == each.nbytes and not each.requires_grad
+
+
 def streams_get_equal_counts(_):
     rank = dist.get_rank()
     bins = list(pack_stream([5] * (4 + 6 * rank), 10, length=int))
@@ -133,6 +145,8 @@ def errors_reach_every_rank(_):
     if rank:
         with pytest.raises(PackingError, match="not in the group"):
             scatter(None, None, group=first)
+    else:
+        assert scatter("a", schedule([1], 1), group=first) == [["a"]]
     plan = schedule(LENGTHS, 40, ranks=2)
     check_agreement(plan)
     check_agreement(PackedBatchSampler(LENGTHS, 40))
@@ -157,6 +171,7 @@ def errors_reach_every_rank(_):
             "rank 0 failed",
             lambda: gather([Unreadable() for each in plan[rank] for _ in each], plan),
         ),
+        (PackingError, "src is 2", lambda: scatter(SAMPLES, plan, src=2 + rank)),
         (PackingError, "plans differ", lambda: check_agreement(schedule(LENGTHS, 40 + rank))),
     ]:
         with pytest.raises(error, match=message):
@@ -415,6 +430,7 @@ CHECKS = [
     verl_ranks_agree_on_the_count,
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,
+    tensors_travel_as_their_own_bytes,
     a_packed_model_under_ddp_and_fsdp,
     the_trial_leaves_a_sharded_model_whole,
     token_logprobs_through_wrappers,

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from packing import InfeasibleError, PackingError, PrefixTree, Schedule, schedule
@@ -11,15 +11,17 @@ from packing._core.errors import with_context
 from packing._core.inputs import MAX_SPARE_SLOTS, as_sequence, plain_label, whole_number
 from packing._core.options import aligned
 from packing._core.types import Int64s
-from packing.torch._distributed.collectives import all_gather, on_all_ranks
+from packing.torch._distributed.exchange import Ranks
 
 
 class PlanRequest(NamedTuple):
+    """What `microbatches` plans from. `settings` go to `schedule`."""
+
     rows: Int64s | PrefixTree
     capacity: int
     settings: dict[str, Any]
 
-    def plan(self, **changes: Any) -> Schedule:
+    def plan(self, **changes: object) -> Schedule:
         try:
             return schedule(self.rows, self.capacity, **{**self.settings, **changes})
         except InfeasibleError as error:
@@ -36,17 +38,14 @@ class PlanRequest(NamedTuple):
             ) from error
 
 
-def agreed(request: PlanRequest, group: Any) -> Schedule:
-    """A plan with as many micro-batches as the other ranks', and with their classes."""
+def agreed(request: PlanRequest, ranks: Ranks) -> Schedule:
+    """A plan with the other ranks' count of micro-batches and classes. Call it under a guard."""
     if request.settings["classes"] is None:
-        made = on_all_ranks(request.plan, group)
-        most = max(all_gather(made.num_microbatches, group))
-        if_short = functools.partial(request.plan, min_microbatches=most)
-        return on_all_ranks(if_short if made.num_microbatches < most else lambda: made, group)
+        made = request.plan()
+        most = max(ranks.gather(made.num_microbatches))
+        return request.plan(min_microbatches=most) if made.num_microbatches < most else made
 
-    needs, supplies, seeds = zip(
-        *all_gather(on_all_ranks(lambda: _needs(request), group), group), strict=True
-    )
+    needs, supplies, seeds = zip(*ranks.gather(_needs(request)), strict=True)
     if len(set(seeds)) > 1 or request.settings.get("order") == "pipeline":
         raise PackingError(
             "with classes, all ranks must keep one order of slots; give them the same seed, and "
@@ -59,10 +58,10 @@ def agreed(request: PlanRequest, group: Any) -> Schedule:
     for _ in range(aligned(total, request.settings.get("multiple_of", 1)) - by_class.total()):
         if by_class:  # the class with the most rows to spare on its poorest rank
             by_class[max(by_class, key=lambda name: rows[name] - by_class[name])] += 1
-    return on_all_ranks(lambda: request.plan(min_microbatches=by_class or least), group)
+    return request.plan(min_microbatches=by_class or least)
 
 
-def _needs(request: PlanRequest) -> tuple[Counter[Any], Counter[Any], Any]:
+def _needs(request: PlanRequest) -> tuple[Counter[Hashable], Counter[Hashable], int | None]:
     """This rank's micro-batches and rows by class, and its seed."""
     settings = request.settings
     whole_number(settings.get("multiple_of", 1), "multiple_of", 1, MAX_SPARE_SLOTS)

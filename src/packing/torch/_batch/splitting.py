@@ -38,7 +38,7 @@ from packing.torch._batch.padded import (
     take_rows,
 )
 from packing.torch._batch.rank_sync import PlanRequest, agreed
-from packing.torch._distributed.collectives import all_gather, on_all_ranks
+from packing.torch._distributed.exchange import Ranks
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -225,12 +225,18 @@ def microbatches(
             planned = rectangle_lengths(source.spans)
         return source, PlanRequest(planned, capacity, settings)
 
-    source, request = read() if group is None else on_all_ranks(read, group)
-    made = request.plan() if group is None else agreed(request, group)
-    counts = np.ones(len(source.real)) if source.loss_tokens is None else source.loss_tokens
-    tokens, scored = int(source.real[made.indices].sum()), int((counts[made.indices] > 0).sum())
-    totals = made.total_samples, tokens, made.total_loss_tokens, scored
-    return Microbatches(source, made, [totals] if group is None else all_gather(totals, group))
+    def split(ranks: Ranks | None) -> Microbatches:
+        source, request = read()
+        made = agreed(request, ranks) if ranks else request.plan()
+        counts = np.ones(len(source.real)) if source.loss_tokens is None else source.loss_tokens
+        tokens, scored = int(source.real[made.indices].sum()), int((counts[made.indices] > 0).sum())
+        totals = made.total_samples, tokens, made.total_loss_tokens, scored
+        return Microbatches(source, made, ranks.gather(totals) if ranks else [totals])
+
+    if group is None:
+        return split(None)
+    with (ranks := Ranks.of(group)).together():
+        return split(ranks)
 
 
 def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: bool) -> _Source:

@@ -1,18 +1,27 @@
 """Messages between all ranks, which also carry one rank's fault to the others."""
 
 import contextlib
+import io
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from packing import PackingError
+from packing.torch._distributed.ranks import has_group
+
+Group: TypeAlias = "dist.ProcessGroup | None"  # None is the default group
+Message = TypeVar("Message")
 
 
 class RankFault(PackingError):
-    """Another rank failed."""
+    """A rank failed. Only the library's own `error` travels along: another might not unpickle."""
+
+    error: PackingError | None = None
 
 
 class CommonFault(Exception):
@@ -20,35 +29,66 @@ class CommonFault(Exception):
 
 
 class Ranks:
-    """The default process group. With a `count` of 1, there need be none."""
+    """A process group, whose collectives run on `device`. A `count` of 1 needs no group."""
 
-    def __init__(self, count: int, rank: int, device: torch.device) -> None:
-        self.count, self.rank, self.device = count, rank, device
-        self._settled: Exception | None = None  # a fault that is not to be sent, or not again
+    def __init__(self, count: int, rank: int, device: torch.device, group: Group = None) -> None:
+        self.count, self.rank, self.device, self.group = count, rank, device, group
+        self._reported: Exception | None = None  # a fault that is not to be sent, or not again
 
-    def exchange(self, messages: Sequence[Any]) -> list[Any]:
-        """Sends `messages[r]` to rank `r`, and returns each rank's message for this one."""
+    @classmethod
+    def of(cls, group: Group) -> "Ranks":
+        if not has_group():
+            return cls(1, 0, torch.device("cpu"))
+        if (rank := dist.get_rank(group)) < 0:
+            raise PackingError(
+                f"rank {dist.get_rank()} is not in the group; only its ranks may call"
+            )
+        backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+        device = torch.device("cpu" if "cpu:" in backends else backends.partition(":")[0])
+        return cls(dist.get_world_size(group), rank, device, group)
+
+    def exchange(self, messages: Sequence[Message]) -> list[Message]:
+        """Sends `messages[r]` to rank `r`, and returns each rank's message for this one.
+
+        Tensors arrive detached, on the CPU. This rank's message to itself is returned as it is.
+        """
+        own = messages[self.rank]
+        parts = self._all_to_all(messages, -1 if isinstance(own, RankFault) else 1)
+        return [own if at == self.rank else pickle.loads(part) for at, part in enumerate(parts)]
+
+    def _all_to_all(self, messages: Sequence[object], sign: int) -> list[bytes]:
+        """Each rank's pickle. A negative size marks a fault, which is raised before any is read."""
         if self.count == 1:
-            return list(messages)
-        pickled = {id(each): each for at, each in enumerate(messages) if at != self.rank}
-        pickled = {key: pickle.dumps(each) for key, each in pickled.items()}
+            return [b""]
+        others = {id(each): each for at, each in enumerate(messages) if at != self.rank}
+        pickled = {key: _dumps(each) for key, each in others.items()}
         parts = [b"" if at == self.rank else pickled[id(each)] for at, each in enumerate(messages)]
-        sizes = torch.tensor(list(map(len, parts)), device=self.device)
-        coming = torch.empty_like(sizes)
-        dist.all_to_all_single(coming, sizes)
+        sizes = list(map(len, parts))
+        header = torch.empty(self.count, dtype=torch.int64, device=self.device)
+        dist.all_to_all_single(header, sign * header.new_tensor(sizes), group=self.group)
+        signed = header.tolist()
+        coming = list(map(abs, signed))
         sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(self.device)
-        received = sent.new_empty(int(coming.sum()))
-        dist.all_to_all_single(received, sent, coming.tolist(), sizes.tolist())
-        found = [
-            messages[at] if at == self.rank else pickle.loads(each.numpy().data)
-            for at, each in enumerate(received.cpu().split(coming.tolist()))  # type: ignore[no-untyped-call]
-        ]
-        if fault := next((each for each in found if isinstance(each, RankFault)), None):
-            raise fault
-        return found
+        received = sent.new_empty(sum(coming))
+        dist.all_to_all_single(received, sent, coming, sizes, group=self.group)
+        parts = [each.numpy().data for each in received.cpu().split(coming)]  # type: ignore[no-untyped-call]
+        for at, size in enumerate(signed):
+            if size < 0 and (sign > 0 or at < self.rank):  # the first rank that failed
+                raise pickle.loads(parts[at])
+        return parts
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         return self.exchange([value] * self.count)
+
+    def _report(self, error: Exception) -> RankFault:
+        """Sends `error` in place of the next message. Returns the first failed rank's fault."""
+        fault = RankFault(f"rank {self.rank} failed: {error!r}")
+        fault.error = error if isinstance(error, PackingError) else None
+        try:
+            self.gather(fault)
+        except RankFault as earlier:
+            return earlier
+        return fault
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -56,10 +96,9 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if error is not self._settled and not isinstance(error, RankFault | CommonFault):
-                self._settled = error
-                with contextlib.suppress(RankFault):
-                    self.gather(RankFault(f"rank {self.rank} failed: {error!r}"))
+            if error is not self._reported and not isinstance(error, RankFault | CommonFault):
+                self._reported = error
+                self._report(error)
             raise
 
     @contextlib.contextmanager
@@ -68,5 +107,51 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self._settled = error if applies else self._settled
+            self._reported = error if applies else self._reported
             raise
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A guard that all ranks leave together, or else with the same `PackingError`."""
+        try:
+            yield
+            self.gather(None)
+        except Exception as error:
+            fault = error if isinstance(error, RankFault) else self._report(error)
+            if error is (common := fault.error or fault):
+                raise
+            raise common from (None if error is fault else error)
+
+
+def as_received(message: Message) -> Message:
+    """A copy of `message` as another rank would get it."""
+    return cast(Message, pickle.loads(_dumps(message)))
+
+
+def _dumps(message: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        # A view would take its whole storage along, and a GPU tensor would land on the same GPU.
+        copy = value.detach().to("cpu", copy=True)
+        is_dense = copy.layout == torch.strided and not (copy.is_quantized or copy.is_nested)
+        if type(copy) is not torch.Tensor or not is_dense:
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
+        # As bytes, because torch's own pickles cannot hold its newer types.
+        return _from_bytes, (_bytes_of(copy.resolve_conj().contiguous()), copy.dtype, copy.shape)
+
+
+def _bytes_of(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _from_bytes(data: NDArray[np.uint8], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    _bytes_of(tensor)[:] = data
+    return tensor

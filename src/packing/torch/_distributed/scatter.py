@@ -1,25 +1,24 @@
 """Moves samples and results between ranks. Whatever fails on one rank raises on all."""
 
-import io
 import itertools
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
-
-import torch
-import torch.distributed as dist
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from packing import PackingError, Schedule
-from packing.torch._distributed.collectives import all_gather, largest, on_all_ranks, size_and_rank
+from packing.torch._distributed.exchange import Group, Ranks, as_received
 
-Batch = TypeVar("Batch")
-_FAILED = 2
+Item = TypeVar("Item")
+
+
+class Fingerprinted(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
 
 
 class Share(list[list[Any]]):
     """One rank's micro-batches of samples, with their `indices` and the whole plan's totals."""
 
-    def __init__(self, samples: Sequence[Any], plan: Schedule, rank: int) -> None:
+    def __init__(self, samples: Sequence[object], plan: Schedule, rank: int) -> None:
         self.indices = plan[rank]
         super().__init__([samples[i] for i in each] for each in self.indices)
         self.ranks = plan.ranks
@@ -31,34 +30,9 @@ class Share(list[list[Any]]):
         self.fingerprint = plan.fingerprint
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return NotImplemented
-        # A view would take its whole storage along, and a GPU tensor would land on the same GPU.
-        copy: Any = value.detach().to("cpu", copy=True)
-        if (
-            type(copy) is not torch.Tensor
-            or copy.layout != torch.strided
-            or copy.is_quantized
-            or copy.is_nested
-        ):
-            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        # As bytes, because torch's own pickles cannot hold its newer types.
-        data = copy.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-        return _from_bytes, (data, copy.dtype, copy.shape)
-
-
-def _from_bytes(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = data
-    return tensor
-
-
-def _dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()
+def _check_ranks(plan: Schedule | Share, size: int) -> None:
+    if plan.ranks != size:
+        raise PackingError(f"the plan is for {plan.ranks} ranks, but the group has {size}")
 
 
 def _check_rank(rank: int, name: str, size: int) -> None:
@@ -66,126 +40,103 @@ def _check_rank(rank: int, name: str, size: int) -> None:
         raise PackingError(f"{name} is {rank}; give a rank of the group, from 0 to {size - 1}")
 
 
-def _check_ranks(plan: Schedule | Share, size: int) -> None:
-    if plan.ranks != size:
-        raise PackingError(f"the plan is for {plan.ranks} ranks, but the group has {size}")
-
-
 def scatter(
-    samples: Sequence[Any] | None,
+    samples: Sequence[object] | None,
     plan: Schedule | Callable[[], Schedule] | None,
     *,
     src: int = 0,
-    group: Any = None,
+    group: Group = None,
 ) -> Share:
     """Send each rank only its own micro-batches. All ranks call it; only `src`'s arguments count.
 
     `plan` may be a function that makes the plan, so that an error in planning reaches every rank
     too. `src` counts within `group`. Tensors arrive on the CPU.
     """
-    size, rank = size_and_rank(group)
-
-    def divide() -> list[bytes] | None:
-        _check_rank(src, "src", size)
-        if rank != src:
-            return None
+    ranks = Ranks.of(group)
+    with ranks.together():
+        _check_rank(src, "src", ranks.count)
+        if ranks.rank != src:
+            return cast(Share, ranks.gather(None)[src])
         made = plan() if callable(plan) else plan
         if samples is None or not isinstance(made, Schedule):
             raise PackingError(f"rank {src} must pass the samples and their Schedule to scatter")
-        _check_ranks(made, size)
+        _check_ranks(made, ranks.count)
         if len(samples) != len(made.rank_of):
             raise PackingError(
                 f"scatter got {len(samples)} samples for a plan of {len(made.rank_of)}"
             )
-        return [_dumps(Share(samples, made, each)) for each in range(size)]
-
-    shares = on_all_ranks(divide, group)
-    received: list[Any] = [shares[0] if shares and size == 1 else None]
-    if size > 1:
-        dist.scatter_object_list(received, shares, group=group, group_src=src)
-    share: Share = on_all_ranks(lambda: pickle.loads(received[0]), group)
-    return share
+        shares = [Share(samples, made, rank) for rank in range(ranks.count)]
+        return as_received(ranks.exchange(shares)[src])
 
 
 def gather(
-    results: Iterable[Any],
+    results: Iterable[object],
     plan: Schedule | Share,
     *,
     dst: int | None = 0,
-    group: Any = None,
-    fill: Any = None,
+    group: Group = None,
+    fill: object = None,
 ) -> list[Any] | None:
     """Bring per-sample results to `dst`, or to all ranks if it is None, in input order.
 
     `results` has one entry for each of this rank's samples, in the order of its micro-batches.
     Samples that are not in the plan get `fill`. Other ranks get None. Tensors arrive on the CPU.
     """
-    size, rank = size_and_rank(group)
-
-    def label() -> bytes:
-        _check_rank(dst or 0, "dst", size)
-        _check_ranks(plan, size)
-        indices = [
-            i for each in (plan.indices if isinstance(plan, Share) else plan[rank]) for i in each
-        ]
-        values = list(results)
+    ranks = Ranks.of(group)
+    with ranks.together():
+        _check_rank(dst or 0, "dst", ranks.count)
+        _check_ranks(plan, ranks.count)
+        batches = plan.indices if isinstance(plan, Share) else plan[ranks.rank]
+        indices, values = list(itertools.chain(*batches)), list(results)
         if len(values) != len(indices):
             raise PackingError(
-                f"rank {rank} passed {len(values)} results for its {len(indices)} samples; give "
-                "one flat list, joined over the micro-batches"
+                f"rank {ranks.rank} passed {len(values)} results for its {len(indices)} samples; "
+                "give one flat list, joined over the micro-batches"
             )
-        return _dumps(list(zip(indices, values, strict=True)))
-
-    own = on_all_ranks(label, group)
-    check_agreement(plan, group=group)
-    if dst is None or size == 1:
-        parts = all_gather(own, group)
-    else:
-        parts = [None] * size
-        dist.gather_object(own, parts if rank == dst else None, group=group, group_dst=dst)
-    labelled = on_all_ranks(lambda: [pickle.loads(part) for part in parts if part], group)
-    if dst not in (None, rank):
-        return None
+        _check_fingerprints(ranks.gather(plan.fingerprint))
+        own = list(zip(indices, values, strict=True))
+        labelled = ranks.exchange([own if dst in (None, to) else [] for to in range(ranks.count)])
+        if dst not in (None, ranks.rank):
+            return None
+        labelled[ranks.rank] = as_received(own)
     ordered = [fill] * (plan.num_items if isinstance(plan, Share) else len(plan.rank_of))
     for index, value in itertools.chain.from_iterable(labelled):
         ordered[index] = value
     return ordered
 
 
-class equal_counts(Generic[Batch]):
+class equal_counts(Generic[Item]):
     """Iterates `batches`, then `fill()` until every rank has run out, so that none waits for ever.
 
-    For a stream that is split by rank. Each batch costs one small all-reduce.
+    For a stream that is split by rank. Each batch costs one small exchange.
 
     >>> list(equal_counts([[1], [2]], list))
     [[1], [2]]
     """
 
     def __init__(
-        self, batches: Iterable[Batch], fill: Callable[[], Batch], *, group: Any = None
+        self, batches: Iterable[Item], fill: Callable[[], Item], *, group: Group = None
     ) -> None:
         self._batches, self._fill, self._group = batches, fill, group
 
-    def __iter__(self) -> Iterator[Batch]:
-        batches = iter(self._batches)
+    def __iter__(self) -> Iterator[Item]:
+        batches, ranks = iter(self._batches), Ranks.of(self._group)
         while True:
-            try:
+            with ranks.guard():
                 taken = list(itertools.islice(batches, 1))
-            except Exception:
-                largest(_FAILED, self._group)
-                raise
-            verdict = largest(len(taken), self._group)
-            if verdict == _FAILED:
-                raise PackingError("another rank failed to make its next batch; see its error")
-            if not verdict:
+            if not any(ranks.gather(len(taken))):
                 return
             yield taken[0] if taken else self._fill()
 
 
-def check_agreement(plan: Any, *, group: Any = None) -> None:
+def check_agreement(plan: Fingerprinted | str, *, group: Group = None) -> None:
     """Raise on every rank unless all hold the same plan, sampler or fingerprint."""
-    own = on_all_ranks(lambda: plan if isinstance(plan, str) else plan.fingerprint, group)
-    fingerprints = all_gather(own, group)
+    ranks = Ranks.of(group)
+    with ranks.together():
+        _check_fingerprints(ranks.gather(plan if isinstance(plan, str) else plan.fingerprint))
+
+
+def _check_fingerprints(fingerprints: list[str]) -> None:
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
             raise PackingError(
