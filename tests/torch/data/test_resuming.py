@@ -1,6 +1,8 @@
 """The documented loop serves exactly what was left, whatever the loader."""
 
+import inspect
 import itertools
+import sys
 
 import pytest
 from accelerate import Accelerator
@@ -134,3 +136,23 @@ def test_what_cannot_be_counted_is_refused():
     with pytest.raises(PackingError, match="begin the loop at the saved epoch"):
         list(loop(resumed, again))
     assert list(loop(resumed, again, 1)) == WHOLE[EPOCH + 3 :]
+
+
+@pytest.mark.parametrize(
+    ("kind", "iterator", "name"),
+    [
+        (DataLoader, "_MultiProcessingDataLoaderIter", "_prefetch_factor"),
+        (DataLoader, "_MultiProcessingDataLoaderIter", "_in_order"),
+        (StatefulDataLoader, "_StatefulMultiProcessingDataLoaderIter", "_snapshot_interval"),
+    ],
+)
+def test_a_loader_that_renames_its_settings_is_refused(monkeypatch, kind, iterator, name):
+    module = sys.modules[kind.__module__]
+    source = inspect.getsource(getattr(module, iterator)).replace(f"self.{name}", "self._renamed")
+    names = dict(vars(module))
+    exec(source, names)
+    monkeypatch.setattr(module, iterator, names[iterator])
+    assert len(list(kind(range(4), **WORKERS))) == 4
+    with pytest.raises(PackingError, match=rf"reads ahead.*{name}.*num_workers=0"):
+        next(iter(make(kind, **WORKERS)[1]))
+    assert list(loop(*make(kind))) == WHOLE

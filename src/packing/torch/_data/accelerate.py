@@ -1,17 +1,20 @@
 """`prepare_loader`, for Accelerate, which is not imported until it is used."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from torch.utils.data import DataLoader
 
 from packing import PackingError
 from packing.torch._data.sampler import PackedBatchSampler, cursor_of
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
 _BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
-def _check_ranks(accelerator: Any, sampler: PackedBatchSampler, peers: int) -> None:
+def _check_ranks(accelerator: "Accelerator", sampler: PackedBatchSampler, peers: int) -> None:
     """Raise unless the sampler serves this replica, whose `peers` ranks split one model."""
     sizes = getattr(accelerator, "parallelism_config", None)
     if sizes is not None and sizes.cp_size * getattr(sizes, "sp_size", 1) > 1:
@@ -30,11 +33,13 @@ def _check_ranks(accelerator: Any, sampler: PackedBatchSampler, peers: int) -> N
         )
 
 
-def without_sharding(accelerator: Any, loader: Any, peers: int = 1) -> Any:
+def without_sharding(accelerator: "Accelerator", loader: DataLoader[Any], peers: int = 1) -> Any:
+    """Accelerate's loader around one whose sampler already serves this rank alone."""
     from accelerate.data_loader import prepare_data_loader
 
-    _check_ranks(accelerator, loader.batch_sampler, peers)
-    loader.batch_sampler._vetted = True
+    sampler = cast(PackedBatchSampler, loader.batch_sampler)
+    _check_ranks(accelerator, sampler, peers)
+    sampler._is_prepared = True
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if plugin and plugin.deepspeed_config.get(_BATCH_SIZE) == "auto":
         plugin.deepspeed_config[_BATCH_SIZE] = 1  # a packed batch is one row
@@ -83,7 +88,7 @@ class _PreparedLoader:
         self.set_epoch(epoch + 1)
 
 
-def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> _PreparedLoader:
+def prepare_loader(accelerator: "Accelerator", loader: DataLoader[Any]) -> _PreparedLoader:
     """In place of `accelerator.prepare(loader)`, which would shard the batches a second time.
 
     Batches arrive on the accelerator's device, and each full pass moves on to the next epoch.

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.types import Device
 
 
 class _Movable:
     """Gives `to` to a value that is no tensor. The result is the plain value again."""
 
-    value: Any
+    value: object
 
-    def to(self, device: Any, non_blocking: bool = False) -> Any:
+    def to(self, device: Device, non_blocking: bool = False) -> object:
         return _moved(self.value, device, non_blocking)
 
 
@@ -19,13 +20,13 @@ class _Number(_Movable, int):
     pass
 
 
-class _List(_Movable, list[Any]):
+class _List(_Movable, list[object]):
     @property
-    def value(self) -> list[Any]:
+    def value(self) -> list[object]:  # type: ignore[override]
         return list(self)
 
 
-class Batch(dict[str, Any]):
+class PackedBatch(dict[str, Any]):
     """Every value from `items` and `values` has `to`.
 
     `**batch` and `batch[name]` give plain values: `torch.compile` would compile again for each
@@ -38,8 +39,8 @@ class Batch(dict[str, Any]):
             if isinstance(value, _Movable):
                 self[name] = value.value
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, ({**self},)
+    def __reduce__(self) -> tuple[object, ...]:
+        return PackedBatch, ({**self},)
 
     def items(self) -> Any:
         return {name: _movable(self[name]) for name in self}.items()
@@ -47,22 +48,22 @@ class Batch(dict[str, Any]):
     def values(self) -> Any:
         return dict(self.items()).values()
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+    def to(self, device: Device, non_blocking: bool = False) -> "PackedBatch":
         """A batch with its tensors on `device`."""
-        return Batch({name: _moved(self[name], device, non_blocking) for name in self})
+        return PackedBatch({name: _moved(self[name], device, non_blocking) for name in self})
 
 
-def _movable(value: Any) -> Any:
-    if type(value) not in (int, bool):
+def _movable(value: object) -> object:
+    if type(value) is not int and type(value) is not bool:
         return _List(value) if type(value) is list else value
     number = _Number(value)
     number.value = value
     return number
 
 
-def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
+def _moved(value: object, device: Device, non_blocking: bool) -> object:
     if type(value) is list:
         return [_moved(each, device, non_blocking) for each in value]
-    if torch.is_tensor(value) or isinstance(value, _Movable):
+    if isinstance(value, torch.Tensor | _Movable):
         return value.to(device, non_blocking=non_blocking)
     return value

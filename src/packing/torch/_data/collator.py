@@ -10,10 +10,11 @@ import torch
 
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
+from packing.torch._batch.columns import LABELS
 from packing.torch._batch.images import MEDIA_FIELDS
 from packing.torch._batch.names import IGNORED
-from packing.torch._data.batch import Batch
-from packing.torch._data.fields import LABELS, length_of, read_samples
+from packing.torch._data.batch import PackedBatch
+from packing.torch._data.fields import length_of, unpack_rows
 from packing.torch._data.joining import Joiner
 from packing.torch._data.row import RowSettings, describe, lay_out
 
@@ -90,9 +91,9 @@ class PackedCollator:
             fixed_shape=fixed_shape and (int(fixed_shape[0]), int(fixed_shape[1])),
         )
 
-    def __call__(self, samples: Sequence[Any]) -> Batch:
+    def __call__(self, samples: Sequence[Any]) -> PackedBatch:
         settings, device = self._settings, None
-        samples = read_samples(samples, settings.sample_fields, settings.media_fields)
+        samples = unpack_rows(samples, settings.sample_fields, settings.media_fields)
         lengths = [length_of(sample["input_ids"]) for sample in samples]
         row = lay_out(lengths, settings)
         batch = Joiner(lengths, row, settings).fields(samples)
@@ -102,7 +103,7 @@ class PackedCollator:
             elif device is None and torch.is_tensor(value) and not value.is_cpu:
                 device = value.device
         has_media = not batch.keys().isdisjoint(settings.media_fields)
-        whole = Batch()
+        whole = PackedBatch()
         whole.update(batch, **describe(samples, lengths, row, settings, has_media))
         return whole if device is None else whole.to(device)
 

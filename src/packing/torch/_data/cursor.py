@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 from packing import PackingError
 from packing._core.inputs import check_format, show, whole_number
 from packing.torch._batch.caps import note_lengths
-from packing.torch._data.epoch import Epoch, PlanRequest, decode
-from packing.torch._data.readers import Reader, current_reader
+from packing.torch._data.epoch import Epoch, SamplerConfig, decode
+from packing.torch._data.readers import USE_PREPARE_LOADER, Reader, current_reader
 
 _FORMAT = 1
-_PREPARE = "use packing.torch.prepare_loader(accelerator, loader)"
-Batch = TypeVar("Batch")
+Item = TypeVar("Item")
 
 
 class Cursor:
@@ -21,33 +20,34 @@ class Cursor:
     After a state is loaded, the epochs before it are done: a loop that sets them gets no batches.
     """
 
-    def __init__(self, request: PlanRequest) -> None:
+    def __init__(self, config: SamplerConfig) -> None:
         self.number = self.done_epochs = 0
-        self.wanted: int | None = None  # the last argument of `set_epoch`
-        self.replan(request)
+        self.requested: int | None = None  # the last argument of `set_epoch`
+        self.replan(config)
 
     @property
     def is_done(self) -> bool:
         """Whether the loop is in an epoch that came before the loaded state."""
-        return self.wanted is not None and self.wanted < self.done_epochs
+        return self.requested is not None and self.requested < self.done_epochs
 
     def set_epoch(self, number: int) -> None:
-        self.wanted, self.loaded_at_end = number, False
+        self.requested, self.loaded_at_end = number, False
         if not self.is_done and number != self.number:
             self.done_epochs = 0
             self.begin(number)
 
-    def replan(self, request: PlanRequest) -> None:
-        """Begin the current epoch again, under `request`."""
-        self.request = request
+    def replan(self, config: SamplerConfig) -> None:
+        """Begin the current epoch again, under `config`."""
+        self.config = config
         self.begin(self.number)
         self.length = self.epoch.plan.num_microbatches
 
     def begin(self, number: int, planned: Epoch | None = None, position: int = 0) -> None:
         self.number, self._planned = number, planned
         # Passes begin at `start` until one ends, so a peek at the first batch loses nothing.
-        self.start = self._position = self._received = position
-        self._consumed: int | None = None
+        self.start = position
+        self._position = self._received = position  # given to the loader, and given out by it
+        self._consumed: int | None = None  # counted by `count_consumed`
         self._reader = Reader()
         self._ended = self.tracked_to_end = self.loaded_at_end = False
         self._empty_passes = 0
@@ -55,7 +55,7 @@ class Cursor:
     @property
     def epoch(self) -> Epoch:
         if self._planned is None:
-            self._planned = self.request.plan(self.number)
+            self._planned = self.config.plan(self.number)
         return self._planned
 
     def rewind(self, *, tracked: bool) -> None:
@@ -83,27 +83,27 @@ class Cursor:
         if start == count:
             # StatefulDataLoader throws away its first pass over an epoch that it saved as ended.
             self._empty_passes += 1
-            self._ended = self._empty_passes > (self.wanted is not None)
+            self._ended = self._empty_passes > (self.requested is not None)
         for asked in itertools.count(start + 1):
             if epoch is self._planned and start < count and asked <= count + reader.ahead:
                 self._position = min(asked, count)
                 self._received = max(asked - reader.ahead, start)
                 self._ended = (self._position if reader.is_wrapped else self._received) == count
             batch = epoch.batch(rank, asked - 1) if asked <= count else None
-            if self.request.tree is not None and batch and len(batch) > 1:
-                note_lengths(self.request.lengths[batch], cap)
+            if self.config.tree is not None and batch and len(batch) > 1:
+                note_lengths(self.config.lengths[batch], cap)
             yield batch
 
     def _refuse_to_skip(self, reader: Reader) -> None:
-        where = f"the loaded state is of epoch {self.number}, but epoch {self.wanted} was set"
+        where = f"the loaded state is of epoch {self.number}, but epoch {self.requested} was set"
         if reader.by_accelerate:
-            raise PackingError(f"{where}, as a loader from accelerator.prepare does; {_PREPARE}")
+            raise PackingError(f"{where} by accelerator.prepare's loader; {USE_PREPARE_LOADER}")
         if reader.replays:
             raise PackingError(
                 f"{where}; with snapshot_every_n_steps above 1, begin the loop at the saved epoch"
             )
 
-    def count_consumed(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+    def count_consumed(self, loader: Iterable[Item]) -> Iterator[Item]:
         self.rewind(tracked=True)
         batches = iter(loader)  # StatefulDataLoader loads its state here
         epoch = None if self.is_done else self.epoch
@@ -125,7 +125,8 @@ class Cursor:
                 "with in_order=False, the batches that were used are unknown; leave that option out"
             )
         if self._consumed is None and self._reader.is_wrapped:
-            way = _PREPARE if self._reader.by_accelerate else "loop over sampler.track(loader)"
+            track = "loop over sampler.track(loader)"
+            way = USE_PREPARE_LOADER if self._reader.by_accelerate else track
             raise PackingError(f"a wrapper reads ahead of the batches that were used; {way}")
         return self._received if self._consumed is None else self._consumed
 
@@ -134,7 +135,7 @@ class Cursor:
         position = self._used() if position is None else position
         return {
             "format": _FORMAT,
-            "lengths": self.request.digest,
+            "lengths": self.config.digest,
             "epoch": self.number,
             "position": position,
             "finished": position == self.epoch.plan.num_microbatches,
@@ -150,25 +151,25 @@ class Cursor:
                 f"this is no sampler's state: its keys are {show(list(state))}; give what "
                 "PackedBatchSampler.state_dict returned"
             )
-        if state.get("lengths") != self.request.digest:
+        if state.get("lengths") != self.config.digest:
             raise PackingError(
                 "this sampler state was saved for other lengths; resume with the same samples in "
                 "the same order, or start anew with set_epoch"
             )
         number = whole_number(state.get("epoch"), "the state's epoch", 0)
         position = whole_number(state.get("position"), "the state's position", 0)
-        served = decode(state.get("served"), len(self.request.lengths))
+        served = decode(state.get("served"), len(self.config.lengths))
         if state.get("finished") is True and number == self.number - 1 and not self._position:
             return  # StatefulDataLoader loads late, after the caller has set the next epoch
         skipped = None if state.get("skipped") is None else decode(state["skipped"], len(served))
         reusable = number == self.number and skipped is None and self.epoch.skipped is None
-        epoch = self.epoch if reusable else self.request.plan(number, skipped)
+        epoch = self.epoch if reusable else self.config.plan(number, skipped)
         if not (
             epoch.plan.fingerprint == state.get("fingerprint")
             and position <= epoch.plan.num_microbatches
             and epoch.served(position) == state["served"]
         ):
-            epoch, position = self.request.plan(number, served if served.any() else None), 0
+            epoch, position = self.config.plan(number, served if served.any() else None), 0
         self.begin(number, epoch, position)
         self.loaded_at_end = position == epoch.plan.num_microbatches
 
@@ -177,5 +178,5 @@ class Cursor:
         self.load(state)
         self.done_epochs = self.number
         # StatefulDataLoader loads as its pass begins, when the loop has set its epoch.
-        if self.wanted is not None and not current_reader().is_loader:
-            self.wanted = self.number
+        if self.requested is not None and not current_reader().is_loader:
+            self.requested = self.number

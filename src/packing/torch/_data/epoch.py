@@ -4,9 +4,10 @@ import base64
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packing import PackingError, PrefixTree, Schedule, schedule
 from packing._core.lazy import cached
@@ -20,22 +21,18 @@ class Epoch:
         self.plan = plan
         self.skipped = None if skipped is None else encode(np.packbits(skipped))
         self._served = np.packbits(np.zeros(samples, bool) if skipped is None else skipped)
-        self._marked = 0
+        self._marked = 0  # the position that `_served` stands for
 
     def batch(self, rank: int, position: int) -> list[int]:
-        b = rank * self.plan.num_microbatches + position
-        items: list[int] = self.plan.indices[
-            self.plan.offsets[b] : self.plan.offsets[b + 1]
-        ].tolist()
-        return items
+        at = rank * self.plan.num_microbatches + position
+        start, stop = self.plan.offsets[at : at + 2]
+        return cast(list[int], self.plan.indices[start:stop].tolist())
 
     def items(self, start: int, stop: int) -> Int64s:
         """What all ranks serve from batch `start` up to `stop`."""
         firsts = np.arange(self.plan.ranks) * self.plan.num_microbatches
-        spans = zip(
-            self.plan.offsets[firsts + start], self.plan.offsets[firsts + stop], strict=True
-        )
-        return np.concatenate([self.plan.indices[begin:end] for begin, end in spans])
+        begins, ends = self.plan.offsets[firsts + start], self.plan.offsets[firsts + stop]
+        return np.concatenate([self.plan.indices[a:b] for a, b in zip(begins, ends, strict=True)])
 
     def served(self, position: int) -> str:
         """One bit a sample, set if it comes before `position`. Only new batches cost time."""
@@ -46,7 +43,7 @@ class Epoch:
 
 
 @dataclass(frozen=True, eq=False)
-class PlanRequest:
+class SamplerConfig:
     """What every epoch is planned from. `options` go to `schedule`; no `seed` means no shuffle."""
 
     lengths: Int64s
@@ -58,7 +55,7 @@ class PlanRequest:
     def digest(self) -> str:
         return hashlib.sha256(self.lengths.astype("<i8").tobytes()).hexdigest()[:16]
 
-    def with_options(self, **changes: Any) -> "PlanRequest":
+    def with_options(self, **changes: object) -> "SamplerConfig":
         return replace(self, options={**self.options, **changes})
 
     def plan(self, epoch: int, skipped: Bools | None = None) -> Epoch:
@@ -72,7 +69,7 @@ class PlanRequest:
         return Epoch(schedule(items, **options), len(self.lengths), skipped)
 
 
-def encode(bits: Any) -> str:
+def encode(bits: NDArray[np.uint8]) -> str:
     """Packed bits as text, so that JSON and `torch.load(weights_only=True)` take it."""
     return base64.b64encode(bits.tobytes()).decode()
 

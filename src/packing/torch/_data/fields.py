@@ -1,6 +1,6 @@
 """Reads samples and their fields, and takes packed rows apart."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,15 @@ import torch
 
 from packing import PackingError
 from packing._core.inputs import read_lengths
+from packing._core.types import Int64s
 from packing.torch._batch.images import TOKEN_KINDS, has_axes
 from packing.torch._batch.positions import restarts
 
-LABELS = ("labels", "shift_labels")
 # Per-token masks of what to train on, as TRL, tokenizers and RL trainers name them.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
 Sample = Mapping[str, Any]
+Fields = Mapping[str, Any]  # of a collated batch
+Collate = Callable[[list[Any]], Any]
 _MAPPINGS = (dict, Mapping)  # the first is far quicker to test
 _OPTIONAL = ("seq_lengths", "position_ids", TOKEN_KINDS)
 
@@ -24,7 +26,7 @@ def length_of(values: Any) -> int:
     return values.shape[0] if type(values) is torch.Tensor else len(values)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.ndim == 0 and value.dtype.kind in "biuf"
     if isinstance(value, int):
@@ -32,7 +34,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
-def is_numeric_sequence(value: Any) -> bool:
+def is_numeric_sequence(value: object) -> bool:
     if type(value) is list and value and type(value[0]) is int:
         return -(2**63) <= value[0] < 2**63
     if isinstance(value, (torch.Tensor, np.ndarray)):
@@ -42,8 +44,8 @@ def is_numeric_sequence(value: Any) -> bool:
     )
 
 
-def read_samples(
-    given: Sequence[Any], sample_fields: Sequence[str], media_fields: Sequence[str]
+def unpack_rows(
+    given: Sequence[object], sample_fields: Sequence[str], media_fields: Sequence[str]
 ) -> list[Sample]:
     """Mappings with the same fields. Bare tokens become `input_ids`, and packed rows come apart."""
     samples: list[Sample] = []
@@ -63,11 +65,11 @@ def read_samples(
     return samples
 
 
-def tokens_of(sample: Any) -> Any:
+def tokens_of(sample: object) -> Any:
     return sample.get("input_ids") if isinstance(sample, _MAPPINGS) else sample
 
 
-def count_tokens(sample: Any, index: int) -> int:
+def count_tokens(sample: object, index: int) -> int:
     tokens = tokens_of(sample)
     if type(tokens) is list and tokens and type(tokens[0]) is int and tokens[0] < 2**63:
         return len(tokens)
@@ -85,7 +87,7 @@ def count_tokens(sample: Any, index: int) -> int:
     return len(tokens)
 
 
-def _between_restarts(row: Sample) -> Any:
+def _between_restarts(row: Sample) -> Int64s | None:
     """The lengths of a packed row that has lost its `seq_lengths`, as `Trainer` makes it do."""
     if row.get("position_ids") is None or has_axes(row["position_ids"]):
         return None
@@ -107,7 +109,7 @@ def _unpack(
             f"{ends[-1]}"
         )
 
-    def part(name: str, at: int) -> Any:
+    def part(name: str, at: int) -> object:
         value = row[name]
         per_token = is_numeric_sequence(value) and name not in sample_fields
         per_token = per_token and not (name == "position_ids" and has_axes(value))

@@ -10,20 +10,15 @@ import numpy as np
 import torch
 
 from packing import Layout, PackingError
+from packing._core.types import Int64s
+from packing.torch._batch.columns import LABELS
 from packing.torch._batch.images import TOKEN_KINDS, is_present, join_media, placeholder_of
 from packing.torch._batch.names import IGNORED
-from packing.torch._data.fields import (
-    LABELS,
-    LOSS_MASKS,
-    Sample,
-    is_number,
-    is_numeric_sequence,
-    length_of,
-)
+from packing.torch._data.fields import LOSS_MASKS, Sample, is_number, is_numeric_sequence, length_of
 from packing.torch._data.row import RowSettings
 
-_VALUES = frozenset(("pixel_values", "pixel_values_videos", "input_features"))
-_FAULTS = (TypeError, ValueError, RuntimeError, OverflowError)
+_MEDIA_VALUES = frozenset(("pixel_values", "pixel_values_videos", "input_features"))
+_JOIN_ERRORS = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
 @dataclass(slots=True)
@@ -36,7 +31,7 @@ class Joiner:
 
     def fields(self, samples: list[Sample]) -> dict[str, Any]:
         """Every field but a sample's own mask and positions, which describe it alone."""
-        settings, batch = self.settings, {}
+        settings, batch = self.settings, dict[str, Any]()
         declared = (*settings.token_fields, *settings.response_fields, *settings.sample_fields)
         names = itertools.chain(*samples) if samples else ("input_ids", *declared)
         for name in dict.fromkeys(names):
@@ -60,7 +55,7 @@ class Joiner:
             self._ignore_first_labels(batch)
         return batch
 
-    def _by_sample(self, name: str, values: list[Any]) -> Any:
+    def _by_sample(self, name: str, values: list[Any]) -> object:
         """`[samples]` for numbers, and otherwise the list."""
         if name in ("label", "labels") and values and all(map(is_numeric_sequence, values)):
             return _join([torch.as_tensor(each)[None] for each in values], name)  # multi-label
@@ -91,7 +86,7 @@ class Joiner:
         shifts = (ends - np.cumsum(sizes)).repeat(sizes)
         return self._pad(name, joined, np.arange(len(joined)) + shifts)
 
-    def _pad(self, name: str, joined: Any, places: Any = None) -> Any:
+    def _pad(self, name: str, joined: Any, places: Int64s | None = None) -> Any:
         """Spreads `[N, ...]` over `[1, T, ...]`, by default at the places of the real tokens."""
         width = self.row.cu_seqlens_padded.item(-1)
         if len(joined) == width:
@@ -113,7 +108,7 @@ class Joiner:
             media = [name for name in names if is_present(sample.get(name))]
             if media and sample.get(TOKEN_KINDS) is None:
                 placeholder = placeholder_of(sample["input_ids"])
-                if placeholder is None or len(_VALUES.intersection(media)) > 1:
+                if placeholder is None or len(_MEDIA_VALUES.intersection(media)) > 1:
                     raise PackingError(
                         f"sample {index} has {media[0]} and no labels, and nothing tells which "
                         "tokens are its placeholders; give it labels, or pass the collator "
@@ -172,7 +167,7 @@ def _join(values: Sequence[Any], name: str) -> Any:
     """The sequences end to end, in a new tensor or array. Python floats become float32."""
     try:
         return _concatenate(values)
-    except _FAULTS as error:
+    except _JOIN_ERRORS as error:
         first = next(filter(len, values), values[0])
         culprit = next((i for i, value in enumerate(values) if not _joins(first, value)), 0)
         raise PackingError(
@@ -181,10 +176,10 @@ def _join(values: Sequence[Any], name: str) -> Any:
         ) from error
 
 
-def _joins(first: Any, other: Any) -> bool:
+def _joins(first: object, other: object) -> bool:
     try:
         _concatenate([first, other])
-    except _FAULTS:
+    except _JOIN_ERRORS:
         return False
     return True
 

@@ -14,7 +14,7 @@ from packing._rows import MAX_ROW
 from packing.torch._batch.images import own_axes
 from packing.torch._data.fields import Sample
 
-_SHORTEST_TABLE = 32
+_MIN_POSITIONS = 32  # what any model's table of positions holds
 # What the collator adds to describe the row.
 ROW_FIELDS = (
     *("position_ids", "seq_idx", "seq_lengths", "num_items_in_batch", "use_cache"),
@@ -56,7 +56,7 @@ def lay_out(lengths: list[int], settings: RowSettings) -> Layout:
 
 def describe(
     samples: list[Sample], lengths: list[int], row: Layout, settings: RowSettings, has_media: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The fields that tell a model where each sample is."""
     # An empty sample has no sequence in the row: some attention kernels fail on one.
     edges = row.cu_seqlens_padded if all(lengths) else np.unique(row.cu_seqlens_padded)
@@ -87,11 +87,11 @@ def describe(
 
 def with_mask(batch: Mapping[str, Any]) -> dict[str, Any]:
     """A collated row with an `attention_mask` for its padding. Only a packed model may run it."""
-    owners = batch["seq_idx"][0].long()
-    starts = torch.searchsorted(owners, owners)
-    places = torch.arange(len(owners), device=owners.device) - starts
-    real = places < torch.nn.functional.pad(batch["seq_lengths"], (0, 1))[owners]
-    edges = torch.cat([starts.unique(), starts.new_tensor([len(owners)])]).int()  # type: ignore[no-untyped-call]
+    seq_idx = batch["seq_idx"][0].long()
+    starts = torch.searchsorted(seq_idx, seq_idx)
+    places = torch.arange(len(seq_idx), device=seq_idx.device) - starts
+    real = places < torch.nn.functional.pad(batch["seq_lengths"], (0, 1))[seq_idx]
+    edges = torch.cat([starts.unique(), starts.new_tensor([len(seq_idx)])]).int()  # type: ignore[no-untyped-call]
     return {"cu_seq_lens_q": edges, **batch, "attention_mask": real[None].long()}
 
 
@@ -102,7 +102,7 @@ def _positions(
     counted = row.position_ids
     if len(row.cu_seqlens) > len(lengths) + 1:
         # Tail padding starts again and again, to stay within a model's table of positions.
-        counted[row.cu_seqlens_padded[len(lengths)] :] %= max(*lengths, _SHORTEST_TABLE, 0)
+        counted[row.cu_seqlens_padded[len(lengths)] :] %= max(*lengths, _MIN_POSITIONS, 0)
     positions = torch.from_numpy(counted[None])
     if (axes := own_axes(samples, settings.media_fields, settings.vision_positions)) is not None:
         positions = positions.repeat(4, 1, 1)

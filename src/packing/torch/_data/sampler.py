@@ -13,12 +13,12 @@ from packing._core.inputs import as_sequence, read_amounts, read_labels, read_le
 from packing._core.options import Limits, with_amounts
 from packing._core.types import Int64s, Labels, Numbers
 from packing.torch._batch.loss import By, loss_scale
-from packing.torch._data.cursor import Batch, Cursor
-from packing.torch._data.epoch import PlanRequest
-from packing.torch._data.readers import Pass
-from packing.torch._distributed.ranks import find_rank, has_group, refuse_unvetted, vet_preparing
+from packing.torch._data.cursor import Cursor, Item
+from packing.torch._data.epoch import SamplerConfig
+from packing.torch._data.readers import BatchIterator, check_preparing, refuse_sharding
+from packing.torch._distributed.ranks import find_rank, has_group
 
-_MOST = 2**64 - 1
+_MAX_SEED = 2**64 - 1
 
 
 class PackedBatchSampler(Sampler[list[int]]):
@@ -64,14 +64,14 @@ class PackedBatchSampler(Sampler[list[int]]):
     ) -> None:
         self.num_replicas, found = find_rank(num_replicas, rank)
         self.rank = found or 0
-        # The arguments, kept until the process group exists.
-        self._unsettled = (num_replicas, rank) if rank is None and not has_group() else None
-        self._vetted = False
+        # The caller's own arguments, kept until the process group exists.
+        self._rank_arguments = (num_replicas, rank) if rank is None and not has_group() else None
+        self._is_prepared = False  # by Accelerate, in a way that keeps its batches
         tree = lengths if isinstance(lengths, PrefixTree) else None
         # Owned copies: each epoch plans from them again.
         sizes = read_lengths(lengths.lengths if isinstance(lengths, PrefixTree) else lengths)
         counts = None if loss_tokens is None else read_lengths(loss_tokens, "loss_tokens")
-        shuffle_seed = whole_number(seed, "seed", -_MOST, _MOST) if shuffle else None
+        shuffle_seed = whole_number(seed, "seed", -_MAX_SEED, _MAX_SEED) if shuffle else None
         options = {
             "capacity": capacity,
             "ranks": self.num_replicas,
@@ -89,7 +89,7 @@ class PackedBatchSampler(Sampler[list[int]]):
             "classes": None if classes is None else copy.copy(as_sequence(classes, "classes")),
             "padded": padded,
         }
-        self._cursor = Cursor(PlanRequest(sizes, tree, shuffle_seed, options))
+        self._cursor = Cursor(SamplerConfig(sizes, tree, shuffle_seed, options))
 
     def __copy__(self) -> "PackedBatchSampler":
         other = object.__new__(type(self))
@@ -112,7 +112,7 @@ class PackedBatchSampler(Sampler[list[int]]):
     @property
     def sampler(self) -> "PackedBatchSampler":
         """Itself. Accelerate's and Lightning's wrappers pass `set_epoch` on through this name."""
-        self._vetted = vet_preparing(self.plan.ranks, len(self)) or self._vetted
+        self._is_prepared = check_preparing(self.plan.ranks, len(self)) or self._is_prepared
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -128,33 +128,30 @@ class PackedBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         cursor = cursor_of(self)
-        if self._unsettled is not None and find_rank(*self._unsettled)[1] is None:
+        if self._rank_arguments is not None and find_rank(*self._rank_arguments)[1] is None:
             raise PackingError(
                 f"WORLD_SIZE is {self.num_replicas}, but RANK is not set and there is no process "
                 "group yet; iterate once the group exists, or give rank"
             )
-        if not self._vetted:
-            refuse_unvetted()
+        if not self._is_prepared:
+            refuse_sharding()
         cursor.rewind(tracked=False)
-        return Pass(cursor.batches(self.rank))
+        return BatchIterator(cursor.batches(self.rank))
 
-    def track(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+    def track(self, loader: Iterable[Item]) -> Iterator[Item]:
         """Iterate `loader`, so that `state_dict` counts the batches you got, not those prefetched.
 
         For a prefetcher of your own around the loader. A loader's workers are allowed for anyway.
         """
         cursor_of(self).rewind(tracked=True)  # now too, for `loss_scales` if that is read first
-        return self._tracked(loader)
-
-    def _tracked(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        yield from cursor_of(self).count_consumed(loader)
+        return self._cursor.count_consumed(loader)
 
     def loss_scales(self, by: By = "token") -> Iterator[float]:
         """`loss_scale` for each batch of the coming pass, over its window of `multiple_of`.
 
         Use it as `zip(loader, sampler.loss_scales())`.
         """
-        _scale(cursor_of(self).request, np.empty(0, np.int64), by)  # a fault shows now
+        _scale(cursor_of(self).config, np.empty(0, np.int64), by)  # a fault shows now
         return _scales(self._cursor, by)
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,39 +168,39 @@ class PackedBatchSampler(Sampler[list[int]]):
 def cursor_of(sampler: PackedBatchSampler) -> Cursor:
     """The sampler's cursor, planned anew if a process group has begun since it was made."""
     cursor = sampler._cursor
-    if sampler._unsettled is not None and has_group():
-        replicas, rank = find_rank(*sampler._unsettled)
-        sampler._unsettled, sampler.rank = None, rank or 0
+    if sampler._rank_arguments is not None and has_group():
+        replicas, rank = find_rank(*sampler._rank_arguments)
+        sampler._rank_arguments, sampler.rank = None, rank or 0
         if replicas != sampler.num_replicas:
             sampler.num_replicas, state = replicas, cursor.state(cursor.start)
-            cursor.replan(cursor.request.with_options(ranks=replicas))
+            cursor.replan(cursor.config.with_options(ranks=replicas))
             cursor.load(state)
     return cursor
 
 
-def request_of(sampler: PackedBatchSampler) -> PlanRequest:
-    return cursor_of(sampler).request
+def config_of(sampler: PackedBatchSampler) -> SamplerConfig:
+    return cursor_of(sampler).config
 
 
-def with_request(sampler: PackedBatchSampler, request: PlanRequest) -> PackedBatchSampler:
-    """A copy of `sampler` that plans from `request`, at the start of the same epoch."""
+def with_config(sampler: PackedBatchSampler, config: SamplerConfig) -> PackedBatchSampler:
+    """A copy of `sampler` that plans from `config`, at the start of the same epoch."""
     other = copy.copy(sampler)
-    other._cursor.replan(request)
+    other._cursor.replan(config)
     return other
 
 
 def _scales(cursor: Cursor, by: By) -> Iterator[float]:
     """Each coming batch's scale. Lazy: StatefulDataLoader loads its state as its loop begins."""
-    epoch, start, window = cursor.epoch, cursor.start, cursor.request.options["multiple_of"]
+    epoch, start, window = cursor.epoch, cursor.start, cursor.config.options["multiple_of"]
     for position in range(start, 0 if cursor.is_done else epoch.plan.num_microbatches):
         first = position - position % window
         if position in (first, start):
-            scale = _scale(cursor.request, epoch.items(first, first + window), by)
+            scale = _scale(cursor.config, epoch.items(first, first + window), by)
         yield scale
 
 
-def _scale(request: PlanRequest, items: Int64s, by: By) -> float:
-    ranks, counts = request.options["ranks"], request.options["loss_tokens"]
+def _scale(config: SamplerConfig, items: Int64s, by: By) -> float:
+    ranks, counts = config.options["ranks"], config.options["loss_tokens"]
     totals = SimpleNamespace(
         ranks=ranks,
         total_loss_samples=len(items) if counts is None else int(np.count_nonzero(counts[items])),

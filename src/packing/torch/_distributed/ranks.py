@@ -1,19 +1,11 @@
-"""Which rank this process is, and whether Accelerate is about to divide its batches again."""
+"""Which rank this process is, with or without a process group."""
 
 import os
-import sys
-from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
 from packing import PackingError
 from packing._core.inputs import whole_number
-
-_SHARDED_TWICE = (
-    "accelerator.prepare would shard this sampler's batches a second time, and lose or repeat "
-    "some; use packing.torch.prepare_loader(accelerator, loader)"
-)
 
 
 def has_group() -> bool:
@@ -35,34 +27,3 @@ def find_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int | No
     if replicas not in (1, world):
         raise PackingError(f"num_replicas is {replicas} in a world of {world}; give rank as well")
     return replicas, 0 if replicas == 1 else own
-
-
-def _accelerate_frames() -> Iterator[dict[str, Any]]:
-    """The variables of the calls into Accelerate that are under way, innermost first."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] == "accelerate":
-            yield frame.f_locals
-        frame = frame.f_back
-
-
-def vet_preparing(replicas: int, batches: int) -> bool | None:
-    """If Accelerate is preparing a loader, raise unless that is safe. None if it is not."""
-    for names in _accelerate_frames():
-        if {"num_processes", "dispatch_batches"} <= names.keys():
-            parts = names["num_processes"]
-            if parts != 1 and (replicas > 1 or names["dispatch_batches"] or batches % parts):
-                raise PackingError(_SHARDED_TWICE)
-            return True
-    return None
-
-
-def refuse_unvetted() -> None:
-    """So that a change in Accelerate makes the guard refuse too much, never too little."""
-    callers = (names.get("self") for names in _accelerate_frames())
-    if (
-        has_group()
-        and dist.get_world_size() > 1
-        and any(hasattr(c, "batch_sampler") for c in callers)
-    ):
-        raise PackingError(_SHARDED_TWICE)

@@ -4,11 +4,14 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packing import PackingError
 from packing._core.inputs import check_format
-from packing.torch._data.sampler import PackedBatchSampler, cursor_of, request_of
+from packing.torch._data.sampler import PackedBatchSampler, config_of, cursor_of
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 _STATE_FILE, _FORMAT = "packed_sampler.json", 1
 _START_AGAIN = "or set ignore_data_skip=True to begin that epoch again"
@@ -55,7 +58,10 @@ def save_position(
 
 
 def load_position(
-    folder: Path, sampler: PackedBatchSampler, given: PackedBatchSampler | None, args: Any
+    folder: Path,
+    sampler: PackedBatchSampler,
+    given: PackedBatchSampler | None,
+    args: "TrainingArguments",
 ) -> tuple[Timeline | None, int]:
     """Move `sampler` to where the checkpoint stopped, and give that position in its epoch.
 
@@ -77,12 +83,12 @@ def load_position(
             )
         state = saved.get("sampler")
         check_format(state, _FORMAT, f"the sampler's state in {folder}")
-        if state.get("lengths") not in (cursor.request.digest, request_of(given or sampler).digest):
+        if state.get("lengths") not in (cursor.config.digest, config_of(given or sampler).digest):
             raise PackingError(
                 f"{folder} was saved for other lengths; resume with the same samples in the same "
                 f"order, {_START_AGAIN}"
             )
-        cursor.load({**state, "lengths": cursor.request.digest})
+        cursor.load({**state, "lengths": cursor.config.digest})
         if cursor.loaded_at_end:
             sampler.set_epoch(sampler.epoch + 1)
 

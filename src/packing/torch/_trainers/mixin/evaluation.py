@@ -1,48 +1,49 @@
 """Evaluation under `Trainer`, which counts rows as samples: one padded row for each."""
 
-import bisect
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from packing.torch._batch.columns import LABELS
 from packing.torch._batch.images import TOKEN_KINDS
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
-from packing.torch._data.fields import LABELS, LOSS_MASKS, Sample, read_samples
-from packing.torch._data.row import ROW_FIELDS
+from packing.torch._data.fields import LOSS_MASKS, Collate, Sample, unpack_rows
+from packing.torch._data.row import ROW_FIELDS, RowSettings
 from packing.torch._trainers.hooks import TrainerPart
 
 _FOR_LABELS = (*LABELS, *LOSS_MASKS, TOKEN_KINDS)  # columns that Trainer would drop
+Loader = DataLoader[Sample]
 
 
 class PaddedEvaluation(TrainerPart):
-    data_collator: Any
+    data_collator: Collate
     eval_dataset: Any
     _signature_columns: list[str]
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: object = None) -> Loader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(eval_dataset, str):
             dataset = self.eval_dataset[eval_dataset]
-        return self._unpacked(super().get_eval_dataloader, dataset, eval_dataset)
+        return self._padded(super().get_eval_dataloader, dataset, eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._unpacked(super().get_test_dataloader, test_dataset, test_dataset)
+    def get_test_dataloader(self, test_dataset: object) -> Loader:
+        return self._padded(super().get_test_dataloader, test_dataset, test_dataset)
 
-    def _unpacked(self, make_loader: Callable[[Any], Any], dataset: Any, argument: Any) -> Any:
+    def _padded(
+        self, make_loader: Callable[[object], Loader], dataset: object, argument: object
+    ) -> Loader:
         collator, own = self.data_collator, self.eval_dataset
         if not isinstance(collator, PackedCollator):
             return make_loader(argument)
-        samples = by_sample(dataset, collator)
+        samples = _by_sample(dataset, collator)
         self._set_signature_columns_if_needed()
         self._signature_columns = [*dict.fromkeys([*self._signature_columns, *_FOR_LABELS])]
-        self.data_collator = functools.partial(
-            padded_rows, with_settings(collator, fixed_shape=None)
-        )
+        flexible = with_settings(collator, fixed_shape=None)
+        self.data_collator = functools.partial(_padded_rows, flexible)
         try:
             if not isinstance(argument, str):
                 return make_loader(samples)
@@ -52,7 +53,7 @@ class PaddedEvaluation(TrainerPart):
             self.data_collator, self.eval_dataset = collator, own
 
 
-def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, Any]:
+def _padded_rows(collator: PackedCollator, samples: Sequence[object]) -> dict[str, object]:
     """A batch of shape `[samples, longest]`, with the fields that `collator` gives."""
     batch = collator(samples)
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
@@ -65,39 +66,37 @@ def padded_rows(collator: PackedCollator, samples: Sequence[Any]) -> dict[str, A
     return {**rows, "use_cache": False}
 
 
-def by_sample(dataset: Any, collator: PackedCollator) -> Any:
+def _by_sample(dataset: Any, collator: PackedCollator) -> object:
     """`dataset`, with packed rows taken apart."""
-    if isinstance(dataset, IterableDataset):
-        return _StreamedSamples(dataset, collator)
-    first = dataset[0] if dataset is not None and len(dataset) else None
-    if isinstance(first, Mapping) and {"seq_lengths", "position_ids"} & first.keys():
-        return _Samples(dataset, collator)
-    return dataset
-
-
-def _unpack(row: Any, collator: PackedCollator) -> list[Sample]:
     settings = settings_of(collator)
-    return read_samples([row], settings.sample_fields, settings.media_fields)
+    if isinstance(dataset, IterableDataset):
+        return _StreamedSamples(dataset, settings)
+    first = dataset[0] if dataset is not None and len(dataset) else None
+    is_packed = isinstance(first, Mapping) and {"seq_lengths", "position_ids"} & first.keys()
+    return _IndexedSamples(dataset, settings) if is_packed else dataset
 
 
-class _Samples(Dataset[Sample]):
-    def __init__(self, rows: Any, collator: PackedCollator) -> None:
-        self._rows, self._collator = rows, collator
-        counts = (len(_unpack(rows[at], collator)) for at in range(len(rows)))
-        self._firsts = [0, *itertools.accumulate(counts)]
+def _unpack(row: Sample, settings: RowSettings) -> list[Sample]:
+    return unpack_rows([row], settings.sample_fields, settings.media_fields)
+
+
+class _IndexedSamples(Dataset[Sample]):
+    def __init__(self, rows: Sequence[Sample], settings: RowSettings) -> None:
+        self._rows, self._settings = rows, settings
+        counts = (len(_unpack(rows[row], settings)) for row in range(len(rows)))
+        self._places = [(row, at) for row, count in enumerate(counts) for at in range(count)]
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return len(self._places)
 
     def __getitem__(self, index: int) -> Sample:
-        at = bisect.bisect_right(self._firsts, index) - 1
-        return _unpack(self._rows[at], self._collator)[index - self._firsts[at]]
+        row, at = self._places[index]
+        return _unpack(self._rows[row], self._settings)[at]
 
 
 class _StreamedSamples(IterableDataset[Sample]):
-    def __init__(self, rows: Any, collator: PackedCollator) -> None:
-        self._rows, self._collator = rows, collator
+    def __init__(self, rows: Iterable[Sample], settings: RowSettings) -> None:
+        self._rows, self._settings = rows, settings
 
     def __iter__(self) -> Iterator[Sample]:
-        for row in self._rows:
-            yield from _unpack(row, self._collator)
+        return (sample for row in self._rows for sample in _unpack(row, self._settings))

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sized
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from packing import OversizeError, PackingError
@@ -14,29 +15,32 @@ from packing._core.options import aligned
 from packing._core.types import Int64s
 from packing.torch._batch.images import find_rope_index, placeholder_ids
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
-from packing.torch._data.fields import count_tokens
-from packing.torch._data.sampler import PackedBatchSampler, request_of, with_request
-from packing.torch._trainers.mixin.weighting import is_classifier, labels_tokens
+from packing.torch._data.fields import Collate, count_tokens
+from packing.torch._data.sampler import PackedBatchSampler, config_of, with_config
+from packing.torch._trainers.mixin.weighting import SEQUENCE_HEADS, TOKEN_HEADS, has_head
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
-def for_model(collator: PackedCollator, model: Any) -> PackedCollator:
+def for_model(collator: PackedCollator, model: nn.Module) -> PackedCollator:
     """`collator`, with what the model tells of its placeholders, positions and labels."""
-    row, changes = settings_of(collator), dict[str, Any]()
+    row, changes = settings_of(collator), dict[str, object]()
     if ids := placeholder_ids(model):
         changes["image_token_ids"] = (*(row.image_token_ids or ()), *ids)
         changes["vision_positions"] = bool(row.vision_positions)
     if find_rope_index(model):
         changes["vision_positions"] = True
-    if is_classifier(model):
+    if has_head(model, SEQUENCE_HEADS):
         changes["sample_fields"] = (*row.sample_fields, "labels", "label")
-    if labels_tokens(model):
+    if has_head(model, TOKEN_HEADS):
         changes["shifts_labels"] = False
     return with_settings(collator, **changes) if changes else collator
 
 
-def new_sampler(trainer: Any, capacity: int) -> PackedBatchSampler:
+def new_sampler(trainer: "Trainer", capacity: int) -> PackedBatchSampler:
     """A sampler for the trainer's dataset, collator, ranks, seed and accumulation."""
-    args, lengths = trainer.args, measure(trainer.train_dataset, at_any_cost=True)
+    args, lengths = trainer.args, measure(trainer.train_dataset, must_load=True)
     if lengths is None:
         raise PackingError(
             "train_dataset has no input_ids to measure; tokenize it. For a trainer that makes "
@@ -57,7 +61,7 @@ def new_sampler(trainer: Any, capacity: int) -> PackedBatchSampler:
         raise with_context(error, advice=advice) from None
 
 
-def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
+def measure(dataset: Any, must_load: bool) -> Int64s | None:
     """The samples' lengths. None if only making every sample would tell, or there are no tokens."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise PackingError(
@@ -66,7 +70,7 @@ def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
             "rows"
         )
     in_arrow = hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
-    if not (in_arrow or at_any_cost or isinstance(dataset, list | tuple)) or not len(dataset):
+    if not (in_arrow or must_load or isinstance(dataset, list | tuple)) or not len(dataset):
         return None
     first = dataset[0]
     if isinstance(first, Mapping) and "input_ids" not in first:
@@ -79,21 +83,19 @@ def measure(dataset: Any, at_any_cost: bool) -> Int64s | None:
     return np.concatenate(parts).astype(np.int64)
 
 
-def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBatchSampler:
+def fitted(sampler: PackedBatchSampler, dataset: Sized, collator: Collate) -> PackedBatchSampler:
     """`sampler`, or one like it that charges for the real lengths and the collator's padding."""
-    request = request_of(sampler)
-    lengths, options = request.lengths, request.options
-    real = measure(dataset, at_any_cost=False)
+    config = config_of(sampler)
+    lengths, options = config.lengths, config.options
+    real = measure(dataset, must_load=False)
     if len(dataset) != len(lengths):
         raise PackingError(
             f"train_dataset has {len(dataset):,} rows, but batch_sampler has {len(lengths):,} "
             "lengths; give the trainer just a capacity, or make the sampler from the same rows"
         )
-    changes = _padding_options(
-        collator, options["capacity"], options["align"], options["max_items"]
-    )
+    changes = _padding_options(collator, **options)
     if real is not None and (real > lengths).any():
-        shaping = {**options, "PrefixTree": request.tree, "loss_tokens": None}.items()
+        shaping = {**options, "PrefixTree": config.tree, "loss_tokens": None}.items()
         if by_item := [k for k, v in shaping if isinstance(v, Sized) and not isinstance(v, str)]:
             raise PackingError(
                 f"the trainer has reordered or changed the samples, so batch_sampler's lengths "
@@ -101,15 +103,15 @@ def fitted(sampler: PackedBatchSampler, dataset: Any, collator: Any) -> PackedBa
                 "assign it to trainer.batch_sampler"
             )
         lengths = real
-    if lengths is request.lengths and all(options[name] == changes[name] for name in changes):
+    if lengths is config.lengths and all(options[name] == changes[name] for name in changes):
         return sampler
-    return with_request(sampler, replace(request.with_options(**changes), lengths=lengths))
+    return with_config(sampler, replace(config.with_options(**changes), lengths=lengths))
 
 
-def lowered(sampler: PackedBatchSampler, share: float, collator: Any) -> PackedBatchSampler:
+def lowered(sampler: PackedBatchSampler, share: float, collator: Collate) -> PackedBatchSampler:
     """`sampler` with a share of its cap, or else the least cap that its samples fit."""
-    request = request_of(sampler)
-    lengths, options = request.lengths, request.options
+    config = config_of(sampler)
+    lengths, options = config.lengths, config.options
     capacity = options["capacity"]
     least = aligned(int(lengths[lengths <= capacity].max(initial=1)), options["align"])
     if isinstance(collator, PackedCollator):
@@ -119,12 +121,12 @@ def lowered(sampler: PackedBatchSampler, share: float, collator: Any) -> PackedB
             )
         least = aligned(least, settings_of(collator).pad_to_multiple)
     capacity = min(max(int(capacity * share), least), capacity)
-    changes = _padding_options(collator, capacity, options["align"], options["max_items"])
-    return with_request(sampler, request.with_options(**changes))
+    changes = _padding_options(collator, **{**options, "capacity": capacity})
+    return with_config(sampler, config.with_options(**changes))
 
 
 def _padding_options(
-    collator: Any, capacity: int, align: int = 1, max_items: int | None = None
+    collator: Collate, capacity: int, align: int = 1, max_items: int | None = None, **_: object
 ) -> dict[str, Any]:
     """The sampler's options under which a row stays within `capacity` once it is padded."""
     if not isinstance(collator, PackedCollator):

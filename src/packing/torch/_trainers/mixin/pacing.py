@@ -9,13 +9,13 @@ from packing import PackingError
 from packing.torch._trainers.mixin.checkpoints import Timeline
 
 
-class Paced:
+class PacedScheduler:
     """Steps `scheduler` as often as the first run would have, for the data that is done."""
 
-    def __init__(self, scheduler: Any, timeline: Timeline) -> None:
+    def __init__(self, scheduler: LRScheduler, timeline: Timeline) -> None:
         self.scheduler, self._timeline, self._step = scheduler, timeline, timeline.step
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "scheduler"), name)
 
     def step(self) -> None:
@@ -24,7 +24,7 @@ class Paced:
             self.scheduler.step()
 
 
-def paced(scheduler: Any, timeline: Timeline, is_trainers: bool) -> Any:
+def paced(scheduler: object, timeline: Timeline, is_trainers: bool) -> object:
     """A loaded `scheduler`, whose rate now follows the share of the data that is done."""
     inner = getattr(scheduler, "scheduler", scheduler)  # within Accelerate's wrapper
     if hasattr(inner, "patience"):  # it follows a metric
@@ -37,7 +37,7 @@ def paced(scheduler: Any, timeline: Timeline, is_trainers: bool) -> Any:
             ]
             return scheduler
     elif isinstance(scheduler, LRScheduler) and hasattr(scheduler, "last_epoch"):
-        return Paced(scheduler, timeline)
+        return PacedScheduler(scheduler, timeline)
     raise PackingError(
         f"the checkpoint had {timeline.pace:g} steps per epoch and this plan has "
         f"{timeline.steps_an_epoch}, which your {type(inner).__name__} cannot follow; make a torch "

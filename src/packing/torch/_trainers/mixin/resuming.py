@@ -8,18 +8,19 @@ import math
 from pathlib import Path
 from typing import Any
 
+from packing.torch._data.fields import Fields
 from packing.torch._data.sampler import cursor_of
 from packing.torch._trainers.hooks import TrainerPart
 from packing.torch._trainers.mixin.checkpoints import Timeline, load_position, save_position
-from packing.torch._trainers.mixin.pacing import Paced, paced
+from packing.torch._trainers.mixin.pacing import PacedScheduler, paced
 
 
 class Resuming(TrainerPart):
     _timeline: Timeline | None = None
-    lr_scheduler: Any
+    lr_scheduler: object
     _served = (0, 0)  # the epoch, and how many of its batches
 
-    def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> Any:
+    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> object:
         folder, sampler = kwargs.get("resume_from_checkpoint"), self.batch_sampler
         self._timeline, self._served = None, (0, 0)
         cursor = cursor_of(sampler)
@@ -33,14 +34,14 @@ class Resuming(TrainerPart):
             cursor.begin(0)  # the place is left over from an earlier call
         return super()._inner_training_loop(batch_size, **kwargs)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+    def get_batch_samples(self, *args: object, **kwargs: object) -> tuple[list[Fields], object]:
         batches, labels = super().get_batch_samples(*args, **kwargs)
         epoch, served = self._served
         now = self.batch_sampler.epoch
         self._served = now, served * (epoch == now) + len(batches)
         return batches, labels
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
         super().save_model(output_dir, *args, **kwargs)
         self._correct_epoch()
         if output_dir and self.is_in_train and self.args.should_save:
@@ -48,15 +49,15 @@ class Resuming(TrainerPart):
             pace = self._timeline.pace if self._timeline and self.args.max_steps <= 0 else None
             save_position(Path(output_dir), self.batch_sampler, self._served[1], accumulation, pace)
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         self._correct_epoch()
-        super().log(*args, **kwargs)
+        super().log(logs, *args, **kwargs)
 
     def _correct_epoch(self) -> None:
         if self._timeline and self._timeline.epoch == self.batch_sampler.epoch:
             self.state.epoch = self._timeline.epochs_at(self.state.global_step)
 
-    def set_initial_training_values(self, args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def set_initial_training_values(self, args: Any, *rest: object, **kwargs: object) -> object:
         epochs, *between, steps = super().set_initial_training_values(args, *rest, **kwargs)
         if self._timeline and args.max_steps > 0:
             epochs = math.ceil(self._timeline.epochs_at(steps))
@@ -64,9 +65,9 @@ class Resuming(TrainerPart):
             steps = self._timeline.step_at(args.num_train_epochs)
         return epochs, *between, steps
 
-    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, *args: object, **kwargs: object) -> object:
         """Has the scheduler made and loaded as in the first run, whoever makes it."""
-        if isinstance(self.lr_scheduler, Paced):  # from an earlier call
+        if isinstance(self.lr_scheduler, PacedScheduler):  # from an earlier call
             self.lr_scheduler = self.lr_scheduler.scheduler
         timeline = self._timeline
         if timeline is None or self.args.max_steps > 0:
@@ -77,11 +78,11 @@ class Resuming(TrainerPart):
         self.lr_scheduler = paced(self.lr_scheduler, timeline, self._created_lr_scheduler)
         return prepared
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+    def _init_training_state(self, *args: object, **kwargs: object) -> object:
         place = super()._init_training_state(*args, **kwargs)
         return (self._timeline.epoch, 0) if self._timeline else place
 
-    def _run_epoch(self, **arguments: Any) -> Any:
+    def _run_epoch(self, **arguments: object) -> object:
         if self._timeline and self._timeline.epoch == arguments["epoch"]:
             arguments["steps_in_epoch"] = self._timeline.batches_left
             arguments["num_update_steps_per_epoch"] = self._timeline.steps_left

@@ -2,19 +2,20 @@
 
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from packing import PackingError
 from packing._core.inputs import whole_number
 from packing.torch._data.accelerate import without_sharding
 from packing.torch._data.collator import PackedCollator
-from packing.torch._data.sampler import PackedBatchSampler, request_of
+from packing.torch._data.sampler import PackedBatchSampler, config_of
 from packing.torch._trainers.hooks import require_hooks
 from packing.torch._trainers.mixin.evaluation import PaddedEvaluation
 from packing.torch._trainers.mixin.fitting import fitted, for_model, lowered, new_sampler
 from packing.torch._trainers.mixin.resuming import Resuming
 from packing.torch._trainers.mixin.unpacked import AsUnpacked
-from packing.torch._trainers.mixin.validation import capped, check_model, pack_model
+from packing.torch._trainers.mixin.validation import CappedCollator, check_model, pack_model
 
 # What the mixin and its parts override or call.
 _HOOKS = (
@@ -46,7 +47,7 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         batch_sampler: PackedBatchSampler | None = None,
         capacity: int | None = None,
         check: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         require_hooks(self, *_HOOKS)
         if (batch_sampler is None) == (capacity is None):
@@ -56,13 +57,13 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         for name in ("packing", "padding_free"):
             if getattr(settings, name, False) and not has_collator:
                 raise PackingError(f"the mixin packs the batches itself; set {name}=False")
-        if len(args) > 2 and args[2] is None:
+        if not has_collator and len(args) > 2:
             args = (*args[:2], PackedCollator(), *args[3:])
-        elif len(args) < 3 and kwargs.get("data_collator") is None:
+        elif not has_collator:
             kwargs["data_collator"] = PackedCollator()
         self._capacity = 0 if capacity is None else whole_number(capacity, "capacity")
         self._given_sampler, self._checks, self._is_checked = batch_sampler, check, False
-        self._fitted: tuple[Any, PackedBatchSampler] | None = None
+        self._fitted: tuple[object, PackedBatchSampler] | None = None  # with its dataset
         self._logged = ""  # the fingerprint of the last plan that was logged
         super().__init__(*args, **kwargs)
         if isinstance(self.data_collator, PackedCollator):
@@ -89,33 +90,33 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
                 f"Trainer would divide a packed row among {self.args.n_gpu} GPUs; start one "
                 "process per GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
-        request, collator = request_of(self.batch_sampler), self.data_collator
-        if request.options["padded"] and not isinstance(collator, PackedCollator):
+        config, collator = config_of(self.batch_sampler), self.data_collator
+        if config.options["padded"] and not isinstance(collator, PackedCollator):
             collator = super()._get_collator_with_removed_columns(collator, "training")
         loader = DataLoader(
             self.train_dataset,
             batch_sampler=self.batch_sampler,
-            collate_fn=capped(collator, self.batch_sampler, self.train_dataset),
+            collate_fn=CappedCollator(collator, self.batch_sampler, self.train_dataset),
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory,
             persistent_workers=self.args.dataloader_persistent_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
         )
         prepared = without_sharding(self.accelerator, loader, super().get_tp_size())
-        pack_model(self.model, self.data_collator, shares=request.tree is not None)
+        pack_model(self.model, self.data_collator, shares=config.tree is not None)
         self._check(self.model, can_wait=True)
         return prepared
 
-    def _check(self, model: Any, *, can_wait: bool) -> None:
+    def _check(self, model: nn.Module, *, can_wait: bool) -> None:
         if self._checks and not self._is_checked and isinstance(self.data_collator, PackedCollator):
             capacity = self.batch_sampler.plan.capacity
             self._is_checked = check_model(model, self.data_collator, capacity, can_wait=can_wait)
 
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: nn.Module, *args: object, **kwargs: object) -> object:
         self._check(model, can_wait=False)
         return super().training_step(model, *args, **kwargs)
 
-    def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> Any:
+    def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> object:
         """One attempt. After running out of memory, Trainer tries a smaller `batch_size`."""
         self._logged, self._is_checked = "", False  # `model_init` makes a new model
         if self.args.auto_find_batch_size and batch_size < self.args.train_batch_size:
@@ -124,7 +125,7 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
             self._fitted = self.train_dataset, sampler
         return super()._inner_training_loop(batch_size, **kwargs)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if logs.keys() & {"loss", "train_loss"} and self._logged != self.batch_sampler.fingerprint:
             plan = self.batch_sampler.plan  # once for each epoch's plan
             logs.update({f"packing/{name}": value for name, value in plan.metrics().items()})

@@ -1,40 +1,46 @@
 """Refuses batches over the cap, and makes sure that a model trains rightly on packed rows."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
 from packing import PackingError, PrefixTree
 from packing._core.errors import with_context
 from packing._core.options import aligned
+from packing.torch._batch.columns import LABELS
 from packing.torch._batch.names import IGNORED
 from packing.torch._data.collator import PackedCollator, settings_of
-from packing.torch._data.fields import LABELS, tokens_of
-from packing.torch._data.sampler import PackedBatchSampler, request_of
+from packing.torch._data.fields import Collate, Fields, tokens_of
+from packing.torch._data.sampler import PackedBatchSampler, config_of
 from packing.torch._model.enabling import enable_packing
 from packing.torch._model.inspection import adds_tokens, outermost
 from packing.torch._model.isolation import ADDS_TOKENS, isolation_fault
 from packing.torch._model.sharding import CannotRun
 from packing.torch._model.state import find_packing
-from packing.torch._trainers.mixin.weighting import is_classifier, token_labels
+from packing.torch._trainers.mixin.weighting import SEQUENCE_HEADS, has_head, token_labels
 
 
-@dataclass(frozen=True, kw_only=True)
-class Capped:
-    """Collates, and raises for a real batch over the cap."""
+class CappedCollator:
+    """Collates, and raises for a real batch over the sampler's cap."""
 
-    collate: Callable[[Sequence[Any]], Any]
-    capacity: int
-    oversize_tokens: int  # the most tokens of an oversize sample or label, which may pass it
-    oversize_samples: int  # the most samples in such a label
-    by_tree: bool
-    stand_in: Any  # for an empty batch, which a padding collator cannot make
+    def __init__(
+        self, collate: Collate, sampler: PackedBatchSampler, dataset: Sequence[object]
+    ) -> None:
+        plan, config = sampler.plan, config_of(sampler)
+        row = settings_of(collate) if isinstance(collate, PackedCollator) else None
+        self.collate, self.capacity, self.by_tree = collate, plan.capacity, config.tree is not None
+        # The most tokens and samples of an oversize sample or label, which may pass the cap.
+        largest, over = int(plan.loads.max(initial=0)), plan.loads.ravel() > plan.capacity
+        self.oversize_tokens = aligned(largest, row.pad_to_multiple if row else 1)
+        self.oversize_samples = np.diff(plan.offsets)[over].max(initial=0)
+        # A sample for an empty batch, which a padding collator or a classifier's head cannot take.
+        pads = "labels" in row.sample_fields if row else config.options["padded"]
+        self.stand_in = dataset[int(config.lengths.argmin())] if pads and len(dataset) else None
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
+    def __call__(self, samples: list[object]) -> object:
         if not samples and self.stand_in is not None:
             return _without_labels(self.collate([self.stand_in]))
         batch = self.collate(samples)
@@ -42,9 +48,8 @@ class Capped:
         count = tokens.numel() if isinstance(tokens, torch.Tensor) else 0
         if self.by_tree and count > self.capacity:
             count = PrefixTree(tokens_of(sample) for sample in samples).tokens()
-        if count > max(
-            self.capacity, self.oversize_tokens * (len(samples) <= self.oversize_samples)
-        ):
+        may_pass = len(samples) <= self.oversize_samples and count <= self.oversize_tokens
+        if count > self.capacity and not may_pass:
             raise PackingError(
                 f"a collated batch of {len(samples)} samples holds {count:,} tokens, over the "
                 f"capacity of {self.capacity:,}; give the sampler the samples as the collator "
@@ -53,7 +58,7 @@ class Capped:
         return batch
 
 
-def _without_labels(batch: Any) -> Any:
+def _without_labels(batch: Fields) -> Fields:
     if (labels := token_labels(batch)) is None:
         raise PackingError(
             "too few samples are left to give every rank a batch, and only a loss by token can "
@@ -62,24 +67,7 @@ def _without_labels(batch: Any) -> Any:
     return {**batch, **{name: torch.full_like(labels, IGNORED) for name in LABELS if name in batch}}
 
 
-def capped(collator: Any, sampler: PackedBatchSampler, dataset: Any) -> Capped:
-    plan, request = sampler.plan, request_of(sampler)
-    packs = isinstance(collator, PackedCollator)
-    over = plan.loads.ravel() > plan.capacity
-    # Neither a padding collator nor a classifier's head makes do with no samples.
-    pads = "labels" in settings_of(collator).sample_fields if packs else request.options["padded"]
-    multiple = settings_of(collator).pad_to_multiple if packs else 1
-    return Capped(
-        collate=collator,
-        capacity=plan.capacity,
-        oversize_tokens=aligned(int(plan.loads.max(initial=0)), multiple),
-        oversize_samples=np.diff(plan.offsets)[over].max(initial=0),
-        by_tree=request.tree is not None,
-        stand_in=dataset[int(request.lengths.argmin())] if pads and len(dataset) else None,
-    )
-
-
-def pack_model(model: Any, collator: Any, shares: bool) -> None:
+def pack_model(model: nn.Module, collator: Collate, shares: bool) -> None:
     """Enables packing where the model allows it. A plan by tree needs it, with shared prefixes."""
     way = "plan by tree.lengths"
     if not isinstance(collator, PackedCollator):
@@ -98,7 +86,9 @@ def pack_model(model: Any, collator: Any, shares: bool) -> None:
             raise with_context(error, place=place, advice=way) from error
 
 
-def check_model(model: Any, collator: PackedCollator, capacity: int, *, can_wait: bool) -> bool:
+def check_model(
+    model: nn.Module, collator: PackedCollator, capacity: int, *, can_wait: bool
+) -> bool:
     """Refuses a model that does not keep packed samples apart. False if it cannot run yet."""
     try:
         inner, packing = outermost(model), find_packing(model)
@@ -108,7 +98,7 @@ def check_model(model: Any, collator: PackedCollator, capacity: int, *, can_wait
         raise PackingError(ADDS_TOKENS)
     chunk = getattr(inner.config.get_text_config(), "attention_chunk_size", None)
     row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
-    if is_classifier(inner):
+    if has_head(inner, SEQUENCE_HEADS):
         if packing is None:
             raise PackingError(
                 f"{type(inner).__name__} gives a whole row one score, and enable_packing refuses "
