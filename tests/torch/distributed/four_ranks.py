@@ -1,10 +1,11 @@
-"""A context-parallel attention layer, which `test_distributed.py` starts on four gloo ranks."""
+"""Context parallelism, and two faults at once. `test_distributed.py` starts four gloo ranks."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from packing import Cost, context_schedule
-from packing.torch import check_agreement
+from packing import Cost, PackingError, context_schedule, schedule
+from packing.torch import check_agreement, gather
 
 LENGTHS = [61, 30, 19, 13, 11, 7, 7, 5, 3, 2, 1]
 
@@ -53,7 +54,20 @@ def main():
     print("passed", flush=True)
 
 
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def two_faults_leave_no_rank_waiting():
+    """Rank 2 cannot pickle its result, in the exchange that brings rank 0 an unreadable one."""
+    result = [0, Unreadable(), lambda: 0, 0][dist.get_rank()]
+    with pytest.raises(PackingError, match="rank 2 failed"):
+        gather([result], schedule([1] * 4, 1, ranks=4))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    two_faults_leave_no_rank_waiting()
     main()
     dist.destroy_process_group()
