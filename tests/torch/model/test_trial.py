@@ -5,9 +5,12 @@ import torch
 
 from packing import PackingError
 from packing.torch import check_isolation, disable_packing, enable_packing, packing_stats
+from packing.torch._model.families import FAMILIES
+from packing.torch._model.state import find_packing
 from tests.support import kernels
 from tests.support.architectures import leaky, padded_batch, small
 from tests.support.comparing import check_alike, traces
+from tests.support.models import tiny_model
 
 
 @pytest.mark.parametrize("share", [0.07, 1e-4])
@@ -75,3 +78,48 @@ def test_a_model_that_refuses_collated_rows_gets_a_verdict(name):
     kinds = ["conv" if name == "lfm2" else "linear_attention", "full_attention"]
     with pytest.warns(UserWarning, match="carries state"):
         assert check_isolation(small(name, layer_types=kinds)) is False
+
+
+def test_an_unlisted_llama_4_is_not_passed_by_a_short_trial(monkeypatch):
+    monkeypatch.delitem(FAMILIES, "llama4_text")
+    with pytest.raises(PackingError, match="counts a row's columns"):
+        enable_packing(tiny_model("llama4_text", floor_scale=8192))
+
+
+def scaled_far_along(module, count):
+    """Doubles the module's output from column 100 on, which is beyond the trial's rows."""
+
+    def scale(_, __, output):
+        return output * (1 + (count(output.shape[1]) >= 100))[:, None]
+
+    module.register_forward_hook(scale)
+
+
+@pytest.mark.parametrize("count", [torch.arange, lambda n: torch.ones(n).cumsum(0)])
+@pytest.mark.parametrize("share", [False, True])
+def test_attention_that_scales_by_column_is_exact(count, share):
+    model = small("llama")
+    scaled_far_along(model.model.layers[0].self_attn.q_proj, count)
+    check_alike(model, padded_batch(24 * 6), share)
+
+
+def test_scaling_by_column_outside_attention_is_refused():
+    model = small("llama")
+    scaled_far_along(model.model.layers[0].mlp, torch.arange)
+    with pytest.raises(PackingError, match="counts a row's columns"):
+        enable_packing(model)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "gemma3_text", "mixtral", "gpt_oss"])
+def test_ordinary_families_keep_our_attention(name):
+    assert not find_packing(enable_packing(small(name, attention="eager"))).attends_by_paths
+
+
+def test_a_veto_runs_one_call_unpacked():
+    model, causes = enable_packing(small("llama")), ["a hook", None]
+    find_packing(model).veto = lambda: causes.pop(0)
+    with pytest.warns(UserWarning, match="runs unpacked, because it has a hook"):
+        model(**padded_batch())
+    assert not packing_stats(model)["saved_tokens"]
+    model(**padded_batch())
+    assert packing_stats(model)["saved_tokens"]

@@ -8,17 +8,13 @@ import torch
 
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.names import IGNORED
+from packing.torch._batch.samples import predicting
 
-LABELS = ("labels", "shift_labels")
 
-
-def predicting(batch: Mapping[str, Any], shape: tuple[int, ...]) -> Bools | None:
-    """`[B, T]`: the tokens from which a causal model predicts a label. None without such labels."""
-    name = "labels" if batch.get("shift_labels") is None else "shift_labels"
-    if getattr(batch.get(name), "shape", None) != shape:
-        return None
-    counted: Bools = (torch.as_tensor(batch[name]) != IGNORED).cpu().numpy()
-    return np.pad(counted[:, 1:], ((0, 0), (0, 1))) if name == "labels" else counted
+def predicting_columns(batch: Mapping[str, Any], shape: tuple[int, ...]) -> Bools | None:
+    """`predicting` as an array, if the labels have this shape."""
+    read = predicting(batch)
+    return None if read is None or read.shape != shape else read.cpu().numpy()
 
 
 def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
@@ -35,7 +31,7 @@ def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
 def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
     """`[2, B]`: the first column that each row needs, and one past its last."""
     needed, width = real.copy(), real.shape[1]
-    if (read := predicting(batch, real.shape)) is not None:
+    if (read := predicting_columns(batch, real.shape)) is not None:
         needed |= read | np.pad(read[:, :-1], ((0, 0), (1, 0)))
     starts, ends = needed.argmax(axis=1), width - needed[:, ::-1].argmax(axis=1)
     starts[~needed.any(axis=1)], ends[~needed.any(axis=1)] = width - 1, 1

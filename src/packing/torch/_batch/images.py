@@ -7,14 +7,8 @@ import numpy as np
 import torch
 
 from packing import PackingError
+from packing.torch._batch.names import TOKEN_KINDS
 
-# As transformers' processors name them. Each has one entry per image or patch, not one per token.
-MEDIA_FIELDS = (
-    *("pixel_values", "pixel_values_videos", "pixel_attention_mask", "image_sizes"),
-    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "spatial_shapes"),
-    *("input_features", "input_features_mask", "feature_attention_mask"),
-)
-TOKEN_KINDS = "mm_token_type_ids"
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _AXIS_FIELDS = frozenset(("position_ids", TOKEN_KINDS, *_GRIDS))
 

@@ -13,17 +13,8 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Bools, Int64s
-from packing.torch._batch.images import TOKEN_KINDS
-
-# By the number that `mm_token_type_ids` gives the kind: its values, its grid, and other fields.
-_KINDS = {
-    1: (
-        *("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask"),
-        *("spatial_shapes", "image_position_ids"),
-    ),
-    2: ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "video_position_ids"),
-    3: ("input_features", "", "input_features_mask", "feature_attention_mask"),
-}
+from packing.torch._batch.hashing import fingerprint
+from packing.torch._batch.names import MEDIA_KINDS, TOKEN_KINDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,23 +36,20 @@ class Media:
         return taken
 
     def origins(self) -> torch.Tensor:
-        """`[B, T]`: equal only for text, or where tokens stand for equal items."""
-        numbers, seen = np.arange(len(self.rows)), dict[Any, list[Any]]()
-        for item in range(len(numbers)):
-            parts = [
-                torch.as_tensor(value[slice(*self.offsets[name][item : item + 2])])
-                for name, value in self.fields.items()
-            ]
-            if not parts[0].requires_grad:
-                alike = seen.setdefault((parts[0].shape, float(parts[0].flatten()[::97].sum())), [])
-                alike.append((item, parts))
-                numbers[item] = next((n for n, x in alike if all(map(torch.equal, x, parts))), item)
-        return torch.from_numpy(np.append(numbers, -1)[self.items])
+        """`[B, T]`: the fingerprint of the item that each token stands for, and 0 for text."""
+        found = []
+        for item in range(len(self.rows)):
+            parts = [x[slice(*self.offsets[k][item : item + 2])] for k, x in self.fields.items()]
+            # Equal values with gradients of their own are different items.
+            found.append(
+                item + 1 if getattr(parts[0], "requires_grad", False) else fingerprint(parts)
+            )
+        return torch.tensor([*found, 0], device="cpu")[torch.tensor(self.items, device="cpu")]
 
 
 def find_media(batch: Mapping[str, Any], real: Bools) -> list[Media]:
     """Each kind of media that the batch holds as one tensor or array."""
-    kinds = {k: names for k, names in _KINDS.items() if _is_numeric(batch.get(names[0]))}
+    kinds = {k: names for k, names in MEDIA_KINDS.items() if _is_numeric(batch.get(names[0]))}
     return [_read(batch, real, kind, len(kinds) == 1) for kind in kinds]
 
 
@@ -70,8 +58,8 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _read(batch: Mapping[str, Any], real: Bools, kind: int, is_only_kind: bool) -> Media:
-    name, grid = _KINDS[kind][:2]
-    fields = {each: batch[each] for each in _KINDS[kind] if batch.get(each) is not None}
+    name, grid = MEDIA_KINDS[kind][:2]
+    fields = {each: batch[each] for each in MEDIA_KINDS[kind] if batch.get(each) is not None}
     sizes = np.ones(len(batch[name]), np.int64)
     if grid in fields:  # the values are patches
         sizes = torch.as_tensor(fields[grid]).prod(dim=-1).cpu().numpy()

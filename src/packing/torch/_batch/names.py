@@ -1,3 +1,21 @@
-"""The fields of a batch, as transformers names them."""
+"""The fields of a batch, as transformers and its processors name them."""
 
 IGNORED = -100  # a label with no loss
+LABELS = ("labels", "shift_labels")
+TOKEN_KINDS = "mm_token_type_ids"
+# Where the samples of a collated row lie.
+BOUNDARY_FIELDS = (
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("seq_idx", "seq_lengths"),
+)
+# By the number that `TOKEN_KINDS` gives the kind: its values, its grid, and its other fields.
+MEDIA_KINDS = {
+    1: (
+        *("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask"),
+        *("spatial_shapes", "image_position_ids"),
+    ),
+    2: ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "video_position_ids"),
+    3: ("input_features", "", "input_features_mask", "feature_attention_mask"),
+}
+# Each has one entry per image or patch, not one per token.
+MEDIA_FIELDS = tuple(name for names in MEDIA_KINDS.values() for name in names if name)

@@ -1,7 +1,6 @@
 """Reads a padded batch, and takes rows from it."""
 
-import hashlib
-from collections.abc import Container, Hashable, Mapping, Sequence, Sized
+from collections.abc import Container, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ import torch
 from packing import PackingError, PrefixTree
 from packing._core.errors import bad_argument
 from packing._core.types import Bools
-from packing.torch._batch.images import MEDIA_FIELDS, TOKEN_KINDS
+from packing.torch._batch.hashing import fingerprint
 from packing.torch._batch.media import Media
+from packing.torch._batch.names import MEDIA_FIELDS, TOKEN_KINDS
 from packing.torch._batch.samples import Samples, token_keys
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", TOKEN_KINDS)
@@ -60,30 +60,13 @@ def read_tree(batch: Any, real: Bools, media: list[Media]) -> PrefixTree:
             raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
     joined = {name for each in media for name in each.fields}
     listed = {name: batch[name] for name in _MEDIA if name in keys and name not in joined}
-    kinds: dict[Hashable, int] = {}
-    numbers = [
-        kinds.setdefault(_identity(take_rows(listed, [row], rows)), len(kinds))
-        for row in range(rows)
-    ]
+    numbers = [fingerprint(take_rows(listed, [row], rows)) for row in range(rows)]
     fields["listed"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
     fields.update({str(at): each.origins() for at, each in enumerate(media)})
     offsets = np.append(0, real.sum(axis=1).cumsum())
     samples = Samples(indices=np.flatnonzero(real), offsets=offsets, shape=real.shape)
     tensors = {name: torch.as_tensor(each) for name, each in fields.items()}
     return samples.tree(token_keys(tensors) if real.any() else [])
-
-
-def _identity(value: Any) -> Hashable:
-    """Equal only for equal contents."""
-    if hasattr(value, "items"):
-        return tuple((name, _identity(each)) for name, each in value.items())
-    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
-        return tuple(map(_identity, value))
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().flatten().view(torch.uint8).numpy()
-    if hasattr(value, "tobytes"):
-        return hashlib.sha256(value.tobytes()).digest()
-    return value if value is None or isinstance(value, str | bytes | int | float) else object()
 
 
 def _row_axis(name: Any, value: Any, rows: int) -> int | None:

@@ -1,18 +1,18 @@
-"""A batch's samples, and the one definition of when two of their tokens are the same."""
+"""Reads a batch: where its samples lie, which outputs predict a label, which tokens are alike."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from packing import PrefixTree
+from packing import PackingError, PrefixTree
 from packing._core.types import Bools, Int64s
+from packing.torch._batch.hashing import hash_by_token, mixed
 from packing.torch._batch.names import IGNORED
-
-_HASHED_FEATURES = 64
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from packing.torch._batch.positions import restarts
 
 
 def predicting(batch: Mapping[str, object]) -> torch.Tensor | None:
@@ -40,6 +40,14 @@ def token_keys(
     return [*inputs.values(), *origins]
 
 
+class Merged(NamedTuple):
+    """The samples' distinct tokens, depth first. A run is the tokens that one sample adds."""
+
+    distinct: Int64s  # by distinct token: its index among the samples' tokens
+    inverse: Int64s  # by token of the samples: its distinct token
+    cu_seqlens: Int64s  # where each run starts, and the end
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Samples:
     """Sample `s` is the tokens at `indices[offsets[s]:offsets[s + 1]]` of the flattened batch."""
@@ -61,6 +69,13 @@ class Samples:
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
+
+    @property
+    def real(self) -> Bools:
+        """`[B, T]`: true at the samples' tokens."""
+        real = np.zeros(self.shape, bool)
+        real.flat[self.indices] = True
+        return real
 
     @property
     def lengths(self) -> Int64s:
@@ -95,25 +110,59 @@ class Samples:
         hashes = self.indices  # with no keys, no two are alike
         if keys:
             hashes = hashes - hashes[self.offsets[:-1].repeat(self.lengths)]
-        for key in keys:
-            hashes = hashes * 0x2545F4914F6CDD1D + _hashed(key)[self.indices]
-            hashes ^= hashes >> 29
-        return hashes
+        return mixed(hashes, (hash_by_token(key)[self.indices] for key in keys))
 
-    def agree(self, keys: Sequence[torch.Tensor], stand_ins: Int64s) -> bool:
-        """Whether each token equals its stand-in. Hashes collide, and cover part of a vector."""
-        replaced = self.indices != stand_ins
-        pairs = torch.from_numpy(np.stack([self.indices[replaced], stand_ins[replaced]]))
-        flat = (key.detach().flatten(0, 1) for key in keys)
-        return all(torch.equal(*each[pairs.to(each.device)]) for each in flat)
+    def merged(self, keys: Sequence[torch.Tensor]) -> Merged:
+        """The distinct tokens. Hashes collide, so those that are merged are also compared."""
+        if (
+            keys
+            and len(self.lengths) > 1
+            and (tree := self.tree(keys)).tokens() < len(self.indices)
+        ):
+            layout = tree.layout(np.arange(len(self.lengths)))
+            distinct = self.offsets[layout.sample_ids] + layout.position_ids
+            inverse = np.concatenate(layout.paths)
+            pairs = np.stack([self.indices, self.indices[distinct[inverse]]])
+            replaced = torch.from_numpy(pairs[:, pairs[0] != pairs[1]])
+            flat = (key.detach().flatten(0, 1) for key in keys)
+            if all(torch.equal(*each[replaced.to(each.device)]) for each in flat):
+                return Merged(distinct, inverse, layout.cu_seqlens_q.astype(np.int64))
+        tokens = np.arange(len(self.indices))
+        return Merged(tokens, tokens, self.offsets)
 
 
-def _hashed(key: torch.Tensor) -> Int64s:
-    flat = key.detach().reshape(key.shape[0] * key.shape[1], -1)
-    flat = flat[:, :: max(flat.shape[1] // _HASHED_FEATURES, 1)]
-    bits = flat.contiguous().view(_INTEGERS[flat.element_size()]).long()
-    if bits.shape[1] > 1:
-        factors = np.random.default_rng(0).integers(2**40, size=bits.shape[1]) * 2 + 1
-        bits = (bits * torch.from_numpy(factors).to(bits.device)).sum(dim=1)
-    hashes: Int64s = bits.reshape(-1).cpu().numpy()
-    return hashes
+def tokens_of(given: Mapping[str, Any]) -> Any:
+    """The ids, or else the embeddings, or else None."""
+    ids = given.get("input_ids")
+    return given.get("inputs_embeds") if ids is None else ids
+
+
+def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
+    """Rows less their padding, split where a collator or restarting positions say."""
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    real = np.ones(tokens_of(given).shape[:2], bool) if mask is None else (mask != 0).cpu().numpy()
+    marks = None
+    if given.get("seq_idx") is not None and given["seq_idx"].numel() < real.size:
+        raise PackingError(
+            "tokens were added to this collated row, as under prompt tuning, so its samples would "
+            "not be kept apart; pad the samples"
+        )
+    if given.get("cu_seq_lens_q") is not None and (mask is None or "seq_lengths" in given):
+        edges, marks = given["cu_seq_lens_q"].cpu().numpy(), np.zeros(real.size + 1, bool)
+        marks[edges] = True
+        if not is_causal and (lengths := given.get("seq_lengths")) is not None:
+            # A sample would see the padding that aligns it.
+            real[:] = False
+            for start, length in zip(edges, lengths[lengths > 0].tolist(), strict=False):
+                real.flat[start : start + length] = True
+    elif mask is None and positions is not None and is_causal:
+        marks = _restarts(positions, real.shape)
+    return Samples.of(real, marks)
+
+
+def _restarts(positions: torch.Tensor, shape: tuple[int, ...]) -> Bools | None:
+    """Of four axes, the first counts the text. Three are an image's, and tell nothing."""
+    if positions.ndim == 3 and len(positions) != 4:
+        return None
+    counted = positions[0] if positions.ndim == 3 else positions
+    return np.broadcast_to(restarts(counted.cpu().numpy()), shape)

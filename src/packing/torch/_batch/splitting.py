@@ -18,17 +18,16 @@ from packing._core.types import Bools, Int64s, Numbers
 from packing._plans.plan import NO_FILL
 from packing.torch._batch.caps import note_cap
 from packing.torch._batch.columns import (
-    LABELS,
     may_be_unshifted,
     needed_spans,
     padded_back,
-    predicting,
+    predicting_columns,
     rectangle_lengths,
     trimmed,
 )
 from packing.torch._batch.loss import By, loss_scale
 from packing.torch._batch.media import Media, find_media
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.names import IGNORED, LABELS
 from packing.torch._batch.padded import (
     check_rows,
     is_tensordict,
@@ -38,6 +37,7 @@ from packing.torch._batch.padded import (
     take_rows,
 )
 from packing.torch._batch.rank_sync import PlanRequest, agreed
+from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
 
 
@@ -205,10 +205,8 @@ def microbatches(
     """
 
     def read() -> tuple[_Source, PlanRequest]:
-        for name in options.keys() - (schedule.__kwdefaults__ or {}).keys() | options.keys() & {
-            "ranks",
-            "owners",
-        }:
+        taken = (schedule.__kwdefaults__ or {}).keys() - {"ranks", "owners"}
+        for name in options.keys() - taken:
             raise PackingError(f"microbatches has no option {name}; for several ranks, pass group")
         source = _read(batch, capacity, loss_tokens, bool(options.get("padded")))
         by_key = functools.partial(read_field, batch)
@@ -245,7 +243,7 @@ def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: b
     joined = {name for each in media for name in each.fields}
     check_rows(batch, len(real), joined)
     fields = {name: value for name, value in batch.items() if name not in joined}
-    if (read := predicting(fields, real.shape)) is not None:
+    if (read := predicting_columns(fields, real.shape)) is not None:
         has_room = real.sum(axis=1, keepdims=True) < whole_number(capacity, "capacity")
         computed = real | (read & (real.cumsum(axis=1) == 0) & has_room)
         if loss_tokens is None or (isinstance(loss_tokens, str) and loss_tokens in LABELS):
@@ -265,8 +263,8 @@ def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: b
 def _count_field(values: torch.Tensor, key: str) -> torch.Tensor:
     if values.ndim < 2:
         return values.long() if values.dtype is torch.bool else values
-    if key == "labels":
-        return (values[:, 1:] != IGNORED).flatten(1).sum(dim=1)
+    if key == "labels" and (read := predicting({key: values})) is not None:
+        return read.sum(dim=1)
     if ((values < 0) | (values > 1)).any():
         raise bad_argument(
             "loss_tokens",

@@ -10,9 +10,7 @@ import torch
 
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
-from packing.torch._batch.columns import LABELS
-from packing.torch._batch.images import MEDIA_FIELDS
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.names import IGNORED, LABELS, MEDIA_FIELDS
 from packing.torch._data.batch import PackedBatch
 from packing.torch._data.fields import length_of, unpack_rows
 from packing.torch._data.joining import Joiner

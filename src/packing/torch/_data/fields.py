@@ -9,7 +9,8 @@ import torch
 from packing import PackingError
 from packing._core.inputs import read_lengths
 from packing._core.types import Int64s
-from packing.torch._batch.images import TOKEN_KINDS, has_axes
+from packing.torch._batch.images import has_axes
+from packing.torch._batch.names import TOKEN_KINDS
 from packing.torch._batch.positions import restarts
 
 # Per-token masks of what to train on, as TRL, tokenizers and RL trainers name them.

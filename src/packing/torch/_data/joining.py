@@ -11,9 +11,8 @@ import torch
 
 from packing import Layout, PackingError
 from packing._core.types import Int64s
-from packing.torch._batch.columns import LABELS
-from packing.torch._batch.images import TOKEN_KINDS, is_present, join_media, placeholder_of
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.images import is_present, join_media, placeholder_of
+from packing.torch._batch.names import IGNORED, LABELS, TOKEN_KINDS
 from packing.torch._data.fields import LOSS_MASKS, Sample, is_number, is_numeric_sequence, length_of
 from packing.torch._data.row import RowSettings
 

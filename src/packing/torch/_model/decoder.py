@@ -11,18 +11,19 @@ from typing import Any
 import torch
 
 from packing import PackingError
+from packing.torch._batch.samples import tokens_of
 from packing.torch._model.attention.deferred import padding_of, replaced, requests_in
 from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.switch import attending_to
 from packing.torch._model.families import neftune_as_padded
-from packing.torch._model.inputs import one_token_for_no_rows, tokens_of
+from packing.torch._model.inputs import one_token_for_no_rows
 from packing.torch._model.mixers.layers import laid_out
-from packing.torch._model.mixers.layout import Layout
-from packing.torch._model.patching import patch_layer
-from packing.torch._model.planning import Plan, plan_call
-from packing.torch._model.row import unpack
-from packing.torch._model.scoring import SCORING, Scoring
-from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, outer_call
+from packing.torch._model.mixers.layout import MixerLayout
+from packing.torch._model.patching import close, patch_layer
+from packing.torch._model.planning import RowPlan, plan_call
+from packing.torch._model.row import repad
+from packing.torch._model.scoring import Scoring
+from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
 from packing.torch._model.trial import try_at_first_call
 
 
@@ -36,23 +37,32 @@ def decoder_forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _run(decoder: Any, given: dict[str, Any]) -> Any:
-    call = _Call(decoder, given)
+    this = _DecoderPass(decoder, given)
     try:
-        output = decoder._unpacked_forward(**call.arguments)
+        output = decoder._unpacked_forward(**this.arguments)
     finally:
-        call.end()
-    return call.unpacked(output)
+        close(this.stack)
+    return this.unpacked(output)
 
 
-class _Call:
-    """One call, from its planning until its outputs have the padded shape again."""
+class _DecoderPass:
+    """The decoder's part of a call: from planning until its outputs are padded again."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, decoder: Any, given: dict[str, Any]) -> None:
         for layer, forward in decoder._packing.layers.items():
             patch_layer(layer, forward)
-        self.decoder, self.outer = decoder, outer_call(decoder._packing)
-        self.outer.stop_deferring()
+        with contextlib.ExitStack() as stack:
+            self.decoder, self.call = decoder, stack.enter_context(open_call(decoder._packing))
+            self._plan(decoder, given)
+            if self.plan is not None:
+                self._begin(self.plan, stack)
+            if self.call.scoring is not None:
+                self.arguments = {**self.arguments, "return_dict": True}
+            self.stack = stack.pop_all()
+
+    def _plan(self, decoder: Any, given: dict[str, Any]) -> None:
+        self.call.deferral.close()
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
         self.masks = given.get("attention_mask")
@@ -60,25 +70,17 @@ class _Call:
         given = given if padding is self.masks else {**given, "attention_mask": padding}
         stand_in = one_token_for_no_rows(given)
         self.is_empty, self.masks = stand_in is not None, None if stand_in else self.masks
-        self.given = self.arguments = {**self.outer.row_fields, **(stand_in or given)}
-        self.plan = plan_call(decoder, self.given, self.outer, requests_in(self.masks))
+        self.given = self.arguments = {**self.call.boundaries, **(stand_in or given)}
+        self.plan = plan_call(decoder, self.given, self.call, requests_in(self.masks))
         if self.plan is None and requests_in(self.masks):
             name = decoder.config._attn_implementation or "eager"
             masks = replaced(self.masks, lambda each: each.fulfilled(name), lambda other: other)
             self.arguments = {**self.given, "attention_mask": masks}
-        if self.plan is None and self.outer.caches:
+        if self.plan is None and self.call.caches:
             self.arguments = {**self.arguments, "use_cache": True}
-        self.scoring = SCORING.get()
-        if self.scoring and vars(self.scoring.model).get("_packing") is decoder._packing:
-            self.arguments = {**self.arguments, "return_dict": True}
-        else:
-            self.scoring = None
-        with contextlib.ExitStack() as stack:
-            if self.plan is not None:
-                self._begin(self.plan, stack)
-            self.stack = stack.pop_all()
+        self.call.row = None if self.plan is None else self.plan.row
 
-    def _begin(self, plan: Plan, stack: contextlib.ExitStack) -> None:
+    def _begin(self, plan: RowPlan, stack: contextlib.ExitStack) -> None:
         self.arguments = {**plan.inputs.arguments(plan.row), "return_dict": True}
         if "use_cache" in self.decoder._argument_names:
             self.arguments["use_cache"] = False
@@ -97,22 +99,19 @@ class _Call:
             )
         if isinstance(masks, dict):
             self.arguments["attention_mask"], masks = masks, None
-        layout = Layout(plan.row, name) if packing.mixers or packing.attends_by_paths else None
+        layout = MixerLayout(plan.row, name) if packing.mixers or packing.attends_by_paths else None
         if layout is not None:
             self.arguments[LAYOUT] = layout
             stack.enter_context(laid_out(packing, layout))
-        paths = layout if packing.attends_by_paths else None
-        stack.enter_context(attending_to(plan.row, config, masks, paths))
+        self.call.implementation, self.call.mask = name, masks
+        self.call.paths = layout if packing.attends_by_paths else None
+        stack.enter_context(attending_to(self.call, config))
         stack.enter_context(neftune_as_padded(self.decoder.get_input_embeddings(), stretch))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def end(self) -> None:
-        self.stack.close()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unpacked(self, output: Any) -> Any:
-        if self.scoring is not None:
-            return self._scored(self.scoring, output)
+        if self.call.scoring is not None:
+            return self._scored(self.call.scoring, output)
         if self.plan is not None:
             fields = self._fields(self.plan, output)
             if "pooler_output" in output:
@@ -127,17 +126,18 @@ class _Call:
 
     def _scored(self, scoring: Scoring, output: Any) -> Any:
         """Only the states that predict a target. The routers' logits stay packed, too."""
-        row = None if self.plan is None else self.plan.row
         scoring.router_logits = output.get("router_logits")
-        return type(output)(last_hidden_state=scoring.choose(output.last_hidden_state, row))
+        return type(output)(
+            last_hidden_state=scoring.choose(output.last_hidden_state, self.call.row)
+        )
 
-    def _fields(self, plan: Plan, output: Any) -> dict[str, Any]:
+    def _fields(self, plan: RowPlan, output: Any) -> dict[str, Any]:
         """The outputs in the padded shape."""
-        if self.outer.has_head and not self.is_empty:
-            self.outer.row, self.decoder._packing.head_skips = plan.row, True
+        if self.call.has_head and not self.is_empty:
+            self.decoder._packing.head_skips = True
         return {k: self._spread(plan, v) for k, v in output.items() if k != "pooler_output"}
 
-    def _spread(self, plan: Plan, value: Any) -> Any:
+    def _spread(self, plan: RowPlan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""
         row = plan.row
         if isinstance(value, tuple | list):
@@ -145,9 +145,9 @@ class _Call:
         if value is None:
             return None
         if torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, len(row)):
-            return unpack(value.squeeze(0), row.inverse).view(*row.samples.shape, *value.shape[2:])
+            return repad(value.squeeze(0), row.inverse).view(*row.samples.shape, *value.shape[2:])
         if torch.is_tensor(value) and value.ndim == 2 and len(value) == len(row):
-            return unpack(value, row.inverse)
+            return repad(value, row.inverse)
         raise PackingError(f"{type(self.decoder).__name__} has an output that is not per token")
 
     def _would_cache(self) -> bool:
@@ -155,7 +155,7 @@ class _Call:
         recomputes = decoder.training and getattr(decoder, "gradient_checkpointing", False)
         is_default = self.given.get("use_cache") is None
         return (
-            (self.outer.caches or (is_default and getattr(decoder.config, "use_cache", False)))
+            (self.call.caches or (is_default and getattr(decoder.config, "use_cache", False)))
             and decoder._packing.is_causal
             and not (recomputes and torch.is_grad_enabled())
         )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packing.torch._model.row import unpack
-from packing.torch._model.state import Packing, outer_call
+from packing.torch._model.row import repad
+from packing.torch._model.state import Packing
 
 
 def add_hooks(head: Any, packing: Packing) -> None:
@@ -35,10 +35,9 @@ def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
     """`[B, kept, hidden]` to `[1, distinct, hidden]`. None if that saves nothing, or differs."""
     from transformers.modeling_utils import slice_logits_to_keep
 
-    call = outer_call(packing)
-    row, call.row = call.row, None
-    if row is None:
+    if (call := packing.call) is None or call.row is None or not call.is_this_thread:
         return None
+    row, call.row = call.row, None
     tokens = row.inverse.view(*row.samples.shape, 1)
     tokens = slice_logits_to_keep(tokens, call.logits_to_keep)[..., 0].to(hidden.device)
     if tokens.shape != hidden.shape[:-1]:
@@ -57,8 +56,7 @@ def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _spread(packing: Packing, logits: Tensor) -> Tensor | None:
-    call = outer_call(packing)
-    inverse, call.head_inverse = call.head_inverse, None
-    if inverse is None:
+    if (call := packing.call) is None or call.head_inverse is None or not call.is_this_thread:
         return None
-    return unpack(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])
+    inverse, call.head_inverse = call.head_inverse, None
+    return repad(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])

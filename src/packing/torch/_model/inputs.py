@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from packing import PackingError
-from packing._core.types import Bools
 from packing.torch._batch.media import find_media
-from packing.torch._batch.positions import restarts
-from packing.torch._batch.samples import Samples, token_keys
+from packing.torch._batch.names import BOUNDARY_FIELDS
+from packing.torch._batch.samples import Samples, read_samples, token_keys, tokens_of
 from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
 from packing.torch._model.row import PackedRow
-from packing.torch._model.state import CACHES, ROW_FIELDS, OuterCall
+from packing.torch._model.state import CACHES
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,10 +23,10 @@ class Inputs:
     by_image_token: list[torch.Tensor]
     others: dict[str, Any]
 
-    def keys(self, outer: OuterCall) -> list[torch.Tensor]:
+    def keys(self, outer: dict[str, Any]) -> list[torch.Tensor]:
         spread = {str(at): self._spread(each) for at, each in enumerate(self.by_image_token)}
         given = {**self.by_token, **spread, "position_ids": self.positions}
-        return token_keys(given, self._origins(outer.given))
+        return token_keys(given, self._origins(outer))
 
     def _origins(self, outer: dict[str, Any]) -> list[torch.Tensor]:
         """The ids and media from which embeddings with a gradient were made, if that is known."""
@@ -40,10 +38,8 @@ class Inputs:
             return []
         if ids.shape != self.samples.shape:
             return []
-        real = np.zeros(ids.shape, bool)
-        real.flat[self.samples.indices] = True
         try:
-            return [ids, *(each.origins() for each in find_media(outer, real))]
+            return [ids, *(each.origins() for each in find_media(outer, self.samples.real))]
         except PackingError:
             return []
 
@@ -54,22 +50,16 @@ class Inputs:
 
     def arguments(self, row: PackedRow) -> dict[str, Any]:
         """The same call on the packed row."""
-        packed: dict[str, Any] = {name: row.pack(each) for name, each in self.by_token.items()}
-        positions = row.pack(self.positions)
+        packed: dict[str, Any] = {name: row.unpad(each) for name, each in self.by_token.items()}
+        positions = row.unpad(self.positions)
         packed["position_ids"] = positions.movedim(2, 0) if positions.ndim == 3 else positions
         if self.by_image_token:
             numbers = self.by_token[IMAGE_TOKENS].flatten().cumsum(0).view(self.samples.shape) - 1
-            kept = row.pack(numbers)[packed[IMAGE_TOKENS]]
+            kept = row.unpad(numbers)[packed[IMAGE_TOKENS]]
             packed[BY_IMAGE_TOKEN] = [each[kept.to(each.device)] for each in self.by_image_token]
         # A mask of ones keeps transformers from looking for samples in the positions.
         packed["attention_mask"] = positions.new_ones(1, len(row), dtype=torch.long)
         return {**self.others, **packed}
-
-
-def tokens_of(given: Mapping[str, Any]) -> Any:
-    """The ids, or else the embeddings, or else None."""
-    ids = given.get("input_ids")
-    return given.get("inputs_embeds") if ids is None else ids
 
 
 def odd_argument(decoder: Any, given: Mapping[str, Any]) -> str | None:
@@ -105,40 +95,9 @@ def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
     return stand_in
 
 
-def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
-    """Rows less their padding, split where a collator or restarting positions say."""
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    real = np.ones(tokens_of(given).shape[:2], bool) if mask is None else (mask != 0).cpu().numpy()
-    marks = None
-    if given.get("seq_idx") is not None and given["seq_idx"].numel() < real.size:
-        raise PackingError(
-            "tokens were added to this collated row, as under prompt tuning, so its samples would "
-            "not be kept apart; pad the samples"
-        )
-    if given.get("cu_seq_lens_q") is not None and (mask is None or "seq_lengths" in given):
-        edges, marks = given["cu_seq_lens_q"].cpu().numpy(), np.zeros(real.size + 1, bool)
-        marks[edges] = True
-        if not is_causal and (lengths := given.get("seq_lengths")) is not None:
-            # A sample would see the padding that aligns it.
-            real[:] = False
-            for start, length in zip(edges, lengths[lengths > 0].tolist(), strict=False):
-                real.flat[start : start + length] = True
-    elif mask is None and positions is not None and is_causal:
-        marks = _restarts(positions, real.shape)
-    return Samples.of(real, marks)
-
-
-def _restarts(positions: torch.Tensor, shape: tuple[int, ...]) -> Bools | None:
-    """Of four axes, the first counts the text. Three are an image's, and tell nothing."""
-    if positions.ndim == 3 and len(positions) != 4:
-        return None
-    counted = positions[0] if positions.ndim == 3 else positions
-    return np.broadcast_to(restarts(counted.cpu().numpy()), shape)
-
-
 def read_inputs(decoder: Any, given: Mapping[str, Any], is_causal: bool) -> Inputs:
     samples, family = read_samples(given, is_causal), family_of(decoder)
-    others = {name: each for name, each in given.items() if name not in (*ROW_FIELDS, *CACHES)}
+    others = {name: each for name, each in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)}
     mask, positions = others.pop("attention_mask", None), others.pop("position_ids", None)
     if "logits_to_keep" in decoder._argument_names:  # Gemma 4 would drop the row's first tokens
         others["logits_to_keep"] = None

@@ -2,13 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from packing import PackingError
 from packing.torch._model.families import family_of
+from packing.torch._model.patching import home_of
 from packing.torch._model.state import CACHES, NAME, ONE_THREAD
 
 _STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
@@ -135,10 +135,10 @@ def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
             "its tokens attend both ways, so a prefix depends on what follows it. Leave out "
             "share_prefixes"
         )
-    refuse_foreign_attention(decoder)
+    refuse_foreign_attention(decoder, pre_hooks(decoder))
 
 
-def refuse_foreign_attention(decoder: Any) -> None:
+def refuse_foreign_attention(decoder: Any, hooks: list[object]) -> None:
     """Raises if someone else's attention is in charge, which ours would silently replace."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -146,7 +146,7 @@ def refuse_foreign_attention(decoder: Any) -> None:
     if name == NAME:
         raise PackingError(ONE_THREAD)
     function = ALL_ATTENTION_FUNCTIONS.get(name.removeprefix("paged|"))
-    home = _home(function)
+    home = home_of(function)
     if (
         function is not None
         and home.removeprefix("transformers.integrations.") not in _PLAIN_ATTENTION
@@ -157,10 +157,8 @@ def refuse_foreign_attention(decoder: Any) -> None:
             "transformers' own eager, SDPA or FlashAttention, or leave packing off"
         )
     by_torch = getattr(sys.modules.get(_TORCH_CONTEXT_PARALLELISM), "_replaced_functions", ())
-    hooks = (getattr(hook, "__qualname__", "") for hook in _pre_hooks(decoder))  # Accelerate's
-    if torch.nn.functional.scaled_dot_product_attention in by_torch or any(
-        "context_parallel" in hook for hook in hooks
-    ):
+    by_accelerate = any("context_parallel" in getattr(hook, "__qualname__", "") for hook in hooks)
+    if by_accelerate or torch.nn.functional.scaled_dot_product_attention in by_torch:
         raise PackingError(
             "context parallelism gives each rank a part of every row, and packing needs them "
             "whole. Leave one of the two off"
@@ -174,17 +172,13 @@ def adds_tokens(model: Any) -> bool:
     return any(config.is_prompt_learning for config in configs)
 
 
-def adapts_by_row(decoder: Any) -> bool:
+def adapts_by_row(hooks: list[object]) -> bool:
     """PEFT passes `adapter_names`, aLoRA's offsets and their like in hooks that last one call."""
-    return "peft" in sys.modules and any(_home(h).startswith("peft.") for h in _pre_hooks(decoder))
+    return any(home_of(hook).startswith("peft.") for hook in hooks)
 
 
-def _home(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__module__", ""))
-
-
-def _pre_hooks(decoder: Any) -> Iterator[Any]:
+def pre_hooks(decoder: Any) -> list[object]:
     modules = [decoder]
     for module in modules:  # several times as fast as `decoder.modules()`
-        yield from module._forward_pre_hooks.values()
         modules += filter(lambda child: child is not None, module._modules.values())
+    return [hook for module in modules for hook in module._forward_pre_hooks.values()]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from packing import PackingError
 from packing._core.errors import bad_argument
-from packing.torch._model.inputs import one_token_for_no_rows, read_samples
+from packing.torch._batch.samples import read_samples
+from packing.torch._model.inputs import one_token_for_no_rows
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._model.scoring import score
 

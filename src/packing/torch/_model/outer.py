@@ -1,25 +1,19 @@
 """The `forward` of the models around a decoder, which tells it what only they can see."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED
+from packing.torch._batch.samples import predicting, read_samples, tokens_of
 from packing.torch._data.row import with_mask
-from packing.torch._model.attention.deferred import defer_masks
-from packing.torch._model.inputs import read_samples, tokens_of
+from packing.torch._model.attention.deferred import deferring_masks
 from packing.torch._model.inspection import builds_masks
-from packing.torch._model.state import (
-    OUTER_CALL,
-    ROW_FIELDS,
-    OuterCall,
-    Packing,
-    by_name,
-    is_generating,
-    outer_call,
-)
+from packing.torch._model.patching import close
+from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
 
 
 def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,16 +26,25 @@ def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _run(model: Any, given: dict[str, Any]) -> Any:
-    given, token = _begin(model, given)
+    given, stack = _begin(model, given)
     try:
         return model._unpacked_forward(**given)
     finally:
-        _end(model._packing, token)
+        close(stack)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    call = outer_call(model._packing)
+def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], contextlib.ExitStack]:
+    with contextlib.ExitStack() as stack:
+        is_outermost = model._packing.call is None
+        call = stack.enter_context(open_call(model._packing))
+        return _prepare(model, given, call, is_outermost), stack.pop_all()
+
+
+def _prepare(
+    model: Any, given: dict[str, Any], call: PackedCall, is_outermost: bool
+) -> dict[str, Any]:
+    """Notes in `call` what the decoder must know, and gives the model's arguments."""
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
         call.has_head = not hasattr(head, "_orig_mod")
@@ -52,36 +55,29 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     if given.get("inputs_embeds") is None:
         call.given = given
     # An inner model with no head may be passed labels that it does not use.
-    uses_labels = head is not None or call is not OUTER_CALL.get()
+    uses_labels = head is not None or is_outermost
     if uses_labels and (read := _read_outputs(model, given)) is not None:
         call.read = read
     if _caches_by_default(model, given):
         given, call.caches = {**given, "use_cache": False}, True
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
-        call.row_fields = call.row_fields | {k: given.pop(k) for k in ROW_FIELDS if k in given}
-    if builds_masks(model) and call.restore_masks is None:
+        call.boundaries = call.boundaries | {k: given.pop(k) for k in BOUNDARY_FIELDS if k in given}
+    if builds_masks(model):
         given = _with_samples_marked(given, call)
-        call.restore_masks = defer_masks(model.config.get_text_config())
-    return given, OUTER_CALL.set(call)
+        call.deferral.enter_context(deferring_masks(model.config.get_text_config()))
+    return given
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _end(packing: Packing, token: Any) -> None:
-    outer_call(packing).stop_deferring()
-    OUTER_CALL.reset(token)
-    packing.head_skips &= OUTER_CALL.get() is not None
-
-
-def _with_samples_marked(given: dict[str, Any], call: OuterCall) -> dict[str, Any]:
+def _with_samples_marked(given: dict[str, Any], call: PackedCall) -> dict[str, Any]:
     """Gives a collated row a mask. With none, transformers looks for image blocks by position."""
     if given.get("attention_mask") is not None or given.get("use_cache"):
         return given
-    samples = read_samples({**call.row_fields, **given}, is_causal=True)
+    samples = read_samples({**call.boundaries, **given}, is_causal=True)
     if len(samples.lengths) == samples.shape[0]:
         return given
     edges = torch.from_numpy(samples.offsets)
-    call.row_fields = {"seq_lengths": edges.diff(), **call.row_fields, "cu_seq_lens_q": edges}
+    call.boundaries = {"seq_lengths": edges.diff(), **call.boundaries, "cu_seq_lens_q": edges}
     return {**given, "attention_mask": tokens_of(given).new_ones(samples.shape, dtype=torch.long)}
 
 
@@ -128,13 +124,11 @@ def _read_outputs(model: Any, given: dict[str, Any]) -> torch.Tensor | None:
         pad = model.config.get_text_config().pad_token_id
         is_kept = 1 if pad is None or tokens.is_floating_point() else tokens != pad
         return columns == (columns * is_kept).amax(dim=1, keepdim=True)
-    shifted = given.get("shift_labels")
-    labels = given.get("labels") if shifted is None else shifted
-    if not torch.is_tensor(labels) or labels.shape != mask.shape:
-        return None
-    if shifted is None and model._packing.is_causal and model.get_output_embeddings() is not None:
-        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    return labels != IGNORED
+    read, labels = predicting(given), given.get("labels")
+    shifts = model._packing.is_causal and model.get_output_embeddings() is not None
+    if not shifts and given.get("shift_labels") is None and torch.is_tensor(labels):
+        read = labels != IGNORED
+    return read if read is not None and read.shape == mask.shape else None
 
 
 def _one_row_per_sample(model: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -159,7 +153,7 @@ def _one_row_per_sample(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         return pad_sequence(parts, batch_first=True, padding_value=fill)
 
     ids, labels = given["input_ids"], given.get("labels")
-    rest = {k: v for k, v in given.items() if k not in (*ROW_FIELDS, "position_ids")}
+    rest = {k: v for k, v in given.items() if k not in (*BOUNDARY_FIELDS, "position_ids")}
     if given.get("token_type_ids") is not None:
         rest["token_type_ids"] = padded(given["token_type_ids"])
     if labels is not None:  # those of a whole row are the collator's default, which are tokens

@@ -33,8 +33,13 @@ def patch_layer(layer: Any, forward: Callable[..., Any]) -> None:
         layer._unpacked_forward, layer.forward = layer.forward, types.MethodType(forward, layer)
 
 
-def _is_ours(forward: Any) -> bool:
-    return str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("packing.")
+def home_of(function: object) -> str:
+    """The name of the module that defines a function, or a partial's function."""
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
+def _is_ours(forward: object) -> bool:
+    return home_of(forward).startswith("packing.")
 
 
 def _calls_ours(forward: Any, seen: set[int]) -> bool:
@@ -73,3 +78,9 @@ def implementation(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def close(stack: contextlib.ExitStack) -> None:
+    """Closes `stack` from a frame that `torch.compile` watches."""
+    stack.close()

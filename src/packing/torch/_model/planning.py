@@ -9,43 +9,45 @@ import torch
 from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._batch.caps import check_cap
-from packing.torch._batch.samples import Samples
+from packing.torch._batch.samples import Samples, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import read_spans, read_window
 from packing.torch._model.families import family_of, scales_by_width
-from packing.torch._model.inputs import Inputs, odd_argument, read_inputs, tokens_of
-from packing.torch._model.inspection import adapts_by_row, refuse_foreign_attention
+from packing.torch._model.inputs import Inputs, odd_argument, read_inputs
+from packing.torch._model.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
-from packing.torch._model.state import OuterCall, has_several_samples
+from packing.torch._model.state import PackedCall, Packing, has_several_samples
 
 _NONE = np.empty(0, np.int64)
 
 
-class Plan(NamedTuple):
+class RowPlan(NamedTuple):
     inputs: Inputs
     row: PackedRow
-    seen: dict[MaskRequest, Any]  # what the tokens see under each mask that was put off
+    seen: dict[MaskRequest, Any]  # what the tokens see under each mask that was deferred
 
 
 def plan_call(
-    decoder: Any, given: dict[str, Any], outer: OuterCall, requests: list[MaskRequest]
-) -> Plan | None:
+    decoder: Any, given: dict[str, Any], call: PackedCall, requests: list[MaskRequest]
+) -> RowPlan | None:
     """None if the call is to run as it is. Counts its tokens either way."""
-    packing = outer.packing
-    refuse_foreign_attention(decoder)
+    packing, hooks = decoder._packing, pre_hooks(decoder)
+    refuse_foreign_attention(decoder, hooks)
     cause = (packing.veto and packing.veto()) or odd_argument(decoder, given)
-    if cause or adapts_by_row(decoder):
-        return _as_it_is(given, outer, cause or "adapters that differ from row to row")
+    if cause or adapts_by_row(hooks):
+        _as_it_is(packing, given, call, cause or "adapters that differ from row to row")
+        return None
     is_causal = packing.is_causal and given.get("is_causal") is not False
     inputs = read_inputs(decoder, given, is_causal)
     samples, row, unread, seen = inputs.samples, None, _NONE, {}
-    read = _read_padding(decoder, samples, outer.read)
+    read = _read_padding(decoder, samples, call.read)
     if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
-        return _as_it_is(given, outer, "labels or a pooling that read outputs at padding")
+        _as_it_is(packing, given, call, "labels or a pooling that read outputs at padding")
+        return None
     if len(samples.indices):
         seen = {each: _seen(each, samples) for each in requests}
-        keys = inputs.keys(outer) if packing.share_prefixes and is_causal else []
+        keys = inputs.keys(call.given) if packing.share_prefixes and is_causal else []
         keys += _other_keys(decoder, samples, keys, seen) if keys else []
         unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
@@ -59,9 +61,9 @@ def plan_call(
         why = "it cannot tell that the rows' prefixes are the same; plan without share_prefixes"
     lengths = given.get("seq_lengths", torch.from_numpy(samples.lengths))
     unplanned = len(unread) + max(len(samples.indices) - int(lengths.sum()), 0)
-    check_cap(_signatures(given, outer, lengths), computed - unplanned, why)
+    check_cap(_signatures(given, call, lengths), computed - unplanned, why)
     packing.counts.update(padded=samples.size, real=len(samples.indices), computed=computed)
-    return None if row is None else Plan(inputs, row, seen)
+    return None if row is None else RowPlan(inputs, row, seen)
 
 
 def _seen(request: MaskRequest, samples: Samples) -> Any:
@@ -81,7 +83,7 @@ def _other_keys(decoder: Any, samples: Samples, keys: list[Any], seen: dict[Any,
     return found
 
 
-def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | None:
+def _as_it_is(packing: Packing, given: dict[str, Any], call: PackedCall, cause: str) -> None:
     edges = given.get("cu_seq_lens_q")
     if has_several_samples(given) or (edges is not None and len(edges) > 2):
         raise PackingError(
@@ -91,20 +93,14 @@ def _as_it_is(given: dict[str, Any], outer: OuterCall, cause: str) -> Plan | Non
     size, mask = tokens_of(given).shape[:2].numel(), given.get("attention_mask")
     real = int(mask.count_nonzero()) if torch.is_tensor(mask) and mask.ndim == 2 else size
     check_cap(
-        _signatures(given, outer), size, f"it has {cause}; change that, or plan with padded=True"
+        _signatures(given, call), size, f"it has {cause}; change that, or plan with padded=True"
     )
-    outer.packing.counts.update(padded=size, real=real, computed=size)
+    packing.counts.update(padded=size, real=real, computed=size)
     warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
-    return None
 
 
-def _signatures(given: dict[str, Any], outer: OuterCall, *others: Any) -> list[Any]:
-    return [
-        outer.given.get("input_ids"),
-        given.get("input_ids"),
-        given.get("attention_mask"),
-        *others,
-    ]
+def _signatures(given: dict[str, Any], call: PackedCall, *others: Any) -> list[Any]:
+    return [call.given.get("input_ids"), *map(given.get, ("input_ids", "attention_mask")), *others]
 
 
 def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> Int64s:
@@ -113,8 +109,7 @@ def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> 
     if read is not None and read.shape == samples.shape:
         wanted |= read.cpu().numpy()
     wanted[:, :1] |= getattr(decoder, "pooler", None) is not None
-    wanted.flat[samples.indices] = False
-    return np.flatnonzero(wanted)
+    return np.flatnonzero(wanted & ~samples.real)
 
 
 def _attends_to_nothing(decoder: Any, samples: Samples, padding: Int64s) -> bool:

@@ -1,6 +1,7 @@
 """The packed row: which of a batch's tokens it holds, and the way back to the padded shape."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,26 +20,27 @@ class PackedRow:
     samples: Samples
     indices: torch.Tensor  # by token of the row: its index in the flattened batch
     inverse: torch.Tensor  # by index in the flattened batch: its token, or `len(self)` for none
-    owners: Int64s  # by real token of the row: its index among the samples' tokens
+    distinct: Int64s  # by real token of the row: its index among the samples' tokens
     depths: Int64s  # by token: how many come before it in its sample
+    parents: Int64s  # by token: the one before it in its sample, or -1
     ends: Int64s  # by token: one past the last token that follows it in some sample
-    blind: torch.Tensor | None  # by token: whether it is padding, which attends to nothing
+    unattended: torch.Tensor | None  # by token: whether it is padding, which attends to nothing
 
     def __len__(self) -> int:
         return len(self.depths)
 
     @property
     def is_shared(self) -> bool:
-        return len(self.owners) < len(self.samples.indices)
+        return len(self.distinct) < len(self.samples.indices)
 
-    def pack(self, values: torch.Tensor) -> torch.Tensor:
+    def unpad(self, values: torch.Tensor) -> torch.Tensor:
         """`[B, T, ...]` to `[1, tokens, ...]`."""
         return values.flatten(0, 1).index_select(0, self.indices.to(values.device))[None]
 
     def columns(self) -> Int64s:
         """By token: its column in the padded batch, or in its own sample of a collated row."""
         samples, indices = self.samples, self.indices.cpu().numpy()
-        starts = samples.starts.repeat(samples.lengths)[self.owners]
+        starts = samples.starts.repeat(samples.lengths)[self.distinct]
         return np.append(indices[: len(starts)] - starts, indices[len(starts) :] % samples.shape[1])
 
     def visible(self, back: int, ahead: int, by_column: bool) -> Int64s:
@@ -46,71 +48,70 @@ class PackedRow:
 
         The window counts tokens, or the batch's columns. A side of -1 has no limit.
         """
-        samples, owners, depths = self.samples, self.owners, self.depths[: len(self.owners)]
+        samples, distinct, depths = self.samples, self.distinct, self.depths[: len(self.distinct)]
         back, ahead = (samples.size if side < 0 else side for side in (back, ahead))
-        first, last, starts = owners - back, owners + ahead, owners - depths
+        first, last, starts = distinct - back, distinct + ahead, distinct - depths
         if by_column:
-            first = samples.indices.searchsorted(samples.indices[owners] - back)
-            last = samples.indices.searchsorted(samples.indices[owners] + ahead, "right") - 1
+            first = samples.indices.searchsorted(samples.indices[distinct] - back)
+            last = samples.indices.searchsorted(samples.indices[distinct] + ahead, "right") - 1
         if ahead:
             last = np.minimum(
-                last, samples.offsets[samples.offsets.searchsorted(owners, "right")] - 1
+                last, samples.offsets[samples.offsets.searchsorted(distinct, "right")] - 1
             )
         seen = np.zeros((2, len(self)), np.int64)
-        seen[:, : len(owners)] = np.maximum(first - starts, 0), last - starts
+        seen[:, : len(distinct)] = np.maximum(first - starts, 0), last - starts
         return seen
 
 
 def plan_row(
-    samples: Samples, keys: Sequence[torch.Tensor], device: Any, read: Int64s, unread: Int64s
+    samples: Samples,
+    keys: Sequence[torch.Tensor],
+    device: torch.device,
+    read: Int64s,
+    unread: Int64s,
 ) -> PackedRow:
     """Merges the tokens that `keys` show to be the same.
 
     `read` and `unread` are indices of padding to compute as well. Only the first have outputs.
     """
-    count, added = len(samples.indices), samples.lengths
-    owners = tokens = np.arange(count)
-    shared = np.zeros_like(added)
-    if keys and len(added) > 1 and (tree := samples.tree(keys)).tokens() < count:
-        layout = tree.layout(np.arange(len(added)))
-        distinct = samples.offsets[layout.sample_ids] + layout.position_ids
-        paths = np.concatenate(layout.paths)
-        if samples.agree(keys, samples.indices[distinct[paths]]):
-            owners, tokens, added = distinct, paths, np.diff(layout.cu_seqlens_q).astype(np.int64)
-            shared = np.diff(layout.cu_seqlens_k) - added
-
-    indices = np.concatenate([samples.indices[owners], read, unread])
+    distinct, tokens, cu_seqlens = samples.merged(keys)
+    indices = np.concatenate([samples.indices[distinct], read, unread])
     inverse = np.full(samples.size, len(indices))
-    inverse[samples.indices], inverse[read] = tokens, len(owners) + np.arange(len(read))
-    padding = len(indices) - len(owners)
-    added, shared = (
-        np.append(added, np.ones(padding, int)),
-        np.append(shared, np.zeros(padding, int)),
-    )
+    inverse[samples.indices], inverse[read] = tokens, len(distinct) + np.arange(len(read))
+    depths = np.zeros_like(indices)
+    depths[: len(distinct)] = distinct - samples.offsets[:-1].repeat(samples.lengths)[distinct]
+    ends, parents = np.arange(1, len(indices) + 1), np.full(len(indices), -1)
+    for path in walk(cu_seqlens, depths):
+        ends[path], parents[path[1:]] = path[-1] + 1, path[:-1]
     return PackedRow(
         samples=samples,
         indices=torch.from_numpy(indices).to(device),
         inverse=torch.from_numpy(inverse).to(device),
-        owners=owners,
-        depths=np.arange(len(indices)) - (added.cumsum() - added - shared).repeat(added),
-        ends=_ends(added, shared),
-        blind=torch.arange(len(indices), device=device) >= len(owners) if len(read) else None,
+        distinct=distinct,
+        depths=depths,
+        parents=parents,
+        ends=ends,
+        unattended=torch.arange(len(indices), device=device) >= len(distinct)
+        if len(read)
+        else None,
     )
 
 
-def _ends(added: Int64s, shared: Int64s) -> Int64s:
-    """By token: where the first later run starts that does not share it.
+def walk(cu_seqlens: Int64s, depths: Int64s) -> Iterator[Int64s]:
+    """Each run's path: the earlier tokens that it shares, and then its own.
 
-    >>> _ends(np.array([3, 1, 1]), np.array([0, 2, 0])).tolist()
-    [4, 4, 3, 4, 5]
+    >>> [path.tolist() for path in walk(np.array([0, 3, 4, 5]), np.array([0, 1, 2, 2, 0]))]
+    [[0, 1, 2], [0, 1, 3], [4]]
     """
-    stops = added.cumsum()
-    ends: Int64s = stops.repeat(added)
     path = np.empty(0, np.int64)
-    for run in np.flatnonzero(np.append(shared[1:], 0) + shared):
-        ends[path[: shared[run]]] = stops[run]
-        path = np.append(path[: shared[run]], np.arange(stops[run] - added[run], stops[run]))
-    return ends
+    for start, stop in itertools.pairwise(cu_seqlens.tolist()):
+        path = np.concatenate([path[: depths[start]], np.arange(start, stop)])
+        yield path
+
+
+def stretch_edges(ends: Int64s) -> Int64s:
+    """Where each stretch of tokens with no branch in it starts, and the end."""
+    return np.concatenate([[0], np.flatnonzero(np.diff(ends)) + 1, [len(ends)]])
 
 
 def select(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -122,13 +123,13 @@ def select(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return values.index_select(0, tokens)
 
 
-def unpack(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+def repad(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
     """`values[inverse]`, with zeros where `inverse` is `len(values)`. No loss may read those."""
-    spread: torch.Tensor = _Unpack.apply(values, inverse.to(values.device))  # type: ignore[no-untyped-call]
+    spread: torch.Tensor = _Repad.apply(values, inverse.to(values.device))  # type: ignore[no-untyped-call]
     return spread
 
 
-class _Unpack(torch.autograd.Function):
+class _Repad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
         ctx.inverse, ctx.count = inverse, len(values)

@@ -5,11 +5,11 @@ tail, is learnt from a probe: the head hands the model known values in place of 
 """
 
 import contextlib
-import contextvars
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from packing._core.types import Int64s
 from packing.torch._model.inspection import outermost
 from packing.torch._model.row import PackedRow, select
 from packing.torch._model.sharding import is_fsdp, runs_in_pieces
-from packing.torch._model.state import find_packing
+from packing.torch._model.state import find_packing, open_call
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
 
@@ -66,6 +66,16 @@ class Scoring:
     router_logits: Any = None
     tokens: Tensor | None = None  # by index in the flattened batch: its token in the packed row
     is_stale: bool = False  # the probe showed another tail
+    thread: int = field(default_factory=threading.get_ident)  # other threads' calls run as they are
+
+    @contextlib.contextmanager
+    def announced(self) -> Iterator[None]:
+        """Makes a packed decoder hand the head only the states that `choose` gives."""
+        packing = vars(self.model).get("_packing")
+        with contextlib.ExitStack() as stack:
+            if packing is not None and packing.is_on:
+                stack.enter_context(open_call(packing)).scoring = self
+            yield
 
     def choose(self, hidden: Tensor, row: PackedRow | None = None) -> Tensor:
         """`[1, distinct, hidden]`: the batch's or packed row's states that predict a target."""
@@ -116,9 +126,6 @@ class Scoring:
         return torch.cat(found, dim=1)[:, torch.from_numpy(order.argsort())]
 
 
-SCORING: contextvars.ContextVar[Scoring | None] = contextvars.ContextVar("scoring", default=None)
-
-
 def _probe(logits: Tensor) -> Tensor:
     values = torch.linspace(-9, 9, logits.shape[-1], device=logits.device).sinh()
     values[:2] = torch.tensor([_SMALL, _LARGE])
@@ -147,16 +154,14 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     head = scoring.model.get_output_embeddings()
     core = getattr(head, "_fsdp_wrapped_module", head)
     scoring.tail = _TAILS.get(scoring.model, Tail()) if runs_in_pieces(core) else None
-    token = SCORING.set(scoring)
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_standing_in(scoring.model, _model_forward))
-            stack.enter_context(_standing_in(core, _head_forward))
-            if is_fsdp(head):
-                stack.enter_context(head.register_forward_hook(_swap_for_probe))
-            scores: Tensor = call().logits
-    finally:
-        SCORING.reset(token)
+    with scoring.announced(), contextlib.ExitStack() as stack:
+        stack.enter_context(_standing_in(scoring.model, functools.partial(_model_forward, scoring)))
+        stack.enter_context(_standing_in(core, functools.partial(_head_forward, scoring)))
+        if is_fsdp(head):
+            stack.enter_context(
+                head.register_forward_hook(functools.partial(_swap_for_probe, scoring))
+            )
+        scores: Tensor = call().logits
     return scores
 
 
@@ -173,14 +178,14 @@ def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _model_forward(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _model_forward(scoring: Scoring, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Puts the scores in the model's output, where DDP and FSDP look for what has a gradient."""
-    return _with_scores(forward(*args, **kwargs))
+    return _with_scores(scoring, forward(*args, **kwargs))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_scores(output: Any) -> Any:
-    if (scoring := SCORING.get()) is None:  # another thread's call
+def _with_scores(scoring: Scoring, output: Any) -> Any:
+    if scoring.thread != threading.get_ident():
         return output
     logits, tail, probe = output.logits, scoring.tail, scoring.probe
     if scoring.rows is None or (tail is not None and probe is None):  # it never called its head
@@ -197,8 +202,8 @@ def _with_scores(output: Any) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _head_forward(forward: Any, hidden: Tensor, /) -> Any:
-    if (scoring := SCORING.get()) is None:
+def _head_forward(scoring: Scoring, forward: Any, hidden: Tensor, /) -> Any:
+    if scoring.thread != threading.get_ident():
         return forward(hidden)
     hidden = scoring.choose(hidden) if scoring.rows is None else hidden
     head = scoring.model.get_output_embeddings()
@@ -214,9 +219,9 @@ def _head_forward(forward: Any, hidden: Tensor, /) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _swap_for_probe(_: Any, __: Any, scores: Tensor) -> Tensor | None:
+def _swap_for_probe(scoring: Scoring, _: object, __: object, scores: Tensor) -> Tensor | None:
     """FSDP gathers a head's weights again when the gradient reaches the head's own output."""
-    if (scoring := SCORING.get()) is None or scoring.probe is None:
+    if scoring.thread != threading.get_ident() or scoring.probe is None:
         return None
     scoring.scores = scores
     return scoring.probe.clone()

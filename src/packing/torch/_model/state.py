@@ -1,26 +1,29 @@
-"""What the patched modules of one model share."""
+"""What the patched modules of one model share: its settings, and the call that is running."""
 
 import contextlib
 import contextvars
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from packing import PackingError
 from packing.torch._model.row import PackedRow
 
+if TYPE_CHECKING:
+    from packing.torch._model.attention.mask import PackedMask
+    from packing.torch._model.mixers.layout import MixerLayout
+    from packing.torch._model.scoring import Scoring
+
 CACHES = ("cache", "past_key_values")
 NAME = "packing"  # of our attention
 ONE_THREAD = "another thread is running this model packed; use one, and DDP for several GPUs"
-LAYOUT = "packed_layout"  # the keyword
-# The collator's account of where its samples lie.
-ROW_FIELDS = (
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-    *("seq_idx", "seq_lengths"),
-)
+LAYOUT = "packed_layout"  # the keyword that brings a layout to the mixers
+_OPENING = threading.Lock()
+_READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("read", default=None)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -33,7 +36,8 @@ class Packing:
     mixers: list[Any] = field(default_factory=list)
     forks: bool = False  # whether those run on the packed row itself
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
-    layout: Any = None  # for the mixers, while a packed row runs
+    call: "PackedCall | None" = None
+    layout: "MixerLayout | None" = None  # for the mixers, while a packed row runs
     is_on: bool = True
     veto: Callable[[], str | None] | None = None  # gives the cause, if a call must run unpacked
     needs_trial: bool = False  # it could not run yet, and runs at the first call
@@ -50,45 +54,56 @@ class Packing:
 
 
 @dataclass(kw_only=True, eq=False)
-class OuterCall:
-    """What passes between the decoder and the models around it, in one call."""
+class PackedCall:
+    """One call of a packed model, from its outermost `forward` to its head."""
 
-    packing: Packing
-    given: dict[str, Any] = field(default_factory=dict)  # if they make its embeddings from ids
-    read: torch.Tensor | None = None  # `[B, T]`: the outputs that their loss or pooling reads
-    row_fields: dict[str, Any] = field(default_factory=dict)
-    logits_to_keep: Any = 0
+    thread: int = field(default_factory=threading.get_ident)
+    # What the caller, and the models around the decoder, tell the decoder.
+    scoring: "Scoring | None" = None  # set if the caller wants log-probabilities only
+    read: torch.Tensor | None = None  # `[B, T]`: the outputs that a loss or a pooling reads
+    given: dict[str, Any] = field(default_factory=dict)  # the arguments that had the ids
+    boundaries: dict[str, Any] = field(default_factory=dict)  # a collated row's `BOUNDARY_FIELDS`
+    logits_to_keep: int | torch.Tensor = 0
     has_head: bool = False
-    caches: bool = False  # by their config, whose `use_cache` the decoder is not told of
-    restore_masks: Callable[[], None] | None = None  # if theirs are put off
-    row: PackedRow | None = None  # what the decoder ran, for the head
+    caches: bool = False  # the outer config's `use_cache`, which the decoder does not see
+    # Closing this ends the deferral of masks.
+    deferral: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # What the decoder tells its attention and the head.
+    row: PackedRow | None = None
+    implementation: str = "eager"  # the model's own attention
+    mask: "PackedMask | None" = None  # replaces any mask that the decoder makes
+    paths: "MixerLayout | None" = None  # set if attention runs on each sample's whole path
     head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row
 
-    def stop_deferring(self) -> None:
-        if self.restore_masks is not None:
-            self.restore_masks()
-            self.restore_masks = None
+    @property
+    def is_this_thread(self) -> bool:
+        return self.thread == threading.get_ident()
 
 
-OUTER_CALL: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("call", default=None)
-READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("read", default=None)
-
-
-def outer_call(packing: Packing) -> OuterCall:
-    call = OUTER_CALL.get()
-    if call is not None and call.packing is packing:
-        return call
-    return OuterCall(packing=packing, read=READ.get())
+@contextlib.contextmanager
+def open_call(packing: Packing) -> Iterator[PackedCall]:
+    """The call that is running, or else a new one that ends with this block."""
+    with _OPENING:
+        before = packing.call
+        call = packing.call = before or PackedCall(read=_READ.get())
+    if not call.is_this_thread:
+        raise PackingError(ONE_THREAD)
+    try:
+        yield call
+    finally:
+        call.deferral.close()
+        if before is None:
+            packing.head_skips, packing.call = False, None
 
 
 @contextlib.contextmanager
 def reading(read: torch.Tensor | None) -> Iterator[None]:
-    """Tells calls of this shape `[B, T]` which outputs a loss outside the model reads."""
-    token = READ.set(read)
+    """Tells any model's calls of this shape `[B, T]` which outputs an outside loss reads."""
+    token = _READ.set(read)
     try:
         yield
     finally:
-        READ.reset(token)
+        _READ.reset(token)
 
 
 @contextlib.contextmanager

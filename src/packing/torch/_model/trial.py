@@ -11,12 +11,12 @@ from torch import Tensor
 
 from packing import PackingError
 from packing._core.errors import with_context
+from packing.torch._model.counting import counts_columns
 from packing.torch._model.inspection import nested_models, outermost
-from packing.torch._model.scoring import SCORING
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
-from packing.torch._model.state import OUTER_CALL, Packing, reading, switched_off
+from packing.torch._model.state import Packing, reading, switched_off
 
-Layout = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
+Runner = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
 
 # The first two samples begin alike, and so do the last two. The first two have ids of their own.
 _LENGTHS, _COLUMNS, _SHARED = (12, 8, 7, 8, 6), (0, 0, 5, 2, 2), 5
@@ -29,7 +29,7 @@ class _Result(NamedTuple):
 
 
 class Trial:
-    """Runs a few short samples in two layouts, and compares them."""
+    """Runs a few short samples in two ways, and compares them."""
 
     def __init__(self, model: Any, device: torch.device | None = None) -> None:
         self.model, self.table = model, outermost(model).get_input_embeddings()
@@ -52,7 +52,7 @@ class Trial:
         if weight.element_size() < 4 or torch.is_autocast_enabled(self.device.type):
             self.tolerance = 0.1
 
-    def fault(self, tried: Layout, reference: Layout) -> str | None:
+    def fault(self, tried: Runner, reference: Runner) -> str | None:
         """What is wrong with `tried`, if anything. The model stays as it was."""
         with self.isolated():
             expected = self._reference(reference)
@@ -67,21 +67,21 @@ class Trial:
                     return f"its gradients differ by {gap:.2%}"
         return None
 
-    def _reference(self, layout: Layout) -> _Result:
+    def _reference(self, run: Runner) -> _Result:
         try:
-            result = self._run(layout, False)
+            result = self._run(run, False)
             result.outputs[0].sum().item()  # weights on the meta device fail only here
         except Exception as error:
             raise CannotRun(f"the untouched model does not run ({error!r})") from error
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
         if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
-                return self._run(layout, True)
+                return self._run(run, True)
         return result
 
-    def _run(self, layout: Layout, with_gradients: bool) -> _Result:
+    def _run(self, run: Runner, with_gradients: bool) -> _Result:
         if not with_gradients:
-            return _Result(layout(self.samples), None)
+            return _Result(run(self.samples), None)
         offsets: list[Tensor] = []  # zeros, added to each id's embedding
 
         def add_offsets(_: Any, inputs: Any, output: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class Trial:
             return output + offsets[0][rows]
 
         with self.table.register_forward_hook(add_offsets), torch.enable_grad():
-            outputs = layout(self.samples)
+            outputs = run(self.samples)
             gradients: list[Tensor] = []
             for group in (torch.cat(outputs[:2]), torch.cat(outputs[2:])):
                 weights = torch.randn(group.shape, generator=torch.Generator().manual_seed(0))
@@ -103,7 +103,7 @@ class Trial:
         by_group = torch.stack(gradients)[:, 1:-1].reshape(2, 2, self.span, -1)
         return _Result([each.detach() for each in outputs], by_group)
 
-    def _leaks(self, layout: Layout, found: _Result) -> bool:
+    def _leaks(self, run: Runner, found: _Result) -> bool:
         """By tests that rounding cannot hide: no gradient passes between samples, or no change."""
         if found.gradients is not None:
             return bool(found.gradients[0, 1].any() or found.gradients[1, 0].any())
@@ -116,14 +116,13 @@ class Trial:
         is_loose = (
             "Expert" in names or "Moe" in names or hasattr(outermost(self.model), "hf_quantizer")
         )
-        gap = distance(layout(changed)[2:], found.outputs[2:])
+        gap = distance(run(changed)[2:], found.outputs[2:])
         return not gap <= (self.tolerance if is_loose else 1e-6)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Evaluation mode, no gradients and no warnings, and then everything as it was."""
         modes = [(module, module.training) for module in self.model.modules()]
-        outer, scoring = OUTER_CALL.set(None), SCORING.set(None)
         for module, _ in modes:  # `eval()` would also swap any kernels from the Hub
             module.training = False
         try:
@@ -136,8 +135,6 @@ class Trial:
                 warnings.simplefilter("ignore")
                 yield
         finally:
-            OUTER_CALL.reset(outer)
-            SCORING.reset(scoring)
             for module, training in modes:
                 module.training = training
 
@@ -200,10 +197,8 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
         ids += max(trial.low - 1, 0)  # the padding token's embedding may be zeros, and hide a leak
         for row, sample in enumerate(samples):
             start = 0 if getattr(decoder, "pooler", None) else _COLUMNS[row]  # it reads column 0
-            ids[row, start : start + len(sample)], mask[row, start : start + len(sample)] = (
-                sample,
-                1,
-            )
+            columns = slice(start, start + len(sample))
+            ids[row, columns], mask[row, columns] = sample, 1
         inputs = {"input_ids": ids.to(trial.device), "attention_mask": mask.to(trial.device)}
         outputs: list[Any] = []
         if root is None:
@@ -218,17 +213,20 @@ def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> No
         with switched_off(packing):
             return padded(samples)
 
-    counts, veto = packing.counts, packing.veto
-    packing.counts, packing.veto = Counter(), None
+    before = packing.counts, packing.veto, packing.call
+    packing.counts, packing.veto, packing.call = Counter(), None, None
     try:
         fault = trial.fault(padded, unpacked)
         if not packing.counts["computed"] < packing.counts["padded"]:
             fault = "it builds its own masks before its decoder is called"
+        with trial.isolated():
+            if not fault and counts_columns(decoder, lambda: padded(trial.samples)):
+                fault = "it counts a row's columns itself, and ignores position_ids there"
     except PackingError:
         raise
     except Exception as error:
         raise PackingError(f"it does not run on a packed row ({error!r})") from error
     finally:
-        packing.counts, packing.veto = counts, veto
+        packing.counts, packing.veto, packing.call = before
     if fault:
         raise PackingError(f"a packed trial differs from the padded one: {fault}")

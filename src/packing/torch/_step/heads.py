@@ -130,11 +130,8 @@ class CausalHead(LanguageHead):
         if not values:
             return {"loss": torch.zeros((), device=next(self.inner.parameters()).device)}
         count = call.get("num_items_in_batch")
-        return {
-            "loss": self._loss(call, values, len(values["log_probs"]) if count is None else count)[
-                0
-            ]
-        }
+        count = len(values["log_probs"]) if count is None else count
+        return {"loss": self._loss(call, values, count)[0]}
 
     def check(self, call: Call, model: Any) -> None:
         """Some models add other terms to their loss, or ignore some arguments."""

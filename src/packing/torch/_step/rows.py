@@ -9,19 +9,18 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Bools, Int64s
-from packing.torch._batch.images import TOKEN_KINDS
+from packing.torch._batch.hashing import mixed
 from packing.torch._batch.media import find_media
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, TOKEN_KINDS
+from packing.torch._batch.samples import read_samples
 from packing.torch._distributed.exchange import CommonFault
-from packing.torch._model.inputs import read_samples
-from packing.torch._model.state import ROW_FIELDS
 
 TARGETS = "shift_labels"
 _BY_COLUMN = ("input_ids", "attention_mask", "position_ids", "token_type_ids", TOKEN_KINDS)
 # The heads read these, or they say nothing about a row.
 _FOR_THE_CALL = (
     *("labels", TARGETS, "support_ids", "num_items_in_batch", "fused_lm_head"),
-    *("output_router_logits", "return_dict", *ROW_FIELDS),
+    *("output_router_logits", "return_dict", *BOUNDARY_FIELDS),
 )
 
 
@@ -37,6 +36,7 @@ class Row:
     sources: Int64s  # the columns from which its targets are predicted
     targets: dict[str, Int64s]  # each `[sources, ...]`
     media: dict[str, Any]
+    origins: Int64s | None = None  # `[width]`: the fingerprint of the image at each column, or 0
 
     @property
     def media_size(self) -> int:
@@ -44,18 +44,12 @@ class Row:
 
     def hashes(self) -> Int64s:
         """One for each token to compute. Rows share the tokens with which these begin alike."""
-        hashes = real = np.flatnonzero(self.columns["attention_mask"])
-        sums = [
-            each.sum(dtype=torch.float32) for each in self.media.values() if torch.is_tensor(each)
-        ]
-        digest = np.array(hash(tuple(each.nan_to_num().item() for each in sums)))
-        for key in (*(each[real] for each in self.columns.values()), digest):
-            hashes = hashes * 0x2545F4914F6CDD1D + key
-            hashes ^= hashes >> 29
-        return hashes
+        real = np.flatnonzero(self.columns["attention_mask"])
+        origins = np.zeros_like(real) if self.origins is None else self.origins[real]
+        return mixed(real, [*(each[real] for each in self.columns.values()), origins])
 
     def unattended(self) -> int:
-        """How many of its sources are padding."""
+        """How many of its sources are padding, which attends to nothing."""
         return int((self.columns["attention_mask"][self.sources] == 0).sum())
 
     def stand_in(self) -> "Row":
@@ -89,6 +83,7 @@ def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> l
     is_read = np.zeros(ids.shape, bool)
     if by_column:
         is_read[:, : by_column[TARGETS].shape[1]] = by_column[TARGETS] != IGNORED
+    origins = mixed(np.zeros(ids.shape, np.int64), (each.origins().numpy() for each in media))
     rows = []
     for row, start, stop in _spans(call, real, is_read, bool(media)):
         sources = np.flatnonzero(is_read[row, start:stop])
@@ -98,6 +93,7 @@ def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> l
                 sources=sources,
                 targets={name: each[row, start + sources] for name, each in by_column.items()},
                 media={name: value for each in media for name, value in each.take([row]).items()},
+                origins=origins[row, start:stop] if media else None,
             )
         )
     return rows

@@ -8,9 +8,8 @@ import torch
 
 from packing._core.types import Int64s
 from packing.torch._batch.names import IGNORED
-from packing.torch._model.inputs import read_samples
-from packing.torch._model.row import plan_row
-from packing.torch._model.scoring import SCORING, Scoring
+from packing.torch._batch.samples import read_samples
+from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import find_packing
 from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
 from packing.torch._step.rows import TARGETS, Row
@@ -36,12 +35,8 @@ class FusedHead(LanguageHead):
             by_target=True,
         )
         given |= {"output_router_logits": True} if routes else {}
-        token = SCORING.set(scoring)
-        try:
-            with self._reading(batch, sources):
-                output = self.model(**batch, **given, fused_lm_head=True)
-        finally:
-            SCORING.reset(token)
+        with self._reading(batch, sources), scoring.announced():
+            output = self.model(**batch, **given, fused_lm_head=True)
         values = {name: output[name][0, copies] for name in _FUSED if name in output}
         return {**values, **self._router(scoring, batch)}
 
@@ -57,9 +52,9 @@ class FusedHead(LanguageHead):
         keys = [batch[name] for name in rows[0].columns]
         if "position_ids" not in batch:
             keys.append(torch.arange(keys[0].shape[1]).expand(keys[0].shape))
-        none = sources[:0]
-        tokens = plan_row(read_samples(batch, True), keys, "cpu", none, none).inverse.numpy()
-        pairs = tokens[sources] << 32 | targets[TARGETS]
+        samples = read_samples(batch, is_causal=True)
+        tokens = samples.merged(keys).inverse[samples.indices.searchsorted(sources)]
+        pairs = tokens << 32 | targets[TARGETS]
         _, kept, copies = np.unique(pairs, return_index=True, return_inverse=True)
         if all(np.array_equal(each[kept][copies], each) for each in targets.values()):
             return kept, torch.from_numpy(copies)

@@ -32,7 +32,7 @@ _NOT_REPRODUCED = {
 }
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One layer's call. `options` are its keywords, with `dropout` and `scaling`."""
 
     module: Any
@@ -43,9 +43,9 @@ class Call(NamedTuple):
 class Backend(NamedTuple):
     """`attend` takes a call, and queries, keys and values of shape `[tokens, heads, size]`."""
 
-    attend: Callable[[Call, Tensor, Tensor, Tensor], Tensor]
+    attend: Callable[[LayerCall, Tensor, Tensor, Tensor], Tensor]
     features: tuple[str, ...]  # which of `dropout`, `softcap` and `s_aux` (sinks) it follows
-    suits: Callable[[Call, Tensor], bool] = lambda call, query: True
+    suits: Callable[[LayerCall, Tensor], bool] = lambda call, query: True
 
 
 def attend(
@@ -78,12 +78,12 @@ def attend(
     tensors = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
     if torch.is_autocast_enabled(query.device.type):
         tensors = [each.to(torch.get_autocast_dtype(query.device.type)) for each in tensors]
-    if mask.blind is not None:
-        tensors[2] = tensors[2].masked_fill(mask.blind[:, None, None].to(value.device), 0)
+    if mask.unattended is not None:
+        tensors[2] = tensors[2].masked_fill(mask.unattended[:, None, None].to(value.device), 0)
     needs = [each for each in ("softcap", "s_aux") if options.get(each) is not None]
     needs += ["dropout"] if dropout else []
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    call = Call(module, mask, {**options, "dropout": dropout, "scaling": scaling})
+    call = LayerCall(module, mask, {**options, "dropout": dropout, "scaling": scaling})
     for backend in BACKENDS:
         if all(need in backend.features for need in needs) and backend.suits(call, tensors[0]):
             return backend.attend(call, *tensors)[None], None
@@ -91,7 +91,7 @@ def attend(
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _flash(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The model's own FlashAttention, in one call."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -110,12 +110,12 @@ def _flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return output.reshape(*query.shape[:2], -1)
 
 
-def _flash_suits(call: Call, query: Tensor) -> bool:
+def _flash_suits(call: LayerCall, query: Tensor) -> bool:
     is_plain = not call.mask.is_shared and call.mask.window is not None
     return is_plain and is_flash(call.mask.implementation)
 
 
-def _fused(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _fused(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Our operator. Its kernels want heads of one size, which zeros make them."""
     size = value.shape[2]
     if size != query.shape[2]:
@@ -128,14 +128,18 @@ def _fused(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return output if size == output.shape[2] else output[..., :size]
 
 
-def _fused_suits(call: Call, query: Tensor) -> bool:
+def _fused_suits(call: LayerCall, query: Tensor) -> bool:
     follows_mask = query.device.type == "cpu" or call.mask.window is not None
     return follows_mask and bool(kernel_works(query.device, query.dtype, int(query.shape[2])))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _by_run(
-    one_run: Callable[..., Iterator[Tensor]], call: Call, query: Tensor, key: Tensor, value: Tensor
+    one_run: Callable[..., Iterator[Tensor]],
+    call: LayerCall,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
 ) -> Tensor:
     """Calls `one_run` on each run's `[1, heads, tokens, size]`, and joins what it yields."""
     pattern = Pattern.of(call.mask.pattern)
@@ -172,7 +176,7 @@ def _blocks(pattern: Pattern, start: int, query: Any, key: Tensor, value: Tensor
 
 
 def _sdpa_run(
-    call: Call, pattern: Pattern, start: int, query: Tensor, key: Tensor, value: Tensor
+    call: LayerCall, pattern: Pattern, start: int, query: Tensor, key: Tensor, value: Tensor
 ) -> Iterator[Tensor]:
     if query.is_cuda and key.shape[1] != query.shape[1]:
         # Only one of the fused kernels takes grouped queries, and it takes no mask.
@@ -197,11 +201,11 @@ def _sdpa_run(
             yield sdpa(*block)[0].transpose(0, 1)
 
 
-def _own_eager(call: Call) -> Any:
+def _own_eager(call: LayerCall) -> Any:
     return inspect.unwrap(type(call.module).forward).__globals__.get("eager_attention_forward")
 
 
-def _eager_run(call: Call, pattern: Pattern, start: int, *tensors: Tensor) -> Iterator[Tensor]:
+def _eager_run(call: LayerCall, pattern: Pattern, start: int, *tensors: Tensor) -> Iterator[Tensor]:
     for block in _blocks(pattern, start, *tensors):
         yield _own_eager(call)(call.module, *block, **call.options)[0][0]
 

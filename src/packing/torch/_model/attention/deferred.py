@@ -1,14 +1,16 @@
 """Masks that a model makes before it calls its decoder, as Gemma does for images.
 
-They are put off until the decoder knows whether it runs a packed row.
+They are deferred until the decoder knows whether it runs a packed row.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from packing.torch._model.attention.mask import is_flash
+from packing.torch._model.patching import implementation
 
 NAME = "packing_deferred"
 
@@ -19,25 +21,19 @@ class MaskRequest:
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
 
-    def fulfilled(self, implementation: str) -> Any:
+    def fulfilled(self, name: str) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
+        return ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
 
 
-def defer_masks(config: Any) -> Callable[[], None]:
-    """Until the result is called. FlashAttention's masks are the padding alone, and stay."""
+def deferring_masks(config: Any) -> AbstractContextManager[None]:
+    """Makes each mask a request. FlashAttention's masks are the padding alone, and stay."""
     from transformers import AttentionMaskInterface
 
     AttentionMaskInterface.register(NAME, _request)
-    before = config._attn_implementation
-    if not is_flash(before):
-        config._attn_implementation_internal = NAME
-
-    def restore() -> None:
-        config._attn_implementation_internal = before
-
-    return restore
+    own = config._attn_implementation
+    return implementation(config, own if is_flash(own) else NAME)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -57,10 +53,10 @@ def replaced(masks: Any, make: Callable[[MaskRequest], Any], other: Callable[[An
     return make(masks) if isinstance(masks, MaskRequest) else other(masks)
 
 
-def padding_of(masks: Any, implementation: str | None) -> Any:
+def padding_of(masks: Any, name: str | None) -> Any:
     """The `[B, T]` mask or None from which `masks` come. If that is unknown, `masks`."""
     if requests := requests_in(masks):
         return requests[0].arguments.get("attention_mask")
-    if isinstance(masks, Mapping) and masks and is_flash(implementation):
+    if isinstance(masks, Mapping) and masks and is_flash(name):
         return next(iter(masks.values()))
     return masks

@@ -22,26 +22,30 @@ class PackedMask:
         pattern: `[4, tokens]` on the CPU, the fields of a `Pattern`.
         window: how many tokens back and ahead each token sees, where -1 is all the way. None if
             that differs from token to token.
-        blind: `[tokens]`, true at padding that attends to nothing. None if there is none.
+        unattended: `[tokens]`, true at padding that attends to nothing. None if there is none.
         columns: `[tokens]`, their columns in the padded batch, for a family that reads those.
         layout, request: if attention runs by paths, those and the arguments for their mask.
         implementation: the attention that the model is set to.
     """
 
     __slots__ = (
-        "blind",
         "columns",
         "implementation",
         "is_shared",
         "layout",
         "pattern",
         "request",
+        "unattended",
         "window",
     )
 
     def __init__(self, row: PackedRow, config: Any, implementation: str, seen: Any) -> None:
         """`seen` is from `read_window` or `read_spans`."""
-        self.implementation, self.is_shared, self.blind = implementation, row.is_shared, row.blind
+        self.implementation, self.is_shared, self.unattended = (
+            implementation,
+            row.is_shared,
+            row.unattended,
+        )
         self.layout: Any = None
         self.request: dict[str, Any] = {}
         by_column = family_named(config.model_type).query_scales is not None
@@ -51,9 +55,9 @@ class PackedMask:
             # A window spans the holes in a mask, but FlashAttention drops them first.
             seen = row.visible(back, ahead, max(seen) > 0 and not is_flash(implementation))
         else:
-            spans, count = seen[:, row.owners], len(row.owners)
+            spans, count = seen[:, row.distinct], len(row.distinct)
             seen = np.zeros((2, len(row)), np.int64)
-            seen[:, :count] = spans - row.owners + row.depths[:count]
+            seen[:, :count] = spans - row.distinct + row.depths[:count]
             back, ahead = int((row.depths - seen[0]).max()) if seen[0].any() else -1, 0
         in_tokens = row.visible(back, ahead, by_column=False)
         self.window = (back, ahead) if np.array_equal(seen, in_tokens) else None

@@ -11,6 +11,7 @@ import torch
 
 from packing._core.lazy import cached
 from packing._core.types import Int64s
+from packing.torch._model.row import stretch_edges, walk
 
 BLOCK = 512  # queries under one mask
 
@@ -56,7 +57,7 @@ class Pattern:
     @cached
     def tiles(self) -> list[Tile]:
         """Each stretch with no branch in it, as keys, against all the queries that follow it."""
-        edges = [0, *(np.flatnonzero(np.diff(self.ends)) + 1).tolist(), len(self.ends)]
+        edges = stretch_edges(self.ends).tolist()
         return [tile for pair in itertools.pairwise(edges) for tile in self._tiles(*pair)]
 
     def _tiles(self, start: int, stop: int) -> Iterator[Tile]:
@@ -93,10 +94,7 @@ class Pattern:
             offsets = np.stack([edges, np.append(0, keys.cumsum())]).astype(np.int32)
             indices = None
             if keys.sum() > count:
-                paths = [np.empty(0, np.int64)]
-                for start, stop in itertools.pairwise(edges):
-                    paths.append(np.append(paths[-1][: self.depths[start]], np.arange(start, stop)))
-                indices = torch.from_numpy(np.concatenate(paths)).to(device)
+                indices = torch.from_numpy(np.concatenate([*walk(edges, self.depths)])).to(device)
             cu_q, cu_k = (torch.from_numpy(each).to(device) for each in offsets)
             self._runs[device] = Runs(queries.tolist(), keys.tolist(), cu_q, cu_k, indices)
         return self._runs[device]

@@ -12,7 +12,7 @@ from packing._core.types import Int64s
 from packing.torch._batch.samples import Samples
 
 Rule = Callable[..., Any]
-_UNKNOWN = "its attention has a pattern that we do not reproduce"
+UNKNOWN_PATTERN = "its attention has a pattern that we do not reproduce"
 
 
 def read_window(rule: Rule, local_size: int | None) -> tuple[int, int] | None:
@@ -32,7 +32,7 @@ def read_window(rule: Rule, local_size: int | None) -> tuple[int, int] | None:
         near = gaps.abs() <= (4 * edge if back < 0 else back)
         if (seen == (near & (gaps >= 0) if is_causal else near)).all():
             return back, 0 if is_causal else back
-    raise PackingError(_UNKNOWN)
+    raise PackingError(UNKNOWN_PATTERN)
 
 
 def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
@@ -43,7 +43,7 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
     """
     tensors = _tensors_of(rule)
     if not of_batch and any(each.numel() > 1 for each in tensors):
-        raise PackingError(_UNKNOWN)
+        raise PackingError(UNKNOWN_PATTERN)
     lows, highs = (
         each.repeat(samples.lengths) for each in (samples.offsets[:-1], samples.offsets[1:] - 1)
     )
@@ -66,7 +66,7 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
         spans.append(near)
     for keys in (own, low, high, *(low + own * step % (high + 1 - low) for step in (7919, 104729))):
         if not torch.equal(sees(keys), (spans[0] <= keys) & (keys <= spans[1])):
-            raise PackingError(_UNKNOWN)
+            raise PackingError(UNKNOWN_PATTERN)
     found: Int64s = torch.stack(spans).cpu().numpy()
     return found
 

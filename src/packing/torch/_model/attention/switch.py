@@ -1,8 +1,7 @@
 """Turns a model's attention to ours for the length of one packed call."""
 
 import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,53 +10,45 @@ from packing import PackingError
 from packing.torch._model.attention.backends import attend
 from packing.torch._model.attention.by_paths import attend_by_paths
 from packing.torch._model.attention.mask import PackedMask
-from packing.torch._model.attention.rules import read_spans, read_window
+from packing.torch._model.attention.rules import UNKNOWN_PATTERN, Rule, read_spans, read_window
 from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.patching import implementation
-from packing.torch._model.row import PackedRow
-from packing.torch._model.state import LAYOUT, NAME, ONE_THREAD
+from packing.torch._model.state import LAYOUT, NAME, ONE_THREAD, PackedCall
 
-_CALL: contextvars.ContextVar[tuple[PackedRow, Any, str, Any, Any]] = contextvars.ContextVar("row")
-_RUNNING: dict[int, PackedRow] = {}  # by the id of a config
+_CALL = "_packed_call"  # kept on the config, which is all that a mask function gets of the model
 
 
 @contextlib.contextmanager
-def attending_to(
-    row: PackedRow, config: Any, mask: PackedMask | None, paths: Any
-) -> Iterator[None]:
-    """`mask` stands for any that the decoder makes. With a layout of `paths`, layers run those."""
+def attending_to(call: PackedCall, config: Any) -> Iterator[None]:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, _make_mask)
     # The first call to end would turn the other's attention back, and its samples would mix.
-    if _RUNNING.setdefault(id(config), row) is not row:
+    if vars(config).setdefault(_CALL, call) is not call:
         raise PackingError(ONE_THREAD)
-    token = _CALL.set((row, config, config._attn_implementation or "eager", mask, paths))
     try:
         with implementation(config, NAME):
             yield
     finally:
-        del _RUNNING[id(config)]
-        _CALL.reset(token)
+        del vars(config)[_CALL]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _make_mask(
-    mask_function: Callable[..., Any], local_size: int | None = None, **others: Any
-) -> PackedMask:
+def _make_mask(mask_function: Rule, local_size: int | None = None, **others: Any) -> PackedMask:
     """transformers' mask interface."""
-    if (call := _CALL.get(None)) is None:
+    call: PackedCall | None = vars(others["config"]).get(_CALL)
+    if call is None or call.row is None or not call.is_this_thread:
         raise PackingError(ONE_THREAD)
-    row, config, name, given, paths = call
-    window = None if given else read_window(mask_function, local_size)
-    if paths is not None and window is None:
-        raise PackingError("its attention has a pattern that we do not reproduce")
-    mask: PackedMask = given or PackedMask(
-        row, config, name, window or read_spans(mask_function, row.samples, of_batch=False)
-    )
-    if paths is not None:
-        mask.layout = paths
+    mask = call.mask
+    window = None if mask else read_window(mask_function, local_size)
+    if call.paths is not None and window is None:
+        raise PackingError(UNKNOWN_PATTERN)
+    if mask is None:
+        seen = window or read_spans(mask_function, call.row.samples, of_batch=False)
+        mask = PackedMask(call.row, others["config"], call.implementation, seen)
+    if call.paths is not None:
+        mask.layout = call.paths
         mask.request = {**others, "mask_function": mask_function, "local_size": local_size}
     return mask
 

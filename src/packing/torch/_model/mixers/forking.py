@@ -5,26 +5,23 @@ from flash-linear-attention, causal-conv1d and mamba-ssm. Ours stand in for thos
 call them on plain batches. Gradients pass through the initial and final states, as all allow.
 """
 
-import contextlib
-import contextvars
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packing.torch._model.mixers.layout import Layout, gather, scatter
+from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
 from packing.torch._model.row import select
 
-_CALL: contextvars.ContextVar[tuple[Layout, set[str]]] = contextvars.ContextVar("mixer")
 _SWAPPING = threading.RLock()
 
 
 def _convolve(
-    function: Any, layout: Layout, states: Tensor, weight: Tensor, *args: Any, **options: Any
+    function: Any, layout: MixerLayout, states: Tensor, weight: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     """`states` are `[1, channels, tokens]`."""
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
@@ -33,7 +30,7 @@ def _convolve(
     return output.mT.index_select(1, places).mT
 
 
-def _scan(layout: Layout, tensors: list[Tensor], run: Callable[..., Any]) -> Tensor:
+def _scan(layout: MixerLayout, tensors: list[Tensor], run: Callable[..., Any]) -> Tensor:
     """`run(state, wants_state, *tensors)` must keep the state where the tensors are zeros."""
     made, outputs, states = layout.get("stretches", tensors[0].device), [], list[Tensor]()
     for batch in made.batches:
@@ -45,7 +42,7 @@ def _scan(layout: Layout, tensors: list[Tensor], run: Callable[..., Any]) -> Ten
 
 
 def _delta_rule(
-    function: Any, layout: Layout, *given: Tensor, g: Tensor, beta: Tensor, **options: Any
+    function: Any, layout: MixerLayout, *given: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     """With a `g` and a `beta` of zero, a token neither decays the state nor adds to it."""
 
@@ -58,7 +55,7 @@ def _delta_rule(
 
 def _mamba2(
     function: Any,
-    layout: Layout,
+    layout: MixerLayout,
     x: Tensor,
     dt: Tensor,
     a: Tensor,
@@ -106,32 +103,25 @@ def ignores_left_padding(mixer: Any) -> bool:
     )
 
 
-def by_forking(mixer: Any, layout: Layout, given: dict[str, Any]) -> Any:
+def by_forking(mixer: Any, layout: MixerLayout, given: dict[str, Any]) -> Any:
     """The mixer's output, or None if it went around our functions, as kernels from the Hub may."""
     names, called = _globals(mixer), set[str]()
     expected = names.keys() & _STAND_INS.keys() - {"mamba2_split_conv1d_scan_combined"}
-    token = _CALL.set((layout, called))
-    try:
-        with _swapped(names):
-            output = mixer._unpacked_forward(**given)
-    finally:
-        _CALL.reset(token)
-    return output if expected and expected <= called else None
+    thread = threading.get_ident()
 
+    def stand_in(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return function(*args, **kwargs)
+        called.add(name)
+        return _STAND_INS[name](function, layout, *args, **kwargs)
 
-@contextlib.contextmanager
-def _swapped(names: dict[str, Any]) -> Iterator[None]:
     with _SWAPPING:
         before = {name: names[name] for name in _STAND_INS if name in names}
-        names.update({name: functools.partial(_call, name, each) for name, each in before.items()})
+        names.update(
+            {name: functools.partial(stand_in, name, each) for name, each in before.items()}
+        )
         try:
-            yield
+            output = mixer._unpacked_forward(**given)
         finally:
             names.update(before)
-
-
-def _call(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (call := _CALL.get(None)) is None:  # another thread's
-        return function(*args, **kwargs)
-    call[1].add(name)
-    return _STAND_INS[name](function, call[0], *args, **kwargs)
+    return output if expected and expected <= called else None

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from packing.torch._model.mixers.layout import Layout
+from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.state import LAYOUT
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
-def layout_for(module: Any, given: Layout | None) -> Any:
+def layout_for(module: Any, given: MixerLayout | None) -> Any:
     return given or getattr(getattr(module, "_packing", None), "layout", None)
 
 
 @contextlib.contextmanager
-def laid_out(packing: Any, layout: Layout | None) -> Iterator[None]:
+def laid_out(packing: Any, layout: MixerLayout | None) -> Iterator[None]:
     before, packing.layout = packing.layout, layout
     try:
         yield
@@ -35,7 +35,7 @@ def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _within(
-    layer: Any, layout: Layout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    layer: Any, layout: MixerLayout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     checkpoint, packing = vars(layer).get(_CHECKPOINT), layer._packing
     if checkpoint is not None:
@@ -49,5 +49,5 @@ def _within(
             vars(layer)[_CHECKPOINT] = checkpoint
 
 
-def _checkpoint(checkpoint: Any, layer: Any, layout: Layout, function: Any, *args: Any) -> Any:
+def _checkpoint(checkpoint: Any, layer: Any, layout: MixerLayout, function: Any, *args: Any) -> Any:
     return checkpoint(functools.partial(_within, layer, layout, function), *args)

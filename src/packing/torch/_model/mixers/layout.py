@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packing._core.types import Int64s
-from packing.torch._model.row import PackedRow, select
+from packing.torch._model.row import PackedRow, select, stretch_edges
 
 _MOST_PADDING = 1.25  # a batch's rows times width, over its tokens
 _CHUNK = 64  # scans work on no fewer tokens at a time
@@ -29,7 +29,7 @@ class Batches(NamedTuple):
     places: Tensor  # by token of the row: where its output is in the batches, laid end to end
 
 
-class Layout:
+class MixerLayout:
     """Reaches each mixer as a keyword, also when a checkpoint is recomputed.
 
     It is no dataclass, because FSDP copies those in every layer.
@@ -39,10 +39,8 @@ class Layout:
         self.implementation = implementation  # the model's own attention
         self.row, self._made = row, dict[Any, Any]()
         samples = row.samples
-        firsts, lasts = (
-            samples.indices[samples.offsets[:-1]],
-            samples.indices[samples.offsets[1:] - 1],
-        )
+        firsts = samples.indices[samples.offsets[:-1]]
+        lasts = samples.indices[samples.offsets[1:] - 1]
         self.has_holes = bool((lasts - firsts >= samples.lengths).any())
         self.has_left_padding = bool((firsts > samples.starts).any())
 
@@ -57,15 +55,12 @@ class Layout:
     def _paths(self, device: torch.device, most: int, same_width: bool) -> Batches:
         """Each sample with its own padding and holes, in batches of about `most` tokens."""
         row, samples, paths = self.row, self.row.samples, []
-        inverse, owners = (
-            row.inverse.cpu().numpy(),
-            samples.offsets.searchsorted(row.owners, "right"),
-        )
-        for sample in np.unique(owners) - 1:
+        inverse = row.inverse.cpu().numpy()
+        for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
             places = samples.indices[slice(*samples.offsets[sample : sample + 2])]
             paths.append(np.full(places[-1] + 1 - samples.starts[sample], len(row)))
             paths[-1][places - samples.starts[sample]] = inverse[places]
-        for token, index in enumerate(row.indices[len(row.owners) :].tolist(), len(row.owners)):
+        for token, index in enumerate(row.indices[len(row.distinct) :].tolist(), len(row.distinct)):
             paths.append(np.append(np.full(index % samples.shape[1], len(row)), token))
         paths.sort(key=len, reverse=True)
         grids, least = [], len(paths[0]) * same_width
@@ -73,12 +68,16 @@ class Layout:
             count = max(most // max(len(paths[0]), least), 1)
             grids.append(_padded(paths[:count], len(row), least))
             del paths[:count]
-        batches = [Batch(*_on(device, grid, grid < len(row.owners))) for grid in grids]
+        batches = [Batch(*_on(device, grid, grid < len(row.distinct))) for grid in grids]
         return Batches(batches, *_on(device, _places(grids, len(row))))
 
     def _stretches(self, device: torch.device) -> Batches:
         """The stretches with no branch in them. A batch comes after those of its rows' parents."""
-        edges, parents, levels = self._tree()
+        edges = stretch_edges(self.row.ends)
+        parents = edges.searchsorted(self.row.parents[edges[:-1]], "right") - 1
+        levels = np.zeros_like(parents)
+        for at in np.flatnonzero(parents >= 0):
+            levels[at] = levels[parents[at]] + 1
         grids, batches, states = [], [], dict[int, int]()
         lengths, forks = np.diff(edges), np.isin(np.arange(len(parents)), parents)
         for level in range(levels.max() + 1):
@@ -94,10 +93,8 @@ class Layout:
 
     def _with_history(self, device: torch.device, reach: int) -> tuple[Tensor, ...]:
         """The row with `reach` ancestors before each run, and its tokens' places there."""
-        edges, parents, _ = self._tree()
         count = len(self.row)
-        before = np.append(np.arange(-1, count - 1), count)  # by token: its parent, or the padding
-        before[edges[:-1]] = np.where(parents < 0, count, edges[parents + 1] - 1)
+        before = np.append(self.row.parents, -1) % (count + 1)  # a parent, or else the padding
         starts = np.flatnonzero(before[:-1] != np.arange(-1, count - 1))
         history = np.empty((len(starts), reach), np.int64)
         for back in range(reach):
@@ -105,19 +102,6 @@ class Layout:
         tokens = np.insert(np.arange(count), starts.repeat(reach), history.ravel())
         places = np.arange(count) + reach * starts.searchsorted(np.arange(count), "right")
         return tuple(_on(device, tokens, places))
-
-    def _tree(self) -> tuple[Int64s, Int64s, Int64s]:
-        """The stretches' edges, and each one's parent (or -1) and number of ancestors."""
-        ends = self.row.ends
-        edges = np.concatenate([[0], np.flatnonzero(np.diff(ends)) + 1, [len(ends)]])
-        parents, levels, above = [], [], list[int]()
-        for at, start in enumerate(edges[:-1]):
-            while above and ends[edges[above[-1]]] <= start:
-                above.pop()
-            parents.append(above[-1] if above else -1)
-            levels.append(len(above))
-            above.append(at)
-        return edges, np.array(parents), np.array(levels)
 
 
 def _alike(items: Int64s, lengths: Int64s) -> Iterator[Int64s]:
@@ -141,10 +125,8 @@ def _padded(rows: list[Int64s], fill: int, least_width: int = 0) -> Int64s:
 
 def _places(grids: list[Int64s], count: int) -> Int64s:
     """Where each of `count` tokens first stands in the grids."""
-    places: Int64s = np.unique(np.concatenate([each.ravel() for each in grids]), return_index=True)[
-        1
-    ]
-    return places[:count]
+    tokens = np.concatenate([each.ravel() for each in grids])
+    return np.unique(tokens, return_index=True)[1][:count]
 
 
 def _on(device: torch.device, *arrays: Any) -> list[Any]:

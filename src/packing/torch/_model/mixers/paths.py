@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
 from packing.torch._model.mixers.layers import laid_out
-from packing.torch._model.mixers.layout import Batch, Layout, gather, scatter
+from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
 from packing.torch._model.sharding import runs_in_pieces
 from packing.torch._model.state import LAYOUT
 
@@ -41,7 +41,7 @@ def masked(mixer: Any, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
 
 def by_paths(
     mixer: Any,
-    layout: Layout,
+    layout: MixerLayout,
     given: dict[str, Any],
     run: Callable[..., Any],
     same_width: bool = False,

@@ -6,7 +6,7 @@ import torch
 
 from packing.torch._model.mixers.forking import by_forking, ignores_left_padding
 from packing.torch._model.mixers.layers import layout_for
-from packing.torch._model.mixers.layout import Layout
+from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths, masked
 from packing.torch._model.state import LAYOUT
 
@@ -23,12 +23,12 @@ def reads_left_padding(mixer: Any) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(mixer: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given, blind = by_name(mixer, args, kwargs), layout.row.blind
+def _run(mixer: Any, layout: MixerLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given, unattended = by_name(mixer, args, kwargs), layout.row.unattended
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
     is_own = getattr(mixer._unpacked_forward, "__module__", None) == type(mixer).__module__
     if mixer._packing.forks and is_plain and is_own:  # and not a whole layer from the Hub
-        inputs = given if blind is None else masked(mixer, given, ~blind[None])
+        inputs = given if unattended is None else masked(mixer, given, ~unattended[None])
         if (output := by_forking(mixer, layout, inputs)) is not None:
             return output
     return by_paths(mixer, layout, given, lambda inputs, _: mixer._unpacked_forward(**inputs))

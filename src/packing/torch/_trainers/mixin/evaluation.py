@@ -8,8 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from packing.torch._batch.columns import LABELS
-from packing.torch._batch.images import TOKEN_KINDS
+from packing.torch._batch.names import LABELS, TOKEN_KINDS
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
 from packing.torch._data.fields import LOSS_MASKS, Collate, Sample, unpack_rows
 from packing.torch._data.row import ROW_FIELDS, RowSettings

@@ -10,8 +10,7 @@ from torch import nn
 from packing import PackingError, PrefixTree
 from packing._core.errors import with_context
 from packing._core.options import aligned
-from packing.torch._batch.columns import LABELS
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.names import IGNORED, LABELS
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.fields import Collate, Fields, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, config_of

@@ -1,0 +1,58 @@
+"""Hashes of tokens and of media, which are the same on every rank."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from packing._core.types import Int64s
+
+_PIECE = 2**18  # values hashed at a time
+_HASHED_FEATURES = 64
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def mixed(hashes: Int64s, keys: Iterable[Int64s]) -> Int64s:
+    """`hashes` with each of `keys` mixed in, value by value."""
+    for key in keys:
+        hashes = hashes * 0x2545F4914F6CDD1D + key
+        hashes ^= hashes >> 29
+    return hashes
+
+
+def hash_by_token(key: torch.Tensor) -> Int64s:
+    """`[B * T]`, from `[B, T, ...]`. It covers only part of a long vector."""
+    flat = key.detach().reshape(key.shape[0] * key.shape[1], -1)
+    flat = flat[:, :: max(flat.shape[1] // _HASHED_FEATURES, 1)]
+    bits = flat.contiguous().view(_INTEGERS[flat.element_size()]).long()
+    if bits.shape[1] > 1:
+        factors = np.random.default_rng(0).integers(2**40, size=bits.shape[1]) * 2 + 1
+        bits = (bits * torch.from_numpy(factors).to(bits.device)).sum(dim=1)
+    hashes: Int64s = bits.reshape(-1).cpu().numpy()
+    return hashes
+
+
+@functools.cache
+def _factors(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(2**62, size=_PIECE) * 2 + 1).to(
+        device
+    )
+
+
+def fingerprint(value: object) -> int:
+    """A hash of all the contents of an image, in any form, or of a nest of images."""
+    if isinstance(value, torch.Tensor):  # on its own device, since a video is slow to copy
+        bits = value.detach().flatten().contiguous().view(_INTEGERS[value.element_size()])
+        sums = [(x * _factors(x.device)[: len(x)]).sum() for x in bits.split(_PIECE)]  # type: ignore[no-untyped-call]
+        return hash((*value.shape, *torch.stack(sums).tolist()))
+    if hasattr(value, "items"):
+        return fingerprint(list(value.items()))
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return hash(tuple(map(fingerprint, value)))  # type: ignore[call-overload]
+    if value is None or isinstance(value, str | bytes | int | float):
+        value = memoryview(repr(value).encode())
+    if hasattr(value, "tobytes"):
+        return hash(tuple(hashlib.sha256(value.tobytes()).digest()))
+    return id(value)
