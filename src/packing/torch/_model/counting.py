@@ -21,7 +21,7 @@ _INDEXING = ("etitem", "index", "gather", "scatter", "take")  # these only move 
 
 class _ColumnWatch(TorchFunctionMode):
     def __init__(self, packing: Packing) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.packing, self.reached_values = packing, False
         self.by_column: dict[int, Tensor] = {}  # by id: the tensors made from column numbers alone
 

@@ -48,6 +48,9 @@ def _run(decoder: Any, given: dict[str, Any]) -> Any:
 class _DecoderPass:
     """The decoder's part of a call: from planning until its outputs are padded again."""
 
+    plan: RowPlan | None
+    arguments: dict[str, Any]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, decoder: Any, given: dict[str, Any]) -> None:
         for layer, forward in decoder._packing.layers.items():
