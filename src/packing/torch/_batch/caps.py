@@ -24,7 +24,7 @@ def note_lengths(lengths: Any, cap: int) -> None:
     note_cap(_RECENT[-1], cap)
 
 
-def check_cap(signatures: Iterable[Any], computed: int, cause: str) -> None:
+def check_cap(signatures: Iterable[object], computed: int, cause: str) -> None:
     """Raises if a batch that equals one of `signatures` was planned to compute fewer tokens."""
     for planned, cap in list(_CAPS.items()):  # type: ignore[no-untyped-call]
         if computed > cap and any(_equal(planned, each) for each in signatures):
@@ -34,6 +34,7 @@ def check_cap(signatures: Iterable[Any], computed: int, cause: str) -> None:
             )
 
 
-def _equal(planned: torch.Tensor, given: Any) -> bool:
-    alike = torch.is_tensor(given) and given.shape == planned.shape
-    return alike and bool((given == planned.to(given.device)).all())
+def _equal(planned: torch.Tensor, given: object) -> bool:
+    if not isinstance(given, torch.Tensor) or given.shape != planned.shape:
+        return False
+    return bool((given == planned.to(given.device)).all())

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from packing import PackingError
 from packing.torch._batch.names import TOKEN_KINDS
@@ -17,7 +18,7 @@ def find_rope_index(model: Any) -> Callable[..., Any] | None:
     return next((m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index")), None)
 
 
-def placeholder_ids(model: Any) -> list[int]:
+def placeholder_ids(model: Module) -> list[int]:
     """The ids that stand for media, by the model's configuration."""
     names = [
         f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")
@@ -35,7 +36,7 @@ def placeholder_of(tokens: Any) -> int | None:
     return None if (2 * counts[ids != found] > longest).any() else int(found)
 
 
-def vision_position_ids(model: Any, sample: Mapping[str, Any]) -> torch.Tensor:
+def vision_position_ids(model: Module, sample: Mapping[str, Any]) -> torch.Tensor:
     """The `position_ids` of shape `[3, L]` that a model such as Qwen-VL gives one sample.
 
     Store them in the sample for `PackedCollator`, in text-only samples too. The model's weights are

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from packing.torch._model.families import family_of
 from packing.torch._model.inspection import attention_layers
 from packing.torch._model.state import Packing
+from packing.torch._model.types import Model
 
 _INDEXING = ("etitem", "index", "gather", "scatter", "take")  # these only move values
 
@@ -25,7 +26,9 @@ class _ColumnWatch(TorchFunctionMode):
         self.packing, self.reached_values = packing, False
         self.by_column: dict[int, Tensor] = {}  # by id: the tensors made from column numbers alone
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         output, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         call = self.packing.call
         if call is None or call.row is None or not isinstance(output, Tensor):
@@ -40,7 +43,7 @@ class _ColumnWatch(TorchFunctionMode):
         return output
 
 
-def counts_columns(decoder: Any, run: Callable[[], object]) -> bool:
+def counts_columns(decoder: Model, run: Callable[[], object]) -> bool:
     """Whether the packed call in `run` depends on column numbers that we do not correct."""
     homes = {type(layer).forward.__module__.split(".")[0] for layer in attention_layers(decoder)}
     if family_of(decoder).query_scales and homes == {"transformers"}:

@@ -25,9 +25,10 @@ from packing.torch._model.row import repad
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
 from packing.torch._model.trial import try_at_first_call
+from packing.torch._model.types import Model
 
 
-def decoder_forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:
     packing = vars(decoder).get("_packing")
     given = by_name(decoder, args, kwargs)
     if packing is None or not packing.is_on or is_generating(given) or tokens_of(given) is None:
@@ -36,7 +37,7 @@ def decoder_forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _run(decoder: Any, given: dict[str, Any]) -> Any:
+def _run(decoder: Model, given: dict[str, Any]) -> Any:
     this = _DecoderPass(decoder, given)
     try:
         output = decoder._unpacked_forward(**this.arguments)
@@ -52,7 +53,7 @@ class _DecoderPass:
     arguments: dict[str, Any]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __init__(self, decoder: Any, given: dict[str, Any]) -> None:
+    def __init__(self, decoder: Model, given: dict[str, Any]) -> None:
         for layer, forward in decoder._packing.layers.items():
             patch_layer(layer, forward)
         with contextlib.ExitStack() as stack:
@@ -64,7 +65,7 @@ class _DecoderPass:
                 self.arguments = {**self.arguments, "return_dict": True}
             self.stack = stack.pop_all()
 
-    def _plan(self, decoder: Any, given: dict[str, Any]) -> None:
+    def _plan(self, decoder: Model, given: dict[str, Any]) -> None:
         self.call.deferral.close()
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)

@@ -1,6 +1,8 @@
 """`enable_packing`, `disable_packing` and `packing_stats`."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import with_context
@@ -25,11 +27,11 @@ from packing.torch._model.patching import patch, patch_layer, unpatch
 from packing.torch._model.state import Packing, find_packing
 from packing.torch._model.trial import try_packing
 
-Model = TypeVar("Model")
+Given = TypeVar("Given")
 _PAD_INSTEAD = "to batch it with little padding, plan with padded=True"
 
 
-def enable_packing(model: Model, *, share_prefixes: bool = False, check: bool = True) -> Model:
+def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = True) -> Given:
     """Make a transformers model skip the padding in its batches, in place.
 
     It takes the batches that it took before, and gives the same outputs and gradients at every real
@@ -87,11 +89,11 @@ def _install(model: Any, packing: Packing | None) -> None:
     packing.is_on = True
 
 
-def disable_packing(model: Model) -> Model:
+def disable_packing(model: Given) -> Given:
     """Undo `enable_packing`. A model without it stays as it is."""
     if (packing := find_packing(model)) is not None:
         packing.is_on = False  # for patches that another library has wrapped or copied since
-        for module in model.modules():  # type: ignore[attr-defined]
+        for module in cast(Module, model).modules():
             remove_hooks(module, packing)
             if vars(module).get("_packing") is packing:
                 del module._packing
@@ -99,7 +101,7 @@ def disable_packing(model: Model) -> Model:
     return model
 
 
-def packing_stats(model: Any, *, reset: bool = False) -> dict[str, float]:
+def packing_stats(model: Module, *, reset: bool = False) -> dict[str, float]:
     """The tokens in the calls since `enable_packing` or the last `reset`, generation aside.
 
     `padded_tokens` is what the model was given, `real_tokens` leaves out the padding, and

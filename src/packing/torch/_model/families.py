@@ -9,25 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packing.torch._model.types import Config, Layer, Model
+
 # Qwen3-VL's decoder takes a list of `[image tokens, hidden]`, and a mask of where those stand.
 BY_IMAGE_TOKEN, IMAGE_TOKENS = "deepstack_visual_embeds", "visual_pos_masks"
 
 
-def _columns(decoder: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
+def _columns(decoder: Model, tokens: Tensor, mask: Tensor | None) -> Tensor:
     return torch.arange(tokens.shape[1], device=tokens.device)[None]
 
 
-def _real_tokens(decoder: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
+def _real_tokens(decoder: Model, tokens: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return _columns(decoder, tokens, mask)
     return (mask != 0).cumsum(dim=1) * (mask != 0) - 1
 
 
-def _past_padding_id(decoder: Any) -> int:
+def _past_padding_id(decoder: Model) -> int:
     return int(decoder.embeddings.padding_idx) + 1
 
 
-def _all_but_padding_ids(decoder: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
+def _all_but_padding_ids(decoder: Model, tokens: Tensor, mask: Tensor | None) -> Tensor:
     if tokens.is_floating_point():
         return _columns(decoder, tokens, mask) + _past_padding_id(decoder)
     table = decoder.embeddings
@@ -35,7 +37,7 @@ def _all_but_padding_ids(decoder: Any, tokens: Tensor, mask: Tensor | None) -> T
     return positions
 
 
-def _temperatures(attention: Any, columns: Tensor) -> Tensor:
+def _temperatures(attention: Layer, columns: Tensor) -> Tensor:
     """Llama 4's layers without rotary embeddings sharpen their attention far along a row."""
     is_tuned = attention.attn_temperature_tuning and not attention.use_rope
     steps = ((columns.float() + 1) / attention.floor_scale).floor()
@@ -56,9 +58,9 @@ class Family:
         refusal: why it cannot be packed, where a short trial would not show it.
     """
 
-    positions: Callable[[Any, Tensor, Tensor | None], Tensor] = _columns
-    first_position: Callable[[Any], int] | None = None
-    query_scales: Callable[[Any, Tensor], Tensor] | None = None
+    positions: Callable[[Model, Tensor, Tensor | None], Tensor] = _columns
+    first_position: Callable[[Model], int] | None = None
+    query_scales: Callable[[Layer, Tensor], Tensor] | None = None
     forks: bool = False
     masks_itself: bool = False
     refusal: str | None = None
@@ -80,7 +82,7 @@ FAMILIES = {
 _GENERIC = Family()
 
 
-def family_of(decoder: Any) -> Family:
+def family_of(decoder: Model) -> Family:
     if hasattr(getattr(decoder, "embeddings", None), "create_position_ids_from_input_ids"):
         return FAMILIES["roberta"]  # or one of its many copies
     return family_named(decoder.config.model_type)
@@ -90,7 +92,7 @@ def family_named(model_type: str) -> Family:
     return FAMILIES.get(model_type, _GENERIC)
 
 
-def scales_by_width(config: Any) -> bool:
+def scales_by_width(config: Config) -> bool:
     """Whether rotary embeddings depend on the highest position in the batch, padding included."""
     rope = str(getattr(config, "rope_parameters", ""))
     return "dynamic" in rope or "longrope" in rope

@@ -1,32 +1,32 @@
 """Hooks on a packed model's head, so that it skips padding and tokens that it has seen."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packing.torch._model.row import repad
 from packing.torch._model.state import Packing
 
 
-def add_hooks(head: Any, packing: Packing) -> None:
+def add_hooks(head: Module, packing: Packing) -> None:
     head.register_forward_pre_hook(functools.partial(_before, packing), prepend=True)
     head.register_forward_hook(functools.partial(_after, packing))
 
 
-def remove_hooks(module: Any, packing: Packing) -> None:
+def remove_hooks(module: Module, packing: Packing) -> None:
     """By argument, because a handle would not follow a copy of the model."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [k for k, hook in hooks.items() if getattr(hook, "args", ()) == (packing,)]:
             del hooks[key]
 
 
-def _before(packing: Packing, _: Any, args: tuple[Any, ...]) -> Any:
+def _before(packing: Packing, _: object, args: tuple[Tensor, ...]) -> Tensor | None:
     return _distinct(packing, *args) if packing.head_skips and len(args) == 1 else None
 
 
-def _after(packing: Packing, _: Any, args: Any, logits: Any) -> Any:
+def _after(packing: Packing, _: object, args: object, logits: Tensor) -> Tensor | None:
     return _spread(packing, logits) if packing.head_skips else None
 
 

@@ -13,6 +13,7 @@ from packing.torch._batch.samples import Samples, read_samples, token_keys, toke
 from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
 from packing.torch._model.row import PackedRow
 from packing.torch._model.state import CACHES
+from packing.torch._model.types import Model
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,7 +63,7 @@ class Inputs:
         return {**self.others, **packed}
 
 
-def odd_argument(decoder: Any, given: Mapping[str, Any]) -> str | None:
+def odd_argument(decoder: Model, given: Mapping[str, Any]) -> str | None:
     """The argument, if any, that has no packed form."""
     if given.get("output_attentions", decoder.config.output_attentions):
         return "output_attentions=True"
@@ -95,7 +96,7 @@ def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
     return stand_in
 
 
-def read_inputs(decoder: Any, given: Mapping[str, Any], is_causal: bool) -> Inputs:
+def read_inputs(decoder: Model, given: Mapping[str, Any], is_causal: bool) -> Inputs:
     samples, family = read_samples(given, is_causal), family_of(decoder)
     others = {name: each for name, each in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)}
     mask, positions = others.pop("attention_mask", None), others.pop("position_ids", None)

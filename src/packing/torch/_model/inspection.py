@@ -5,18 +5,20 @@ import sys
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from packing import PackingError
 from packing.torch._model.families import family_of
 from packing.torch._model.patching import home_of
 from packing.torch._model.state import CACHES, NAME, ONE_THREAD
+from packing.torch._model.types import Layer, Model
 
 _STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
 _PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
 _TORCH_CONTEXT_PARALLELISM = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
-def outermost(model: Any) -> Any:
+def outermost(model: object) -> Any:
     """The transformers model inside any wrappers, such as PEFT's or DDP's."""
     from transformers import PreTrainedModel
 
@@ -27,7 +29,7 @@ def outermost(model: Any) -> Any:
     return found
 
 
-def nested_models(model: Any) -> list[Any]:
+def nested_models(model: Model) -> list[Any]:
     """The transformers models that hold the token embeddings, from `model` in to its decoder."""
     from transformers import PreTrainedModel
 
@@ -36,19 +38,19 @@ def nested_models(model: Any) -> list[Any]:
     return [each for each in models if any(module is table for module in each.modules())]
 
 
-def attention_layers(decoder: Any) -> list[Any]:
+def attention_layers(decoder: Module) -> list[Any]:
     """Those whose `forward` looks its attention up by name."""
     codes = ((each, inspect.unwrap(type(each).forward).__code__) for each in decoder.modules())
     return [module for module, code in codes if "ALL_ATTENTION_FUNCTIONS" in code.co_names]
 
 
-def is_causal(decoder: Any) -> bool:
+def is_causal(decoder: Model) -> bool:
     parts = decoder.config, *attention_layers(decoder)
     both_ways = getattr(decoder.config, "use_bidirectional_attention", None) in (True, "all")
     return all(getattr(each, "is_causal", True) for each in parts) and not both_ways
 
 
-def find_mixers(module: Any) -> list[Any]:
+def find_mixers(module: Module) -> list[Any]:
     """The parts of the decoder's layers, attention aside, that take a cache or convolve."""
     from transformers import PreTrainedModel
     from transformers.modeling_layers import GradientCheckpointingLayer
@@ -65,17 +67,17 @@ def find_mixers(module: Any) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _mixes(module: Any) -> bool:
+def _mixes(module: Module) -> bool:
     names = inspect.signature(type(module).forward).parameters
     return any(name in names for name in CACHES) or any(map(_carries_state, module.children()))
 
 
-def _carries_state(module: Any) -> bool:
+def _carries_state(module: Module) -> bool:
     is_convolution = isinstance(module, torch.nn.Conv1d) and module.kernel_size != (1,)
     return is_convolution or isinstance(module, torch.nn.RNNBase)
 
 
-def has_odd_attention(decoder: Any) -> bool:
+def has_odd_attention(decoder: Model) -> bool:
     """Whether its attention convolves, or is sparse, which a short trial would not show."""
     return any(
         type(child).__name__.endswith(("Indexer", "Compressor")) or _carries_state(child)
@@ -84,22 +86,22 @@ def has_odd_attention(decoder: Any) -> bool:
     )
 
 
-def layers_around(decoder: Any, mixers: list[Any]) -> list[Any]:
+def layers_around(decoder: Model, mixers: list[Layer]) -> list[Any]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     layers = (each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer))
     return [layer for layer in layers if not set(mixers).isdisjoint(layer.modules())]
 
 
-def builds_masks(model: Any) -> bool:
+def builds_masks(model: Model) -> bool:
     """Whether the model makes attention masks itself."""
     names = inspect.unwrap(type(model).forward).__code__.co_names
     return any(name.startswith("create_") and "mask" in name for name in names)
 
 
-def stateful_layer(model: Any) -> str | None:
+def stateful_layer(model: Model) -> str | None:
     """The name of a layer that carries state along the row, which no mask can stop."""
-    text = model.get_decoder() if hasattr(model, "get_decoder") else model
+    text: Model = model.get_decoder()  # type: ignore[no-untyped-call]
     for module in text.modules():
         if any(map(_carries_state, module.children())):
             return type(module).__name__
@@ -108,7 +110,7 @@ def stateful_layer(model: Any) -> str | None:
     return next(recurrent, type(model).__name__ if getattr(model, "_is_stateful", False) else None)
 
 
-def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
+def refuse_by_structure(model: Model, share_prefixes: bool) -> None:
     if model.config.is_encoder_decoder:
         raise PackingError("it has an encoder and a decoder, with attention between them")
     decoder = nested_models(model)[-1]
@@ -138,7 +140,7 @@ def refuse_by_structure(model: Any, share_prefixes: bool) -> None:
     refuse_foreign_attention(decoder, pre_hooks(decoder))
 
 
-def refuse_foreign_attention(decoder: Any, hooks: list[object]) -> None:
+def refuse_foreign_attention(decoder: Model, hooks: list[object]) -> None:
     """Raises if someone else's attention is in charge, which ours would silently replace."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -165,7 +167,7 @@ def refuse_foreign_attention(decoder: Any, hooks: list[object]) -> None:
         )
 
 
-def adds_tokens(model: Any) -> bool:
+def adds_tokens(model: Module) -> bool:
     """Whether PEFT puts a soft prompt or a prefix before each row."""
     wrappers = (each for each in model.modules() if type(each).__module__.startswith("peft."))
     configs = (config for each in wrappers for config in getattr(each, "peft_config", {}).values())
@@ -177,8 +179,8 @@ def adapts_by_row(hooks: list[object]) -> bool:
     return any(home_of(hook).startswith("peft.") for hook in hooks)
 
 
-def pre_hooks(decoder: Any) -> list[object]:
+def pre_hooks(decoder: Module) -> list[object]:
     modules = [decoder]
     for module in modules:  # several times as fast as `decoder.modules()`
-        modules += filter(lambda child: child is not None, module._modules.values())
+        modules += [child for child in module._modules.values() if child is not None]
     return [hook for module in modules for hook in module._forward_pre_hooks.values()]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packing import PackingError
 from packing._core.inputs import whole_number
@@ -22,6 +23,7 @@ from packing.torch._model.inspection import (
 from packing.torch._model.sharding import entry_point
 from packing.torch._model.state import find_packing
 from packing.torch._model.trial import LEAK, Trial, distance, main_output
+from packing.torch._model.types import Model
 
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 ADDS_TOKENS = (
@@ -30,7 +32,7 @@ ADDS_TOKENS = (
 
 
 def check_isolation(
-    model: Any, collator: PackedCollator | None = None, *, row_length: int | None = None
+    model: Module, collator: PackedCollator | None = None, *, row_length: int | None = None
 ) -> bool:
     """Whether a transformers model keeps packed samples apart. Only a trial can tell.
 
@@ -49,7 +51,7 @@ def check_isolation(
     return not fault
 
 
-def isolation_fault(model: Any, collator: PackedCollator, row_length: int | None) -> str | None:
+def isolation_fault(model: Module, collator: PackedCollator, row_length: int | None) -> str | None:
     """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
     trial, inner = Trial(model), outermost(model)
     if adds_tokens(model):
@@ -114,7 +116,7 @@ def _misplaced(where: str) -> str:
     return f" gives a sample other outputs {where}, as its positions are not position_ids alone"
 
 
-def _advice(model: Any, cause: str) -> str:
+def _advice(model: Model, cause: str) -> str:
     if layer := stateful_layer(model):
         cause = f" carries state from one packed sample to the next, in {layer}"
     way = (

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import bad_argument
@@ -20,7 +21,7 @@ _NOT_TAKEN = ("labels", "shift_labels", "logits_to_keep", "inputs_embeds", "retu
 
 @overload
 def token_logprobs(
-    model: Any,
+    model: Module,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
@@ -31,7 +32,7 @@ def token_logprobs(
 ) -> Tensor: ...
 @overload
 def token_logprobs(
-    model: Any,
+    model: Module,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
@@ -41,7 +42,7 @@ def token_logprobs(
     **model_inputs: Any,
 ) -> tuple[Tensor, Tensor]: ...
 def token_logprobs(
-    model: Any,
+    model: Module,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
@@ -85,7 +86,7 @@ def token_logprobs(
     return (logprobs.clone(), entropies[0].clone()) if entropy else logprobs.clone()
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: Module) -> None:
     inner = outermost(model)
     name = type(inner).__name__
     if inner.get_output_embeddings() is None:
@@ -95,7 +96,11 @@ def _check_model(model: Any) -> None:
 
 
 def _check(
-    ids: Any, attention_mask: Any, mask: Any, temperature: Any, others: dict[str, Any]
+    ids: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    temperature: float,
+    others: dict[str, Any],
 ) -> None:
     if not torch.is_tensor(ids) or ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
         raise bad_argument("input_ids", "is not [rows, tokens]", "give a padded tensor of ids")

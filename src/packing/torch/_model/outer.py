@@ -14,9 +14,10 @@ from packing.torch._model.attention.deferred import deferring_masks
 from packing.torch._model.inspection import builds_masks
 from packing.torch._model.patching import close
 from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
+from packing.torch._model.types import Model
 
 
-def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:
     packing = vars(model).get("_packing")
     given = by_name(model, args, kwargs)
     if packing is None or not packing.is_on or is_generating(given) or tokens_of(given) is None:
@@ -25,7 +26,7 @@ def outer_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _run(model: Any, given: dict[str, Any]) -> Any:
+def _run(model: Model, given: dict[str, Any]) -> Any:
     given, stack = _begin(model, given)
     try:
         return model._unpacked_forward(**given)
@@ -34,7 +35,7 @@ def _run(model: Any, given: dict[str, Any]) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], contextlib.ExitStack]:
+def _begin(model: Model, given: dict[str, Any]) -> tuple[dict[str, Any], contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         is_outermost = model._packing.call is None
         call = stack.enter_context(open_call(model._packing))
@@ -42,7 +43,7 @@ def _begin(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], contextli
 
 
 def _prepare(
-    model: Any, given: dict[str, Any], call: PackedCall, is_outermost: bool
+    model: Model, given: dict[str, Any], call: PackedCall, is_outermost: bool
 ) -> dict[str, Any]:
     """Notes in `call` what the decoder must know, and gives the model's arguments."""
     if (head := model.get_output_embeddings()) is not None:
@@ -81,7 +82,7 @@ def _with_samples_marked(given: dict[str, Any], call: PackedCall) -> dict[str, A
     return {**given, "attention_mask": tokens_of(given).new_ones(samples.shape, dtype=torch.long)}
 
 
-def _caches_by_default(model: Any, given: dict[str, Any]) -> bool:
+def _caches_by_default(model: Model, given: dict[str, Any]) -> bool:
     """Whether a multimodal model would ask its decoder for a cache, as if the caller had."""
     config = model.config
     return (
@@ -92,7 +93,7 @@ def _caches_by_default(model: Any, given: dict[str, Any]) -> bool:
     )
 
 
-def _routes(model: Any, given: dict[str, Any]) -> bool:
+def _routes(model: Model, given: dict[str, Any]) -> bool:
     by_default = getattr(model.config.get_text_config(), "output_router_logits", False)
     return bool(given.get("output_router_logits", by_default))
 
@@ -106,11 +107,11 @@ def _without_padding_for_routers(given: dict[str, Any]) -> dict[str, Any]:
     return with_mask(given) if count < given["seq_idx"].numel() else given
 
 
-def pools(model: Any) -> bool:
+def pools(model: Model) -> bool:
     return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__)
 
 
-def _read_outputs(model: Any, given: dict[str, Any]) -> torch.Tensor | None:
+def _read_outputs(model: Model, given: dict[str, Any]) -> torch.Tensor | None:
     """`[B, T]`: where the model's own loss or pooling reads the decoder. None without a mask."""
     mask, tokens = given.get("attention_mask"), tokens_of(given)
     if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]:
@@ -131,7 +132,7 @@ def _read_outputs(model: Any, given: dict[str, Any]) -> torch.Tensor | None:
     return read if read is not None and read.shape == mask.shape else None
 
 
-def _one_row_per_sample(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _one_row_per_sample(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     """A collated row as a padded batch, for a head that gives each row one score."""
     if given.get("attention_mask") is not None:
         return given

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from packing.torch._model.types import Config, Layer
 
-def patch(module: Any, forward: Callable[..., Any]) -> None:
+
+def patch(module: Layer, forward: Callable[..., Any]) -> None:
     """Makes `module` call `forward(module, ...)`, which finds the old one in `_unpacked_forward`.
 
     Unlike a closure, a partial is copied and pickled with its module, and Accelerate rebinds it.
@@ -20,10 +22,10 @@ def patch(module: Any, forward: Callable[..., Any]) -> None:
         names = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
         module._unpacked_forward, module._argument_names = module.forward, tuple(names[1:])
         module.forward = functools.partial(forward, module)
-        module.forward.__wrapped__ = module._unpacked_forward  # for those who read its signature
+        vars(module.forward)["__wrapped__"] = module._unpacked_forward  # for its signature
 
 
-def patch_layer(layer: Any, forward: Callable[..., Any]) -> None:
+def patch_layer(layer: Layer, forward: Callable[..., Any]) -> None:
     """`patch` with a method, since `torch.compile` makes a graph for each partial that it meets.
 
     Each packed call does this anew. A method is pickled by its name, which must be `forward`, and
@@ -42,7 +44,7 @@ def _is_ours(forward: object) -> bool:
     return home_of(forward).startswith("packing.")
 
 
-def _calls_ours(forward: Any, seen: set[int]) -> bool:
+def _calls_ours(forward: object, seen: set[int]) -> bool:
     """Whether it is ours, or another library's wrapper around ours."""
     if not callable(forward) or isinstance(forward, torch.nn.Module) or id(forward) in seen:
         return False
@@ -55,7 +57,7 @@ def _calls_ours(forward: Any, seen: set[int]) -> bool:
     return any(_calls_ours(each, seen) for each in inner)
 
 
-def unpatch(module: Any) -> None:
+def unpatch(module: Module) -> None:
     """Undoes a patch, unless another library has wrapped ours since. Ours must then do nothing."""
     if _is_ours(vars(module).get("forward")):
         del module.forward
@@ -67,7 +69,7 @@ def unpatch(module: Any) -> None:
 
 
 @contextlib.contextmanager
-def implementation(config: Any, name: str) -> Iterator[None]:
+def implementation(config: Config, name: str) -> Iterator[None]:
     """Sets a config's attention. The public setter would reach the vision tower's config too."""
     before = config._attn_implementation
     if before == name:  # whoever set it, perhaps in another thread, puts it back

@@ -11,13 +11,14 @@ from packing._core.types import Int64s
 from packing.torch._batch.caps import check_cap
 from packing.torch._batch.samples import Samples, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
-from packing.torch._model.attention.rules import read_spans, read_window
+from packing.torch._model.attention.rules import Seen, read_spans, read_window
 from packing.torch._model.families import family_of, scales_by_width
 from packing.torch._model.inputs import Inputs, odd_argument, read_inputs
 from packing.torch._model.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
 from packing.torch._model.state import PackedCall, Packing, has_several_samples
+from packing.torch._model.types import Model
 
 _NONE = np.empty(0, np.int64)
 
@@ -25,11 +26,11 @@ _NONE = np.empty(0, np.int64)
 class RowPlan(NamedTuple):
     inputs: Inputs
     row: PackedRow
-    seen: dict[MaskRequest, Any]  # what the tokens see under each mask that was deferred
+    seen: dict[MaskRequest, Seen]  # what the tokens see under each mask that was deferred
 
 
 def plan_call(
-    decoder: Any, given: dict[str, Any], call: PackedCall, requests: list[MaskRequest]
+    decoder: Model, given: dict[str, Any], call: PackedCall, requests: list[MaskRequest]
 ) -> RowPlan | None:
     """None if the call is to run as it is. Counts its tokens either way."""
     packing, hooks = decoder._packing, pre_hooks(decoder)
@@ -66,13 +67,15 @@ def plan_call(
     return None if row is None else RowPlan(inputs, row, seen)
 
 
-def _seen(request: MaskRequest, samples: Samples) -> Any:
+def _seen(request: MaskRequest, samples: Samples) -> Seen:
     rule = request.arguments["mask_function"]
     window = read_window(rule, request.arguments.get("local_size"))
     return window or read_spans(rule, samples, of_batch=True)
 
 
-def _other_keys(decoder: Any, samples: Samples, keys: list[Any], seen: dict[Any, Any]) -> list[Any]:
+def _other_keys(
+    decoder: Model, samples: Samples, keys: list[torch.Tensor], seen: dict[MaskRequest, Seen]
+) -> list[torch.Tensor]:
     """What else a token's outputs depend on: the rest of its image, and its left padding."""
     found = [samples.ahead(keys, each[1]) for each in seen.values() if not isinstance(each, tuple)]
     padding = samples.indices[samples.offsets[:-1]] - samples.starts
@@ -99,11 +102,11 @@ def _as_it_is(packing: Packing, given: dict[str, Any], call: PackedCall, cause: 
     warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
 
 
-def _signatures(given: dict[str, Any], call: PackedCall, *others: Any) -> list[Any]:
+def _signatures(given: dict[str, Any], call: PackedCall, *others: object) -> list[object]:
     return [call.given.get("input_ids"), *map(given.get, ("input_ids", "attention_mask")), *others]
 
 
-def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> Int64s:
+def _read_padding(decoder: Model, samples: Samples, read: torch.Tensor | None) -> Int64s:
     """The indices of the padding whose outputs the model's own head or pooler reads."""
     wanted = np.zeros(samples.shape, bool)
     if read is not None and read.shape == samples.shape:
@@ -112,7 +115,7 @@ def _read_padding(decoder: Any, samples: Samples, read: torch.Tensor | None) -> 
     return np.flatnonzero(wanted & ~samples.real)
 
 
-def _attends_to_nothing(decoder: Any, samples: Samples, padding: Int64s) -> bool:
+def _attends_to_nothing(decoder: Model, samples: Samples, padding: Int64s) -> bool:
     """Whether this padding all comes before its rows' tokens, and attention gives zeros there."""
     row_starts = padding - padding % samples.shape[1]
     before = samples.indices.searchsorted(padding) - samples.indices.searchsorted(row_starts)

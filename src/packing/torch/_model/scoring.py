@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
@@ -23,6 +24,7 @@ from packing.torch._model.inspection import outermost
 from packing.torch._model.row import PackedRow, select
 from packing.torch._model.sharding import is_fsdp, runs_in_pieces
 from packing.torch._model.state import find_packing, open_call
+from packing.torch._model.types import Model
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
 
@@ -45,14 +47,14 @@ class Tail(NamedTuple):
 
 
 # By model, if not the plain one. None stands for a tail that only the model itself can run.
-_TAILS: weakref.WeakKeyDictionary[Any, Tail | None] = weakref.WeakKeyDictionary()
+_TAILS: weakref.WeakKeyDictionary[Module, Tail | None] = weakref.WeakKeyDictionary()
 
 
 @dataclass(kw_only=True, eq=False)
 class Scoring:
     """One call. `targets[i]` is predicted from index `sources[i]` of the flattened batch."""
 
-    model: Any
+    model: Model
     shape: tuple[int, ...]
     sources: Int64s
     targets: Tensor
@@ -63,7 +65,7 @@ class Scoring:
     rows: Int64s | None = None  # by target: its row of the head's input, once that is chosen
     probe: Tensor | None = None
     scores: Tensor | None = None  # `[1 or 2, targets]`: log-probabilities, and entropies
-    router_logits: Any = None
+    router_logits: tuple[Tensor, ...] | None = None
     tokens: Tensor | None = None  # by index in the flattened batch: its token in the packed row
     is_stale: bool = False  # the probe showed another tail
     thread: int = field(default_factory=threading.get_ident)  # other threads' calls run as they are
@@ -133,7 +135,7 @@ def _probe(logits: Tensor) -> Tensor:
 
 
 def score(
-    model: Any, inputs: dict[str, Any], sources: Int64s, targets: Tensor, **options: Any
+    model: Module, inputs: dict[str, Any], sources: Int64s, targets: Tensor, **options: Any
 ) -> tuple[Scoring, Tensor]:
     """Calls `model`, through its wrappers, for the scores. The first time, it may run twice."""
     packing, shape = find_packing(model), inputs["input_ids"].shape
@@ -152,11 +154,12 @@ def score(
 
 def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     head = scoring.model.get_output_embeddings()
+    assert head is not None
     core = getattr(head, "_fsdp_wrapped_module", head)
     scoring.tail = _TAILS.get(scoring.model, Tail()) if runs_in_pieces(core) else None
     with scoring.announced(), contextlib.ExitStack() as stack:
         stack.enter_context(_standing_in(scoring.model, functools.partial(_model_forward, scoring)))
-        stack.enter_context(_standing_in(core, functools.partial(_head_forward, scoring)))
+        stack.enter_context(_standing_in(core, functools.partial(_head_forward, scoring, head)))
         if is_fsdp(head):
             stack.enter_context(
                 head.register_forward_hook(functools.partial(_swap_for_probe, scoring))
@@ -166,7 +169,7 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
 
 
 @contextlib.contextmanager
-def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+def _standing_in(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
     before = vars(module).get("forward")
     module.forward = functools.partial(forward, module.forward)
     try:
@@ -178,7 +181,9 @@ def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _model_forward(scoring: Scoring, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _model_forward(
+    scoring: Scoring, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Puts the scores in the model's output, where DDP and FSDP look for what has a gradient."""
     return _with_scores(scoring, forward(*args, **kwargs))
 
@@ -202,11 +207,12 @@ def _with_scores(scoring: Scoring, output: Any) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _head_forward(scoring: Scoring, forward: Any, hidden: Tensor, /) -> Any:
+def _head_forward(
+    scoring: Scoring, head: Module, forward: Callable[..., Any], hidden: Tensor, /
+) -> Any:
     if scoring.thread != threading.get_ident():
         return forward(hidden)
     hidden = scoring.choose(hidden) if scoring.rows is None else hidden
-    head = scoring.model.get_output_embeddings()
     if hasattr(head, "_hf_tp_plan") or any(hasattr(p, "placements") for p in head.parameters()):
         scoring.tail = None  # each rank has a part of the vocabulary
     if scoring.tail is None:

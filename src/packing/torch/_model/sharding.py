@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn import Module
+
 from packing import PackingError
 from packing.torch._model.inspection import outermost
 
@@ -12,26 +14,26 @@ class CannotRun(PackingError):
     """The untouched model fails, so there is nothing to compare with."""
 
 
-def is_fsdp(module: Any) -> bool:
+def is_fsdp(module: Module) -> bool:
     kinds = {kind.__name__ for kind in type(module).__mro__}
     return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: Module) -> bool:
     by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
     return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
 
 
-def runs_in_pieces(module: Any) -> bool:
+def runs_in_pieces(module: Module) -> bool:
     """Not if each call of it gathers weights, since ranks would make different numbers of calls."""
     by_deepspeed = any(hasattr(each, "ds_id") for each in module.parameters())
     return not by_deepspeed and not any(map(is_fsdp, list(module.modules())[1:]))
 
 
 @contextlib.contextmanager
-def entry_point(model: Any, otherwise: Any) -> Iterator[Any]:
+def entry_point(model: Module, otherwise: Module) -> Iterator[Any]:
     """The module to call: FSDP's root, which must come first and is reset afterwards."""
-    root = next(filter(is_fsdp, model.modules()), None)
+    root: Any = next(filter(is_fsdp, model.modules()), None)
     if root is None or not any(module is outermost(model) for module in root.modules()):
         if is_sharded(model):
             raise CannotRun("its weights are sharded, and the outermost wrapper was not given")

@@ -12,6 +12,7 @@ import torch
 
 from packing import PackingError
 from packing.torch._model.row import PackedRow
+from packing.torch._model.types import Config, Layer
 
 if TYPE_CHECKING:
     from packing.torch._model.attention.mask import PackedMask
@@ -32,8 +33,10 @@ class Packing:
 
     share_prefixes: bool
     is_causal: bool
-    layers: dict[Any, Any] = field(default_factory=dict)  # their `forward`, by layer
-    mixers: list[Any] = field(default_factory=list)
+    layers: dict[Layer, Callable[..., Any]] = field(
+        default_factory=dict
+    )  # their `forward`, by layer
+    mixers: list[Layer] = field(default_factory=list)
     forks: bool = False  # whether those run on the packed row itself
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
     call: "PackedCall | None" = None
@@ -44,7 +47,7 @@ class Packing:
     head_skips: bool = False  # a packed row has run, and its head is still to come
     counts: Counter[str] = field(default_factory=Counter)
 
-    def zeroes_left_padding(self, config: Any) -> bool:
+    def zeroes_left_padding(self, config: Config) -> bool:
         """Whether attention gives zeros where it sees no token, as under a fused kernel's mask.
 
         Under a mask of floats, which is eager attention's and any layer's own, it gives the mean of
@@ -126,7 +129,7 @@ class NoCache:
     """What a packed call gives for a cache. With None, decoding would go on from nothing."""
 
 
-def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(module: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**dict(zip(module._argument_names, args, strict=False)), **kwargs}
 
 

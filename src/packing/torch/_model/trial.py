@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import with_context
@@ -15,6 +16,7 @@ from packing.torch._model.counting import counts_columns
 from packing.torch._model.inspection import nested_models, outermost
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
 from packing.torch._model.state import Packing, reading, switched_off
+from packing.torch._model.types import Model
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
 
@@ -31,7 +33,7 @@ class _Result(NamedTuple):
 class Trial:
     """Runs a few short samples in two ways, and compares them."""
 
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+    def __init__(self, model: Module, device: torch.device | None = None) -> None:
         self.model, self.table = model, outermost(model).get_input_embeddings()
         weight = self.table.weight
         self.device = device or (torch.device("cpu") if weight.is_meta else weight.device)
@@ -84,7 +86,7 @@ class Trial:
             return _Result(run(self.samples), None)
         offsets: list[Tensor] = []  # zeros, added to each id's embedding
 
-        def add_offsets(_: Any, inputs: Any, output: Tensor) -> Tensor:
+        def add_offsets(_: object, inputs: Any, output: Tensor) -> Tensor:
             if not offsets:
                 offsets.append(
                     output.new_zeros(2 * self.span + 2, output.shape[-1]).requires_grad_()
@@ -160,7 +162,7 @@ def try_packing(model: Any, packing: Packing) -> None:
         packing.needs_trial = True
 
 
-def try_at_first_call(decoder: Any, device: torch.device) -> None:
+def try_at_first_call(decoder: Model, device: torch.device) -> None:
     """The trial from within a real call, under its autocast, and with its weights gathered."""
     packing = decoder._packing
     packing.needs_trial = False
@@ -174,7 +176,7 @@ def try_at_first_call(decoder: Any, device: torch.device) -> None:
         raise with_context(error, place=place, advice="call disable_packing") from error.__cause__
 
 
-def _compare(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
+def _compare(trial: Trial, root: Module | None, decoder: Model, packing: Packing) -> None:
     """If our attention fails, the model's own gets a trial too, on each sample's whole path."""
     try:
         _compare_once(trial, root, decoder, packing)
@@ -189,7 +191,7 @@ def _compare(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
             raise error from error.__cause__
 
 
-def _compare_once(trial: Trial, root: Any, decoder: Any, packing: Packing) -> None:
+def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Packing) -> None:
     """Runs padded batches through `root`, or else straight through the decoder's `forward`."""
 
     def padded(samples: list[Tensor]) -> list[Tensor]:

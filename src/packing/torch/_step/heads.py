@@ -4,11 +4,13 @@ A head's values have one entry for each target, in the order of the rows, or one
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packing._core.types import Int64s
 from packing.torch._batch.names import IGNORED
@@ -26,7 +28,7 @@ BY_ROW = ("logits", "router")
 class Head:
     """`model` is the one to call, in all its wrappers."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Module) -> None:
         self.model, self.inner = model, outermost(model)
         self.config = self.inner.config.get_text_config()
         self.pad_id = max(getattr(self.config, "pad_token_id", None) or 0, 0)
@@ -91,7 +93,9 @@ class LanguageHead(Head):
         asked = call.get("output_router_logits")
         return bool(getattr(self.config, "output_router_logits", False) if asked is None else asked)
 
-    def _loss(self, call: Call, values: Values, count: Any) -> tuple[Tensor, Tensor | None]:
+    def _loss(
+        self, call: Call, values: Values, count: int | Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """The mean loss over `count` labels with any router loss in it, and the latter."""
         loss, aux = -values["log_probs"].sum() / count, None
         if self.routes(call):
@@ -101,7 +105,7 @@ class LanguageHead(Head):
             loss = loss + getattr(self.config, "router_aux_loss_coef", 0.0) * aux
         return loss, aux
 
-    def _reading(self, batch: Call, sources: Int64s) -> Any:
+    def _reading(self, batch: Call, sources: Int64s) -> AbstractContextManager[None]:
         """Tells the decoder which outputs are read, since some may be those of padding."""
         read = torch.zeros(batch["input_ids"].shape, dtype=torch.bool)
         read.view(-1)[sources] = True

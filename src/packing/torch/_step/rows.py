@@ -99,7 +99,9 @@ def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> l
     return rows
 
 
-def _spans(call: Mapping[str, Any], real: Bools, is_read: Bools, has_media: bool) -> list[Any]:
+def _spans(
+    call: Mapping[str, Any], real: Bools, is_read: Bools, has_media: bool
+) -> list[tuple[int, int, int]]:
     """Each sample's row, and the start and the end of its columns."""
     samples = read_samples(call, is_causal=True)
     rows, starts = np.divmod(samples.indices[samples.offsets[:-1]], real.shape[1])
@@ -130,9 +132,9 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
     return batch
 
 
-def forms(rows: Sequence[Row]) -> set[tuple[str, Any]]:
+def forms(rows: Sequence[Row]) -> set[tuple[str, object]]:
     """Rows can be joined if these give each name one value."""
-    found: set[tuple[str, Any]] = {("fields", (*row.columns, *row.targets)) for row in rows}
+    found: set[tuple[str, object]] = {("fields", (*row.columns, *row.targets)) for row in rows}
     for fields in (each for row in rows for each in (row.targets, row.media)):
         found.update((name, tuple(np.shape(each)[1:])) for name, each in fields.items())
     return found

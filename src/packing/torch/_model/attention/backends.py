@@ -21,6 +21,7 @@ from packing.torch._model.families import family_named
 from packing.torch._model.patching import implementation
 from packing.torch._model.row import select
 from packing.torch._model.state import LAYOUT
+from packing.torch._model.types import Layer
 
 # cuDNN would build a graph for each run's length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -35,7 +36,7 @@ _NOT_REPRODUCED = {
 class LayerCall(NamedTuple):
     """One layer's call. `options` are its keywords, with `dropout` and `scaling`."""
 
-    module: Any
+    module: Layer
     mask: PackedMask
     options: dict[str, Any]
 
@@ -49,11 +50,11 @@ class Backend(NamedTuple):
 
 
 def attend(
-    module: Any,
+    module: Layer,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,

@@ -10,10 +10,11 @@ from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths
 from packing.torch._model.patching import implementation
+from packing.torch._model.types import Layer
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def attend_by_paths(layer: Any, layout: MixerLayout, args: Any, kwargs: dict[str, Any]) -> Any:
+def attend_by_paths(layer: Layer, layout: MixerLayout, args: Any, kwargs: dict[str, Any]) -> Any:
     """The layer gets its own attention back, and the model's own masks for the paths."""
 
     def for_paths(value: Any, real: torch.Tensor) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from packing.torch._model.attention.mask import is_flash
 from packing.torch._model.patching import implementation
+from packing.torch._model.types import Config
 
 NAME = "packing_deferred"
 
@@ -27,7 +28,7 @@ class MaskRequest:
         return ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
 
 
-def deferring_masks(config: Any) -> AbstractContextManager[None]:
+def deferring_masks(config: Config) -> AbstractContextManager[None]:
     """Makes each mask a request. FlashAttention's masks are the padding alone, and stay."""
     from transformers import AttentionMaskInterface
 

@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from packing.torch._model.attention.rules import Seen
 from packing.torch._model.families import family_named
+from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.row import PackedRow
+from packing.torch._model.types import Config
 
 
 def is_flash(implementation: str | None) -> bool:
@@ -39,14 +42,13 @@ class PackedMask:
         "window",
     )
 
-    def __init__(self, row: PackedRow, config: Any, implementation: str, seen: Any) -> None:
-        """`seen` is from `read_window` or `read_spans`."""
+    def __init__(self, row: PackedRow, config: Config, implementation: str, seen: Seen) -> None:
         self.implementation, self.is_shared, self.unattended = (
             implementation,
             row.is_shared,
             row.unattended,
         )
-        self.layout: Any = None
+        self.layout: MixerLayout | None = None
         self.request: dict[str, Any] = {}
         by_column = family_named(config.model_type).query_scales is not None
         self.columns = torch.from_numpy(row.columns()).to(row.indices.device) if by_column else None

@@ -41,13 +41,13 @@ def _attention_backward(
 
 
 @attention.register_fake
-def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=wide)
 
 
 @_attention_backward.register_fake
-def _(gradient: Tensor, saved: list[Tensor], *_: Any) -> list[Tensor]:
+def _(gradient: Tensor, saved: list[Tensor], *_: object) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in saved[:3]]
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._batch.samples import Samples
 
-Rule = Callable[..., Any]
+Rule = Callable[..., torch.Tensor]
+Seen = tuple[int, int] | Int64s  # what tokens see: a window, or the spans of `read_spans`
 UNKNOWN_PATTERN = "its attention has a pattern that we do not reproduce"
 
 
@@ -53,7 +53,7 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
     device = tensors[0].device if tensors else "cpu"
     rows, columns, low, high = (torch.from_numpy(x).to(device) for x in (*places, lows, highs))
 
-    def sees(keys: torch.Tensor) -> Any:
+    def sees(keys: torch.Tensor) -> torch.Tensor:
         return rule(rows, rows.new_zeros(()), columns, columns[keys])
 
     own, spans = torch.arange(len(lows), device=device), []
@@ -71,7 +71,7 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
     return found
 
 
-def _tensors_of(value: Any) -> list[torch.Tensor]:
+def _tensors_of(value: object) -> list[torch.Tensor]:
     if inspect.isfunction(value):
         value = [cell.cell_contents for cell in value.__closure__ or ()]
     if isinstance(value, list | tuple):

@@ -14,12 +14,13 @@ from packing.torch._model.attention.rules import UNKNOWN_PATTERN, Rule, read_spa
 from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.patching import implementation
 from packing.torch._model.state import LAYOUT, NAME, ONE_THREAD, PackedCall
+from packing.torch._model.types import Config, Layer
 
 _CALL = "_packed_call"  # kept on the config, which is all that a mask function gets of the model
 
 
 @contextlib.contextmanager
-def attending_to(call: PackedCall, config: Any) -> Iterator[None]:
+def attending_to(call: PackedCall, config: Config) -> Iterator[None]:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
@@ -53,7 +54,7 @@ def _make_mask(mask_function: Rule, local_size: int | None = None, **others: Any
     return mask
 
 
-def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     """An attention layer's `forward`. A checkpoint runs it again after the decoder's has ended."""
     values = [*args, *kwargs.values()]
     values += [each for value in values if type(value) is dict for each in value.values()]

@@ -1,6 +1,8 @@
 """The fast way to run a mixer: on the packed row itself, with its state forked at each branch.
 
 transformers sends these layers through functions of their module, which in turn call any kernels
+from packing.torch._model.types import Layer
+from packing.torch._model.types import Layer
 from flash-linear-attention, causal-conv1d and mamba-ssm. Ours stand in for those functions, and
 call them on plain batches. Gradients pass through the initial and final states, as all allow.
 """
@@ -17,11 +19,17 @@ from torch import Tensor
 from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
 from packing.torch._model.row import select
 
+Kernel = Callable[..., Any]
 _SWAPPING = threading.RLock()
 
 
 def _convolve(
-    function: Any, layout: MixerLayout, states: Tensor, weight: Tensor, *args: Any, **options: Any
+    function: Kernel,
+    layout: MixerLayout,
+    states: Tensor,
+    weight: Tensor,
+    *args: Any,
+    **options: Any,
 ) -> Tensor:
     """`states` are `[1, channels, tokens]`."""
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
@@ -30,7 +38,7 @@ def _convolve(
     return output.mT.index_select(1, places).mT
 
 
-def _scan(layout: MixerLayout, tensors: list[Tensor], run: Callable[..., Any]) -> Tensor:
+def _scan(layout: MixerLayout, tensors: list[Tensor], run: Kernel) -> Tensor:
     """`run(state, wants_state, *tensors)` must keep the state where the tensors are zeros."""
     made, outputs, states = layout.get("stretches", tensors[0].device), [], list[Tensor]()
     for batch in made.batches:
@@ -42,11 +50,19 @@ def _scan(layout: MixerLayout, tensors: list[Tensor], run: Callable[..., Any]) -
 
 
 def _delta_rule(
-    function: Any, layout: MixerLayout, *given: Tensor, g: Tensor, beta: Tensor, **options: Any
+    function: Kernel, layout: MixerLayout, *given: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     """With a `g` and a `beta` of zero, a token neither decays the state nor adds to it."""
 
-    def run(state: Any, wants_state: bool, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+    def run(
+        state: Tensor | None,
+        wants_state: bool,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+    ) -> Any:
         settings = {**options, "initial_state": state, "output_final_state": wants_state}
         return function(q, k, v, g=g, beta=beta, **settings)
 
@@ -54,7 +70,7 @@ def _delta_rule(
 
 
 def _mamba2(
-    function: Any,
+    function: Kernel,
     layout: MixerLayout,
     x: Tensor,
     dt: Tensor,
@@ -68,18 +84,18 @@ def _mamba2(
     dt = dt.float() if bias is None else dt.float() + bias.float()
     dt = torch.nn.functional.softplus(dt) if options.pop("dt_softplus", False) else dt
 
-    def run(state: Any, _: bool, x: Any, dt: Any, b: Any, c: Any) -> Any:
+    def run(state: Tensor | None, _: bool, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Any:
         settings = {**options, "initial_states": state, "return_final_states": True}
         return function(x, dt, a, b, c, **settings)
 
     return _scan(layout, [x, dt.clamp(least, most), b, c], run)
 
 
-def _declined(*_: Any, **__: Any) -> None:
+def _declined(*_: object, **__: object) -> None:
     """A layer then calls the convolution and the scan one by one, as without this kernel."""
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_STAND_INS: dict[str, Kernel] = {
     "causal_conv1d_fn": _convolve,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
@@ -88,12 +104,12 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _globals(mixer: Any) -> dict[str, Any]:
+def _globals(mixer: Layer) -> dict[str, Any]:
     names: dict[str, Any] = inspect.unwrap(type(mixer).forward).__globals__
     return names
 
 
-def ignores_left_padding(mixer: Any) -> bool:
+def ignores_left_padding(mixer: Layer) -> bool:
     """Whether masked tokens leave the state at zero. Mamba also masks its convolution's output."""
     masks_twice = "mamba2_chunk_scan" in _globals(mixer)
     return not any(
@@ -103,13 +119,13 @@ def ignores_left_padding(mixer: Any) -> bool:
     )
 
 
-def by_forking(mixer: Any, layout: MixerLayout, given: dict[str, Any]) -> Any:
+def by_forking(mixer: Layer, layout: MixerLayout, given: dict[str, Any]) -> Any:
     """The mixer's output, or None if it went around our functions, as kernels from the Hub may."""
     names, called = _globals(mixer), set[str]()
     expected = names.keys() & _STAND_INS.keys() - {"mamba2_split_conv1d_scan_combined"}
     thread = threading.get_ident()
 
-    def stand_in(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(name: str, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return function(*args, **kwargs)
         called.add(name)

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from packing.torch._model.mixers.layout import MixerLayout
-from packing.torch._model.state import LAYOUT
+from packing.torch._model.state import LAYOUT, Packing
+from packing.torch._model.types import Layer
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
-def layout_for(module: Any, given: MixerLayout | None) -> Any:
+def layout_for(module: Layer, given: MixerLayout | None) -> MixerLayout | None:
     return given or getattr(getattr(module, "_packing", None), "layout", None)
 
 
 @contextlib.contextmanager
-def laid_out(packing: Any, layout: MixerLayout | None) -> Iterator[None]:
+def laid_out(packing: Packing, layout: MixerLayout | None) -> Iterator[None]:
     before, packing.layout = packing.layout, layout
     try:
         yield
@@ -26,7 +27,7 @@ def laid_out(packing: Any, layout: MixerLayout | None) -> Iterator[None]:
         packing.layout = before
 
 
-def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     """Brings the layout to the layer's mixers, also when a checkpoint runs it again."""
     if (layout := layout_for(layer, kwargs.get(LAYOUT))) is None:
         return layer._unpacked_forward(*args, **kwargs)
@@ -35,7 +36,7 @@ def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _within(
-    layer: Any, layout: MixerLayout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    layer: Layer, layout: MixerLayout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     checkpoint, packing = vars(layer).get(_CHECKPOINT), layer._packing
     if checkpoint is not None:
@@ -49,5 +50,7 @@ def _within(
             vars(layer)[_CHECKPOINT] = checkpoint
 
 
-def _checkpoint(checkpoint: Any, layer: Any, layout: MixerLayout, function: Any, *args: Any) -> Any:
+def _checkpoint(
+    checkpoint: Any, layer: Layer, layout: MixerLayout, function: Callable[..., Any], *args: Any
+) -> Any:
     return checkpoint(functools.partial(_within, layer, layout, function), *args)

@@ -19,28 +19,29 @@ from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
 from packing.torch._model.sharding import runs_in_pieces
 from packing.torch._model.state import LAYOUT
+from packing.torch._model.types import Layer
 
 _MASKS = ("attention_mask", "conv_mask", "padding_mask")
 
 
 @functools.cache
-def _parameters(forward: Any) -> tuple[str, ...]:
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
     found = inspect.signature(forward).parameters.values()
     return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
 
 
-def by_name(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(mixer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     given = {**dict(zip(_parameters(type(mixer).forward), args, strict=False)), **kwargs}
     return {name: value for name, value in given.items() if name != LAYOUT}
 
 
-def masked(mixer: Any, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
+def masked(mixer: Layer, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
     """The arguments, with `real` as any padding mask that the mixer takes."""
     return given | {name: real for name in _MASKS if name in _parameters(type(mixer).forward)}
 
 
 def by_paths(
-    mixer: Any,
+    mixer: Layer,
     layout: MixerLayout,
     given: dict[str, Any],
     run: Callable[..., Any],

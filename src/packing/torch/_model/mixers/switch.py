@@ -9,21 +9,22 @@ from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths, masked
 from packing.torch._model.state import LAYOUT
+from packing.torch._model.types import Layer
 
 
-def forward(mixer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(mixer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     if (layout := layout_for(mixer, kwargs.pop(LAYOUT, None))) is None:
         return mixer._unpacked_forward(*args, **kwargs)
     return _run(mixer, layout, args, kwargs)
 
 
-def reads_left_padding(mixer: Any) -> bool:
+def reads_left_padding(mixer: Layer) -> bool:
     """Whether a token's output may depend on how much padding comes before its sample."""
     return not (mixer._packing.forks and ignores_left_padding(mixer))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(mixer: Any, layout: MixerLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(mixer: Layer, layout: MixerLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given, unattended = by_name(mixer, args, kwargs), layout.row.unattended
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
     is_own = getattr(mixer._unpacked_forward, "__module__", None) == type(mixer).__module__
