@@ -57,7 +57,7 @@ def _calls_ours(forward: object, seen: set[int]) -> bool:
     return any(_calls_ours(each, seen) for each in inner)
 
 
-def unpatch(module: Module) -> None:
+def unpatch(module: Any) -> None:
     """Undoes a patch, unless another library has wrapped ours since. Ours must then do nothing."""
     if _is_ours(vars(module).get("forward")):
         del module.forward

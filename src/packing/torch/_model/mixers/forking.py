@@ -1,8 +1,6 @@
 """The fast way to run a mixer: on the packed row itself, with its state forked at each branch.
 
 transformers sends these layers through functions of their module, which in turn call any kernels
-from packing.torch._model.types import Layer
-from packing.torch._model.types import Layer
 from flash-linear-attention, causal-conv1d and mamba-ssm. Ours stand in for those functions, and
 call them on plain batches. Gradients pass through the initial and final states, as all allow.
 """
@@ -18,6 +16,7 @@ from torch import Tensor
 
 from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
 from packing.torch._model.row import select
+from packing.torch._model.types import Layer
 
 Kernel = Callable[..., Any]
 _SWAPPING = threading.RLock()
