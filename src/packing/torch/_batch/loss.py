@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 import torch
+from torch import Tensor
 
 from packing import PackingError
 
@@ -40,9 +41,7 @@ def loss_scale(plan: Totals, by: By = "token") -> float:
     return plan.ranks / max(total, 1)
 
 
-def sum_loss(
-    losses: torch.Tensor, mask: torch.Tensor, batch: Mapping[str, Any], by: By = "token"
-) -> torch.Tensor:
+def sum_loss(losses: Tensor, mask: Tensor, batch: Mapping[str, Any], by: By = "token") -> Tensor:
     """Add up one row's per-token `losses` where `mask` is set: all of them, or each sample's mean.
 
     >>> from packing.torch import PackedCollator

@@ -7,27 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from packing import PackingError, PrefixTree
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.hashing import hash_by_token, mixed
 from packing.torch._batch.names import IGNORED
-from packing.torch._batch.positions import restarts
 
 
-def predicting(batch: Mapping[str, object]) -> torch.Tensor | None:
+def predicting(batch: Mapping[str, object]) -> Tensor | None:
     """`[B, T]`: the outputs from which a causal model predicts a label. None without labels."""
     shifted = batch.get("shift_labels")
     labels = batch.get("labels") if shifted is None else shifted
-    if not isinstance(labels, torch.Tensor | np.ndarray) or labels.ndim != 2:
+    if not isinstance(labels, Tensor | np.ndarray) or labels.ndim != 2:
         return None
     counted = torch.as_tensor(labels != IGNORED)
     return torch.nn.functional.pad(counted[:, 1:], (0, 1)) if shifted is None else counted
 
 
-def token_keys(
-    inputs: Mapping[str, torch.Tensor], origins: Sequence[torch.Tensor] = ()
-) -> list[torch.Tensor]:
+def token_keys(inputs: Mapping[str, Tensor], origins: Sequence[Tensor] = ()) -> list[Tensor]:
     """All that makes a token what it is, each `[B, T, ...]`. Nothing, if none may be merged.
 
     Two tokens are the same if they and all before them agree in every key. Equal values may come
@@ -57,12 +55,12 @@ class Samples:
     shape: tuple[int, ...]  # of the batch
 
     @classmethod
-    def of(cls, real: Bools, restarts: Bools | None = None) -> "Samples":
-        """Each row is a sample, unless `restarts` marks where others begin in it."""
+    def of(cls, real: Bools, marks: Bools | None = None) -> "Samples":
+        """Each row is a sample, unless `marks` show where others begin in it."""
         indices = np.flatnonzero(real)
         firsts = np.diff(indices // real.shape[1], prepend=-1) > 0
-        if restarts is not None:
-            firsts |= restarts.ravel()[indices]
+        if marks is not None:
+            firsts |= marks.ravel()[indices]
         offsets = np.append(np.flatnonzero(firsts), len(indices))
         return cls(indices=indices, offsets=offsets, shape=real.shape)
 
@@ -88,31 +86,31 @@ class Samples:
         rows = firsts // self.shape[1]
         return np.where(np.diff(rows, prepend=-1) > 0, rows * self.shape[1], firsts)
 
-    def as_key(self, values: Int64s) -> torch.Tensor:
+    def as_key(self, values: Int64s) -> Tensor:
         """`[B, T]`, from one value for each of the samples' tokens."""
         key = np.zeros(self.size, np.int64)
         key[self.indices] = values
         return torch.from_numpy(key).view(self.shape)
 
-    def ahead(self, keys: Sequence[torch.Tensor], lasts: Int64s) -> torch.Tensor:
+    def ahead(self, keys: Sequence[Tensor], lasts: Int64s) -> Tensor:
         """A key for what follows each token up to `lasts`, which it sees too."""
         if (lasts[lasts] != lasts).any():  # those see further still
             return self.as_key(np.arange(len(lasts)))
         sums = self._hashes(keys).cumsum()
         return self.as_key(sums[lasts] - sums)
 
-    def tree(self, keys: Sequence[torch.Tensor]) -> PrefixTree:
+    def tree(self, keys: Sequence[Tensor]) -> PrefixTree:
         """The tree in which tokens are alike if their `keys` hash alike, and their columns too."""
         hashes = self._hashes(keys)
         return PrefixTree([hashes[a:b] for a, b in itertools.pairwise(self.offsets.tolist())])
 
-    def _hashes(self, keys: Sequence[torch.Tensor]) -> Int64s:
+    def _hashes(self, keys: Sequence[Tensor]) -> Int64s:
         hashes = self.indices  # with no keys, no two are alike
         if keys:
             hashes = hashes - hashes[self.offsets[:-1].repeat(self.lengths)]
         return mixed(hashes, (hash_by_token(key)[self.indices] for key in keys))
 
-    def merged(self, keys: Sequence[torch.Tensor]) -> Merged:
+    def merged(self, keys: Sequence[Tensor]) -> Merged:
         """The distinct tokens. Hashes collide, so those that are merged are also compared."""
         if (
             keys
@@ -156,13 +154,23 @@ def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
             for start, length in zip(edges, lengths[lengths > 0].tolist(), strict=False):
                 real.flat[start : start + length] = True
     elif mask is None and positions is not None and is_causal:
-        marks = _restarts(positions, real.shape)
+        marks = _position_marks(positions, real.shape)
     return Samples.of(real, marks)
 
 
-def _restarts(positions: torch.Tensor, shape: tuple[int, ...]) -> Bools | None:
+def _position_marks(positions: Tensor, shape: tuple[int, ...]) -> Bools | None:
     """Of four axes, the first counts the text. Three are an image's, and tell nothing."""
     if positions.ndim == 3 and len(positions) != 4:
         return None
     counted = positions[0] if positions.ndim == 3 else positions
     return np.broadcast_to(restarts(counted.cpu().numpy()), shape)
+
+
+def restarts(positions: Int64s) -> Bools:
+    """Marks each position of `[..., T]` that is not one past the last, as transformers does.
+
+    >>> restarts(np.array([0, 1, 2, 0, 1])).nonzero()[0].tolist()
+    [3]
+    """
+    marks: Bools = np.diff(positions, prepend=positions[..., :1] - 1) != 1
+    return marks

@@ -11,7 +11,7 @@ from packing._core.inputs import read_lengths
 from packing._core.types import Int64s
 from packing.torch._batch.images import has_axes
 from packing.torch._batch.names import TOKEN_KINDS
-from packing.torch._batch.positions import restarts
+from packing.torch._batch.samples import restarts
 
 # Per-token masks of what to train on, as TRL, tokenizers and RL trainers name them.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")

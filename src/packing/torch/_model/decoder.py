@@ -25,7 +25,7 @@ from packing.torch._model.row import repad
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
 from packing.torch._model.trial import try_at_first_call
-from packing.torch._model.types import Model
+from packing.torch._model.types import Arguments, Model
 
 
 def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,7 @@ def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _run(decoder: Model, given: dict[str, Any]) -> Any:
+def _run(decoder: Model, given: Arguments) -> Any:
     this = _DecoderPass(decoder, given)
     try:
         output = decoder._unpacked_forward(**this.arguments)
@@ -50,10 +50,10 @@ class _DecoderPass:
     """The decoder's part of a call: from planning until its outputs are padded again."""
 
     plan: RowPlan | None
-    arguments: dict[str, Any]
+    arguments: Arguments
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __init__(self, decoder: Model, given: dict[str, Any]) -> None:
+    def __init__(self, decoder: Model, given: Arguments) -> None:
         for layer, forward in decoder._packing.layers.items():
             patch_layer(layer, forward)
         with contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ class _DecoderPass:
                 self.arguments = {**self.arguments, "return_dict": True}
             self.stack = stack.pop_all()
 
-    def _plan(self, decoder: Model, given: dict[str, Any]) -> None:
+    def _plan(self, decoder: Model, given: Arguments) -> None:
         self.call.deferral.close()
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
@@ -135,7 +135,7 @@ class _DecoderPass:
             last_hidden_state=scoring.choose(output.last_hidden_state, self.call.row)
         )
 
-    def _fields(self, plan: RowPlan, output: Any) -> dict[str, Any]:
+    def _fields(self, plan: RowPlan, output: Any) -> Arguments:
         """The outputs in the padded shape."""
         if self.call.has_head and not self.is_empty:
             self.decoder._packing.head_skips = True

@@ -6,20 +6,11 @@ from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import with_context
+from packing.torch._model import inspection
 from packing.torch._model.attention import switch
 from packing.torch._model.decoder import decoder_forward
 from packing.torch._model.families import family_of
 from packing.torch._model.head import add_hooks, remove_hooks
-from packing.torch._model.inspection import (
-    attention_layers,
-    find_mixers,
-    has_odd_attention,
-    is_causal,
-    layers_around,
-    nested_models,
-    outermost,
-    refuse_by_structure,
-)
 from packing.torch._model.mixers import layers
 from packing.torch._model.mixers import switch as mixers
 from packing.torch._model.outer import outer_forward
@@ -44,12 +35,16 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
         check: compare a short trial with the untouched model. If that cannot run yet, as when its
             weights are not loaded, the trial runs at the first call.
     """
-    inner, before = outermost(model), find_packing(model)
+    inner, before = inspection.outermost(model), find_packing(model)
     try:
-        refuse_by_structure(inner, share_prefixes)
-        decoder = nested_models(inner)[-1]
-        packing = Packing(share_prefixes=bool(share_prefixes), is_causal=is_causal(decoder))
-        packing.attends_by_paths = family_of(decoder).masks_itself or has_odd_attention(decoder)
+        inspection.refuse_by_structure(inner, share_prefixes)
+        decoder = inspection.nested_models(inner)[-1]
+        packing = Packing(
+            share_prefixes=bool(share_prefixes), is_causal=inspection.is_causal(decoder)
+        )
+        packing.attends_by_paths = family_of(decoder).masks_itself or inspection.has_odd_attention(
+            decoder
+        )
         _install(model, packing)
         if check:
             try_packing(model, packing)
@@ -69,16 +64,18 @@ def _install(model: Any, packing: Packing | None) -> None:
     disable_packing(model)
     if packing is None:
         return
-    *outer, decoder = nested_models(outermost(model))
+    *outer, decoder = inspection.nested_models(inspection.outermost(model))
     forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
-    packing.mixers, packing.forks = find_mixers(decoder), family_of(decoder).forks
-    by_paths = attention_layers(decoder) if packing.attends_by_paths else []
+    packing.mixers, packing.forks = inspection.find_mixers(decoder), family_of(decoder).forks
+    by_paths = inspection.attention_layers(decoder) if packing.attends_by_paths else []
     packing.layers = {
-        **dict.fromkeys(layers_around(decoder, packing.mixers + by_paths), layers.forward),
-        **dict.fromkeys(attention_layers(decoder), switch.forward),
+        **dict.fromkeys(
+            inspection.layers_around(decoder, packing.mixers + by_paths), layers.forward
+        ),
+        **dict.fromkeys(inspection.attention_layers(decoder), switch.forward),
         **dict.fromkeys(packing.mixers, mixers.forward),
     }
     for layer, forward in packing.layers.items():

@@ -47,23 +47,16 @@ def _temperatures(attention: Layer, columns: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """How a family's decoder departs from Llama's.
+    """How a family's decoder departs from Llama's."""
 
-    Attributes:
-        positions: those that it gives a padded batch, from the ids or embeddings and the mask.
-        first_position: the position of a sample's first token.
-        query_scales: what an attention layer multiplies the queries in these columns by.
-        forks: its mixers mix tokens only through the functions that `mixers.forking` knows.
-        masks_itself: its attention layers make a mask of their own from the model's.
-        refusal: why it cannot be packed, where a short trial would not show it.
-    """
-
+    # The positions that it gives a padded batch, from the ids or embeddings and the mask.
     positions: Callable[[Model, Tensor, Tensor | None], Tensor] = _columns
-    first_position: Callable[[Model], int] | None = None
+    first_position: Callable[[Model], int] | None = None  # of a sample's first token
+    # What an attention layer multiplies the queries in these columns by.
     query_scales: Callable[[Layer, Tensor], Tensor] | None = None
-    forks: bool = False
-    masks_itself: bool = False
-    refusal: str | None = None
+    forks: bool = False  # its mixers mix only through the functions that `mixers.forking` knows
+    masks_itself: bool = False  # its attention layers make a mask of their own from the model's
+    refusal: str | None = None  # why it cannot be packed, where a short trial would not show it
 
 
 _FORKING = (

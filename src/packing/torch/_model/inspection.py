@@ -55,12 +55,10 @@ def find_mixers(module: Module) -> list[Any]:
     from transformers import PreTrainedModel
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    found = []
+    larger, found = (GradientCheckpointingLayer, PreTrainedModel), []
     for child in module.children():
-        holds = (
-            isinstance(x, GradientCheckpointingLayer | PreTrainedModel) for x in child.modules()
-        )
-        if _mixes(child) and not any(holds) and not attention_layers(child):
+        holds_layers = (isinstance(each, larger) for each in child.modules())
+        if _mixes(child) and not any(holds_layers) and not attention_layers(child):
             found.append(child)
         else:
             found += find_mixers(child)
@@ -149,10 +147,8 @@ def refuse_foreign_attention(decoder: Model, hooks: list[object]) -> None:
         raise PackingError(ONE_THREAD)
     function = ALL_ATTENTION_FUNCTIONS.get(name.removeprefix("paged|"))
     home = home_of(function)
-    if (
-        function is not None
-        and home.removeprefix("transformers.integrations.") not in _PLAIN_ATTENTION
-    ):
+    is_plain = home.removeprefix("transformers.integrations.") in _PLAIN_ATTENTION
+    if function is not None and not is_plain:
         kind = "DeepSpeed's Ulysses" if "ulysses" in home else home
         raise PackingError(
             f"the attention {name!r} comes from {kind}, and packing would take its place. Use "

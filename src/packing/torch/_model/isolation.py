@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +12,11 @@ from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._batch.images import find_rope_index
 from packing.torch._data.collator import PackedCollator, settings_of
-from packing.torch._model.inspection import (
-    adds_tokens,
-    builds_masks,
-    nested_models,
-    outermost,
-    stateful_layer,
-)
+from packing.torch._model import inspection
 from packing.torch._model.sharding import entry_point
 from packing.torch._model.state import find_packing
 from packing.torch._model.trial import LEAK, Trial, distance, main_output
-from packing.torch._model.types import Model
+from packing.torch._model.types import Arguments, Model
 
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 ADDS_TOKENS = (
@@ -53,10 +46,12 @@ def check_isolation(
 
 def isolation_fault(model: Module, collator: PackedCollator, row_length: int | None) -> str | None:
     """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
-    trial, inner = Trial(model), outermost(model)
-    if adds_tokens(model):
+    trial, inner = Trial(model), inspection.outermost(model)
+    if inspection.adds_tokens(model):
         return ADDS_TOKENS
-    if find_packing(model) is None and any(map(builds_masks, nested_models(inner)[:-1])):
+    if find_packing(model) is None and any(
+        map(inspection.builds_masks, inspection.nested_models(inner)[:-1])
+    ):
         return _advice(inner, "'s masks misplace the images in a packed row")
     row = settings_of(collator)
     collator = PackedCollator(  # a subclass may want fields that the trial's samples lack
@@ -67,13 +62,13 @@ def isolation_fault(model: Module, collator: PackedCollator, row_length: int | N
     )
     with entry_point(model, inner) as root:
 
-        def run(inputs: dict[str, Any]) -> Tensor:
+        def run(inputs: Arguments) -> Tensor:
             """The decoder's hidden states. The logits of a long row would be large."""
             moved = {k: v.to(trial.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
             if inner.get_output_embeddings() is not None and inner._supports_logits_to_keep():
                 moved["logits_to_keep"] = 1
             found: list[Tensor] = []
-            decoder = nested_models(inner)[-1]
+            decoder = inspection.nested_models(inner)[-1]
             with decoder.register_forward_hook(lambda _, __, out: found.append(main_output(out))):
                 scores = main_output(root(**moved))
             if scores.ndim < 3:
@@ -117,11 +112,9 @@ def _misplaced(where: str) -> str:
 
 
 def _advice(model: Model, cause: str) -> str:
-    if layer := stateful_layer(model):
+    if layer := inspection.stateful_layer(model):
         cause = f" carries state from one packed sample to the next, in {layer}"
-    way = (
-        "PackedCollator(vision_positions=True)"
-        if find_rope_index(model)
-        else "enable_packing(model)"
-    )
+    way = "enable_packing(model)"
+    if find_rope_index(model):
+        way = "PackedCollator(vision_positions=True)"
     return f"{type(model).__name__}{cause}; try {way}, or {_PAD_INSTEAD}"

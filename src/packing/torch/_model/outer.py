@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
@@ -14,7 +15,7 @@ from packing.torch._model.attention.deferred import deferring_masks
 from packing.torch._model.inspection import builds_masks
 from packing.torch._model.patching import close
 from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
-from packing.torch._model.types import Model
+from packing.torch._model.types import Arguments, Model
 
 
 def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +27,7 @@ def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _run(model: Model, given: dict[str, Any]) -> Any:
+def _run(model: Model, given: Arguments) -> Any:
     given, stack = _begin(model, given)
     try:
         return model._unpacked_forward(**given)
@@ -35,16 +36,14 @@ def _run(model: Model, given: dict[str, Any]) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Model, given: dict[str, Any]) -> tuple[dict[str, Any], contextlib.ExitStack]:
+def _begin(model: Model, given: Arguments) -> tuple[Arguments, contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         is_outermost = model._packing.call is None
         call = stack.enter_context(open_call(model._packing))
         return _prepare(model, given, call, is_outermost), stack.pop_all()
 
 
-def _prepare(
-    model: Model, given: dict[str, Any], call: PackedCall, is_outermost: bool
-) -> dict[str, Any]:
+def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: bool) -> Arguments:
     """Notes in `call` what the decoder must know, and gives the model's arguments."""
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
@@ -70,7 +69,7 @@ def _prepare(
     return given
 
 
-def _with_samples_marked(given: dict[str, Any], call: PackedCall) -> dict[str, Any]:
+def _with_samples_marked(given: Arguments, call: PackedCall) -> Arguments:
     """Gives a collated row a mask. With none, transformers looks for image blocks by position."""
     if given.get("attention_mask") is not None or given.get("use_cache"):
         return given
@@ -82,7 +81,7 @@ def _with_samples_marked(given: dict[str, Any], call: PackedCall) -> dict[str, A
     return {**given, "attention_mask": tokens_of(given).new_ones(samples.shape, dtype=torch.long)}
 
 
-def _caches_by_default(model: Model, given: dict[str, Any]) -> bool:
+def _caches_by_default(model: Model, given: Arguments) -> bool:
     """Whether a multimodal model would ask its decoder for a cache, as if the caller had."""
     config = model.config
     return (
@@ -93,12 +92,12 @@ def _caches_by_default(model: Model, given: dict[str, Any]) -> bool:
     )
 
 
-def _routes(model: Model, given: dict[str, Any]) -> bool:
+def _routes(model: Model, given: Arguments) -> bool:
     by_default = getattr(model.config.get_text_config(), "output_router_logits", False)
     return bool(given.get("output_router_logits", by_default))
 
 
-def _without_padding_for_routers(given: dict[str, Any]) -> dict[str, Any]:
+def _without_padding_for_routers(given: Arguments) -> Arguments:
     """A router's loss counts every token of a collated row, unless it has a mask."""
     if given.get("attention_mask") is not None or not {"seq_idx", "seq_lengths"} <= given.keys():
         return given
@@ -111,7 +110,7 @@ def pools(model: Model) -> bool:
     return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__)
 
 
-def _read_outputs(model: Model, given: dict[str, Any]) -> torch.Tensor | None:
+def _read_outputs(model: Model, given: Arguments) -> Tensor | None:
     """`[B, T]`: where the model's own loss or pooling reads the decoder. None without a mask."""
     mask, tokens = given.get("attention_mask"), tokens_of(given)
     if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]:
@@ -132,7 +131,7 @@ def _read_outputs(model: Model, given: dict[str, Any]) -> torch.Tensor | None:
     return read if read is not None and read.shape == mask.shape else None
 
 
-def _one_row_per_sample(model: Model, given: dict[str, Any]) -> dict[str, Any]:
+def _one_row_per_sample(model: Model, given: Arguments) -> Arguments:
     """A collated row as a padded batch, for a head that gives each row one score."""
     if given.get("attention_mask") is not None:
         return given
@@ -148,7 +147,7 @@ def _one_row_per_sample(model: Model, given: dict[str, Any]) -> dict[str, Any]:
             "needs their input_ids, none of them empty, and config.pad_token_id"
         )
 
-    def padded(values: torch.Tensor, fill: int = 0) -> torch.Tensor:
+    def padded(values: Tensor, fill: int = 0) -> Tensor:
         flat = values.flatten(0, 1)
         parts = [flat[start : start + n] for start, n in zip(starts, lengths, strict=False)]
         return pad_sequence(parts, batch_first=True, padding_value=fill)

@@ -12,15 +12,20 @@ import torch
 from packing.torch._model.types import Config, Layer
 
 
+@functools.cache
+def argument_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    found = inspect.signature(forward).parameters.values()
+    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+
+
 def patch(module: Layer, forward: Callable[..., Any]) -> None:
     """Makes `module` call `forward(module, ...)`, which finds the old one in `_unpacked_forward`.
 
     Unlike a closure, a partial is copied and pickled with its module, and Accelerate rebinds it.
     """
     if "_unpacked_forward" not in vars(module):
-        found = inspect.signature(type(module).forward).parameters.values()
-        names = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
-        module._unpacked_forward, module._argument_names = module.forward, tuple(names[1:])
+        module._unpacked_forward = module.forward
+        module._argument_names = argument_names(type(module).forward)
         module.forward = functools.partial(forward, module)
         vars(module.forward)["__wrapped__"] = module._unpacked_forward  # for its signature
 

@@ -24,7 +24,7 @@ from packing.torch._model.inspection import outermost
 from packing.torch._model.row import PackedRow, select
 from packing.torch._model.sharding import is_fsdp, runs_in_pieces
 from packing.torch._model.state import find_packing, open_call
-from packing.torch._model.types import Model
+from packing.torch._model.types import Arguments, Model
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
 
@@ -135,7 +135,7 @@ def _probe(logits: Tensor) -> Tensor:
 
 
 def score(
-    model: Module, inputs: dict[str, Any], sources: Int64s, targets: Tensor, **options: Any
+    model: Module, inputs: Arguments, sources: Int64s, targets: Tensor, **options: Any
 ) -> tuple[Scoring, Tensor]:
     """Calls `model`, through its wrappers, for the scores. The first time, it may run twice."""
     packing, shape = find_packing(model), inputs["input_ids"].shape

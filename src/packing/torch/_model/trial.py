@@ -42,11 +42,10 @@ class Trial:
         self.low, self.span = size // 4, max(min(size // 4, 16), 1)
         generator = torch.Generator().manual_seed(0)
         self.samples = [
-            torch.randint(self.span, (length,), generator=generator)
-            + self.low
-            + self.span * (at > 1)
-            for at, length in enumerate(_LENGTHS)
+            self.low + torch.randint(self.span, (n,), generator=generator) for n in _LENGTHS
         ]
+        for sample in self.samples[2:]:
+            sample += self.span
         for first, second in (self.samples[:2], self.samples[-2:]):
             second[:_SHARED] = first[:_SHARED]
         # Rows of another shape add up in another order. A GPU may multiply in TensorFloat-32.
@@ -88,9 +87,8 @@ class Trial:
 
         def add_offsets(_: object, inputs: Any, output: Tensor) -> Tensor:
             if not offsets:
-                offsets.append(
-                    output.new_zeros(2 * self.span + 2, output.shape[-1]).requires_grad_()
-                )
+                zeros = output.new_zeros(2 * self.span + 2, output.shape[-1])
+                offsets.append(zeros.requires_grad_())
             rows = (inputs[0].to(output.device) - self.low + 1).clamp(0, 2 * self.span + 1)
             return output + offsets[0][rows]
 
@@ -115,9 +113,8 @@ class Trial:
             sample[_SHARED + 1 :] += self.span
         # Experts' batches change size, and quantised layers may scale by the whole batch.
         names = " ".join(type(module).__name__ for module in self.model.modules())
-        is_loose = (
-            "Expert" in names or "Moe" in names or hasattr(outermost(self.model), "hf_quantizer")
-        )
+        is_quantised = hasattr(outermost(self.model), "hf_quantizer")
+        is_loose = "Expert" in names or "Moe" in names or is_quantised
         gap = distance(run(changed)[2:], found.outputs[2:])
         return not gap <= (self.tolerance if is_loose else 1e-6)
 

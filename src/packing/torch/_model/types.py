@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-__all__ = ["Config", "Layer", "Model"]
+__all__ = ["Arguments", "Config", "Layer", "Model"]
+Arguments = dict[str, Any]  # of a `forward`, by name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig as Config

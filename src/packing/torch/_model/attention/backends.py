@@ -21,7 +21,7 @@ from packing.torch._model.families import family_named
 from packing.torch._model.patching import implementation
 from packing.torch._model.row import select
 from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Layer
+from packing.torch._model.types import Arguments, Layer
 
 # cuDNN would build a graph for each run's length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,15 +38,7 @@ class LayerCall(NamedTuple):
 
     module: Layer
     mask: PackedMask
-    options: dict[str, Any]
-
-
-class Backend(NamedTuple):
-    """`attend` takes a call, and queries, keys and values of shape `[tokens, heads, size]`."""
-
-    attend: Callable[[LayerCall, Tensor, Tensor, Tensor], Tensor]
-    features: tuple[str, ...]  # which of `dropout`, `softcap` and `s_aux` (sinks) it follows
-    suits: Callable[[LayerCall, Tensor], bool] = lambda call, query: True
+    options: Arguments
 
 
 def attend(
@@ -85,10 +77,15 @@ def attend(
     needs += ["dropout"] if dropout else []
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     call = LayerCall(module, mask, {**options, "dropout": dropout, "scaling": scaling})
-    for backend in BACKENDS:
-        if all(need in backend.features for need in needs) and backend.suits(call, tensors[0]):
-            return backend.attend(call, *tensors)[None], None
-    raise PackingError(f"{name} has {' and '.join(needs)}, but no eager attention that does so")
+    if not mask.is_shared and mask.window is not None and is_flash(mask.implementation):
+        return _flash(call, *tensors)[None], None
+    if needs in ([], ["s_aux"]) and _has_kernel(mask, tensors[0]):
+        return _fused(call, *tensors)[None], None
+    if needs in ([], ["dropout"]):
+        return _by_run(_sdpa_run, call, *tensors)[None], None
+    if _own_eager(call) is None:
+        raise PackingError(f"{name} has {' and '.join(needs)}, but no eager attention that does so")
+    return _by_run(_eager_run, call, *tensors)[None], None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -111,11 +108,6 @@ def _flash(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     return output.reshape(*query.shape[:2], -1)
 
 
-def _flash_suits(call: LayerCall, query: Tensor) -> bool:
-    is_plain = not call.mask.is_shared and call.mask.window is not None
-    return is_plain and is_flash(call.mask.implementation)
-
-
 def _fused(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Our operator. Its kernels want heads of one size, which zeros make them."""
     size = value.shape[2]
@@ -129,8 +121,8 @@ def _fused(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     return output if size == output.shape[2] else output[..., :size]
 
 
-def _fused_suits(call: LayerCall, query: Tensor) -> bool:
-    follows_mask = query.device.type == "cpu" or call.mask.window is not None
+def _has_kernel(mask: PackedMask, query: Tensor) -> bool:
+    follows_mask = query.device.type == "cpu" or mask.window is not None
     return follows_mask and bool(kernel_works(query.device, query.dtype, int(query.shape[2])))
 
 
@@ -209,16 +201,3 @@ def _own_eager(call: LayerCall) -> Any:
 def _eager_run(call: LayerCall, pattern: Pattern, start: int, *tensors: Tensor) -> Iterator[Tensor]:
     for block in _blocks(pattern, start, *tensors):
         yield _own_eager(call)(call.module, *block, **call.options)[0][0]
-
-
-# A call takes the first that has its features and suits it.
-BACKENDS = (
-    Backend(_flash, ("dropout", "softcap", "s_aux"), _flash_suits),
-    Backend(_fused, ("s_aux",), _fused_suits),
-    Backend(functools.partial(_by_run, _sdpa_run), ("dropout",)),
-    Backend(
-        functools.partial(_by_run, _eager_run),
-        ("dropout", "softcap", "s_aux"),
-        lambda call, query: _own_eager(call) is not None,
-    ),
-)

@@ -1,7 +1,5 @@
 """`PackedMask`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -9,7 +7,7 @@ from packing.torch._model.attention.rules import Seen
 from packing.torch._model.families import family_named
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.row import PackedRow
-from packing.torch._model.types import Config
+from packing.torch._model.types import Arguments, Config
 
 
 def is_flash(implementation: str | None) -> bool:
@@ -49,7 +47,7 @@ class PackedMask:
             row.unattended,
         )
         self.layout: MixerLayout | None = None
-        self.request: dict[str, Any] = {}
+        self.request: Arguments = {}
         by_column = family_named(config.model_type).query_scales is not None
         self.columns = torch.from_numpy(row.columns()).to(row.indices.device) if by_column else None
         if isinstance(seen, tuple):

@@ -1,6 +1,7 @@
 """Attention as one operator, which `torch.compile` does not look into. It saves each key once."""
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from packing.torch._model.attention import tiles, varlen
 from packing.torch._model.attention.pattern import Pattern
 
-KERNELS: dict[str, Any] = {"cpu": tiles, "cuda": varlen}
+KERNELS: dict[str, ModuleType] = {"cpu": tiles, "cuda": varlen}
 
 
 @torch.library.custom_op("packing::attention", mutates_args=())
@@ -36,7 +37,7 @@ def _attention_backward(
     gradient: Tensor, saved: list[Tensor], pattern: Tensor, window: list[int], scale: float
 ) -> list[Tensor]:
     kernel = KERNELS[gradient.device.type]
-    found: list[Tensor] = kernel.backward(gradient, *saved, Pattern.of(pattern), window, scale)
+    found: list[Tensor] = kernel.backward(gradient, saved, Pattern.of(pattern), window, scale)
     return found
 
 
@@ -77,7 +78,7 @@ def kernel_works(device: torch.device, dtype: torch.dtype, size: int) -> bool:
 
 
 @functools.cache
-def _passes(kernel: Any, device: torch.device, dtype: torch.dtype, size: int) -> bool:
+def _passes(kernel: ModuleType, device: torch.device, dtype: torch.dtype, size: int) -> bool:
     """Tries it, because kernels differ on where queries stand, and on a window's edge.
 
     Two samples share their first four tokens, and two query heads share one key head.
@@ -98,7 +99,7 @@ def _passes(kernel: Any, device: torch.device, dtype: torch.dtype, size: int) ->
         moved = [each.to(device) for each in (gradient, *tensors)]
         try:
             output, lse = kernel.forward(*moved[1:], *settings)
-            found = [output, lse, *kernel.backward(*moved, output, lse, *settings)]
+            found = [output, lse, *kernel.backward(moved[0], [*moved[1:], output, lse], *settings)]
         except (RuntimeError, ImportError, AttributeError):  # not in this build, or on this GPU
             return False
         for ours, theirs in zip(found, _by_hand(gradient, tensors, seen), strict=True):

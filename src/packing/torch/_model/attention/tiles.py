@@ -48,17 +48,10 @@ def forward(
 
 
 def backward(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    lse: Tensor,
-    pattern: Pattern,
-    window: list[int],
-    scale: float,
+    gradient: Tensor, saved: list[Tensor], pattern: Pattern, window: list[int], scale: float
 ) -> list[Tensor]:
     """Given the merged output and log-sum-exp, each tile's gradients are its share of the whole."""
+    query, key, value, output, lse = saved
     sums = [each.new_zeros(each.shape, dtype=lse.dtype) for each in (query, key, value)]
     for tile in pattern.tiles:
         rows, keys = tile.queries, tile.keys

@@ -44,16 +44,9 @@ def forward(
 
 
 def backward(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    lse: Tensor,
-    pattern: Pattern,
-    window: list[int],
-    scale: float,
+    gradient: Tensor, saved: list[Tensor], pattern: Pattern, window: list[int], scale: float
 ) -> list[Tensor]:
+    query, key, value, output, lse = saved
     runs = pattern.runs(query.device)
     for_query, *by_run = _operators()._varlen_attn_backward(
         gradient.contiguous(),

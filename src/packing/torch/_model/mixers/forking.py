@@ -16,7 +16,7 @@ from torch import Tensor
 
 from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
 from packing.torch._model.row import select
-from packing.torch._model.types import Layer
+from packing.torch._model.types import Arguments, Layer
 
 Kernel = Callable[..., Any]
 _SWAPPING = threading.RLock()
@@ -118,7 +118,7 @@ def ignores_left_padding(mixer: Layer) -> bool:
     )
 
 
-def by_forking(mixer: Layer, layout: MixerLayout, given: dict[str, Any]) -> Any:
+def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
     """The mixer's output, or None if it went around our functions, as kernels from the Hub may."""
     names, called = _globals(mixer), set[str]()
     expected = names.keys() & _STAND_INS.keys() - {"mamba2_split_conv1d_scan_combined"}

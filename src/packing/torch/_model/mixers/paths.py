@@ -4,8 +4,6 @@ Each token takes its output from one sample. That is exact whatever the layer do
 prefix saves nothing in it.
 """
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,33 +15,28 @@ from torch.utils.checkpoint import checkpoint
 from packing import PackingError
 from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
+from packing.torch._model.patching import argument_names
 from packing.torch._model.sharding import runs_in_pieces
 from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Layer
+from packing.torch._model.types import Arguments, Layer
 
 _MASKS = ("attention_mask", "conv_mask", "padding_mask")
 
 
-@functools.cache
-def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
-    found = inspect.signature(forward).parameters.values()
-    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
-
-
-def by_name(mixer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    given = {**dict(zip(_parameters(type(mixer).forward), args, strict=False)), **kwargs}
+def by_name(mixer: Layer, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    given = {**dict(zip(argument_names(type(mixer).forward), args, strict=False)), **kwargs}
     return {name: value for name, value in given.items() if name != LAYOUT}
 
 
-def masked(mixer: Layer, given: dict[str, Any], real: Tensor) -> dict[str, Any]:
+def masked(mixer: Layer, given: Arguments, real: Tensor) -> Arguments:
     """The arguments, with `real` as any padding mask that the mixer takes."""
-    return given | {name: real for name in _MASKS if name in _parameters(type(mixer).forward)}
+    return given | {name: real for name in _MASKS if name in argument_names(type(mixer).forward)}
 
 
 def by_paths(
     mixer: Layer,
     layout: MixerLayout,
-    given: dict[str, Any],
+    given: Arguments,
     run: Callable[..., Any],
     same_width: bool = False,
 ) -> Any:

@@ -9,7 +9,7 @@ from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths, masked
 from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Layer
+from packing.torch._model.types import Arguments, Layer
 
 
 def forward(mixer: Layer, /, *args: Any, **kwargs: Any) -> Any:
@@ -24,7 +24,7 @@ def reads_left_padding(mixer: Layer) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(mixer: Layer, layout: MixerLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(mixer: Layer, layout: MixerLayout, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     given, unattended = by_name(mixer, args, kwargs), layout.row.unattended
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
     is_own = getattr(mixer._unpacked_forward, "__module__", None) == type(mixer).__module__
