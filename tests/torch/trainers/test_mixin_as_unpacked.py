@@ -64,7 +64,7 @@ def unpackable(monkeypatch):
     def refuse(*_):
         raise PackingError("planted")
 
-    monkeypatch.setattr("packing.torch._model.enabling.refuse_by_structure", refuse)
+    monkeypatch.setattr("packing.torch._model.inspection.refuse_by_structure", refuse)
 
 
 @pytest.mark.parametrize("field", ["completion_mask", "shift_labels"])
