@@ -48,8 +48,9 @@ class Offer:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Plan:
+class StepPlan:
     slots: list[list[list[Place]]]  # by slot, and then by the rank that runs them
+    idle: int = 0  # how many of the first slots are expected to have no gradient
     capacity: int
     is_one_pass: bool
     is_needed: bool  # the trainer's own micro-batches pass the cap
@@ -63,9 +64,11 @@ class Planner:
     most_rows: int  # in one of its batches
     shares: bool
     cost: Cost
+    in_pairs: bool = False  # the loss reads row `i` of a call's first half with that of its second
+    is_additive: bool = True  # a row's or a pair's gradient can be predicted from its own outputs
 
-    def plan(self, offers: Sequence[Offer], *, in_pairs: bool, is_additive: bool) -> Plan:
-        """`in_pairs`: the loss reads row `i` of a call's first half with that of its second."""
+    def plan(self, offers: Sequence[Offer]) -> StepPlan:
+        in_pairs, is_additive = self.in_pairs, self.is_additive
         found = set.union(*(offer.forms for offer in offers))
         if differing := [name for name, form in found if dict(found)[name] != form]:
             raise Unsupported(f"its batches differ in their {min(differing)}")
@@ -88,14 +91,16 @@ class Planner:
         if len(offers) > 1 and len(has_media) > 1:  # a tower that ran on some would hang the rest
             raise Unsupported("too few of its rows have images for every rank to run some")
 
-        own: list[list[list[int]]] = [[[] for _ in offers] for _ in offers[0].hashes]
+        calls = max(len(offer.hashes) for offer in offers)
+        own: list[list[list[int]]] = [[[] for _ in offers] for _ in range(calls)]
         for at, (first, *_) in enumerate(units):
             own[first.call][first.rank].append(at)
         ours, (theirs, load) = self._measure(tree, slots)[0], self._measure(tree, own)
         time = ours.sum() + (0 if is_additive else _FORWARD_SHARE * ours[:-1].sum())
-        return Plan(
+        return StepPlan(
             slots=[
-                [[at for unit in each for at in units[unit]] for each in slot] for slot in slots
+                [sorted(at for unit in each for at in units[unit]) for each in slot]
+                for slot in slots
             ],
             capacity=capacity,
             is_one_pass=is_additive,

@@ -1,11 +1,11 @@
 """Runs the rows of some calls on a plan, and brings their values and gradients back and forth."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from packing.torch._batch.caps import note_cap
 from packing.torch._distributed.exchange import Ranks
@@ -16,38 +16,17 @@ from packing.torch._step.planning import Offer, Place, Planner
 from packing.torch._step.rows import Row, Unsupported, join
 
 
-class Spans:
-    """Where each of some rows lies in their values."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.count = len(rows)
-        self._edges = np.cumsum([0, *(len(row.sources) for row in rows)]).tolist()
-
-    def of(self, name: str, row: int) -> slice:
-        return slice(row, row + 1) if name in BY_ROW else slice(*self._edges[row : row + 2])
-
-    def take(self, values: Values, row: int) -> Values:
-        return {name: each.detach()[self.of(name, row)] for name, each in values.items()}
-
-    def put(self, values: Values, row: int, part: Values, device: torch.device) -> None:
-        for name, each in part.items():
-            if name not in values:
-                size = self.count if name in BY_ROW else self._edges[-1]
-                values[name] = each.new_zeros(size, *each.shape[1:], device=device)
-            values[name][self.of(name, row)] = each
-
-
 class Regrouping:
-    """Every rank makes one, and calls the same methods. `Unsupported` raises on all or on none.
+    """One pass of one model. Every rank makes one, and calls the same methods.
+
+    `Unsupported` raises on all ranks or on none.
 
     Attributes:
-        values: by call, what has come back so far.
+        values: what has come back so far, for this rank's own calls end to end.
     """
 
-    def __init__(
-        self, head: Head, calls: Sequence[Call], ranks: Ranks, planner: Planner, **loss: bool
-    ) -> None:
-        self.head, self.calls, self.ranks, self.device = head, calls, ranks, ranks.device
+    def __init__(self, head: Head, calls: Sequence[Call], ranks: Ranks, planner: Planner) -> None:
+        self.head, self.calls, self.ranks = head, calls, ranks
         offer: Offer | Unsupported
         try:
             self.rows = [head.rows(call) for call in calls]
@@ -58,86 +37,106 @@ class Regrouping:
         for each in offers:
             if isinstance(each, Unsupported):
                 raise each
-        self.plan, self._checks_cap = planner.plan(offers, **loss), planner.capacity is not None
-        self.spans = [Spans(rows) for rows in self.rows]
-        self.values: list[Values] = [{} for _ in calls]
+        self.plan, self._checks_cap = planner.plan(offers), planner.capacity is not None
+        self.values = Values()
+        self._is_sharded = is_sharded(head.model)
+        self._first_rows = np.cumsum([0, *map(len, self.rows)])
+        self._first_targets = np.cumsum([0, *(len(x.sources) for each in self.rows for x in each)])
         self._dealt: dict[Place, Row] = {}
 
-    def infer(self, head: Head) -> list[Any]:
-        """What `head`'s model answers to the calls, without gradients."""
-        self.head = head
+    def infer(self) -> None:
+        """Fills `values`, without gradients."""
         self.deal()
-        with counting(head.model, self.calls):
-            for slot in range(len(self.plan.slots)):
-                self.collect(slot, self.run(slot))
-        return list(map(head.answer, self.calls, self.values))
+        for slot in range(len(self.plan.slots)):
+            self.collect(slot, self.run(slot))
 
     def deal(self) -> None:
         """Sends each row to the rank that runs it."""
-        self._is_sharded = is_sharded(self.head.model)
         messages: list[dict[Place, Row]] = [{} for _ in range(self.ranks.count)]
         for slot in range(len(self.plan.slots)):
-            for runner, place in self._own(slot):
-                messages[runner][place] = self.rows[place.call][place.row]
+            for message, places in zip(messages, self._own(slot), strict=True):
+                message.update({at: self.rows[at.call][at.row] for at in places})
         for message in self.ranks.exchange(messages):
             self._dealt.update(message)
+        self._count(
+            padded=sum(call["input_ids"].numel() for call in self.calls),
+            real=sum(int(x.columns["attention_mask"].sum()) for each in self.rows for x in each),
+        )
 
     def run(self, slot: int) -> Values:
         """This rank's forward pass."""
         rows = [self._dealt[place] for place in self._held(slot)] or [self.rows[0][0].stand_in()]
-        batch = join(rows, self.head.pad_id, self.device)
+        batch = join(rows, self.head.pad_id, self.ranks.device)
         if self._checks_cap and len(rows) > 1:
             note_cap(batch["input_ids"], self.plan.capacity)
+        real = sum(int(row.columns["attention_mask"].sum()) for row in rows)
+        self._count(padded=-batch["input_ids"].numel(), real=-real)
         with self.ranks.unguarded(self._is_sharded):
             return self.head.run(batch, rows, self.head.routes(self.calls[0]))
 
-    def collect(self, slot: int, values: Values) -> list[Place]:
-        """Sends each row's values home. Returns the rows whose values came."""
-        spans = Spans([self._dealt[place] for place in self._held(slot)])
-        parts = [(at.rank, at, spans.take(values, row)) for row, at in enumerate(self._held(slot))]
-        received = self._send(parts)
-        for (_, call, row), part in received.items():
-            self.spans[call].put(self.values[call], row, part, self.device)
-        return list(received)
+    def _count(self, **tokens: int) -> None:
+        """The model's counts are of the calls that it was given, not of those that we make."""
+        if packing := find_packing(self.head.model):
+            packing.counts.update(tokens)
 
-    def hand_out(self, slot: int, gradients: Mapping[int, Values]) -> Values:
-        """Sends out the gradients of the calls' values. Returns those of this rank's slot."""
-        received = self._send(
-            [
-                (runner, at, self.spans[at.call].take(gradients[at.call], at.row))
-                for runner, at in self._own(slot)
-            ]
-        )
-        spans, found = Spans([self._dealt[place] for place in self._held(slot)]), Values()
-        for row, place in enumerate(self._held(slot)):
-            spans.put(found, row, received[place], self.device)
-        return found
+    def collect(self, slot: int, values: Values) -> None:
+        """Sends each row's values home."""
+        parts = {}
+        for name, each in values.items():
+            sizes = [0] * self.ranks.count
+            for place in self._held(slot):
+                sizes[place.rank] += 1 if name in BY_ROW else len(self._dealt[place].sources)
+            parts[name] = each.detach()[: sum(sizes)].split(sizes)  # type: ignore[no-untyped-call]
+        for name, each in self._exchange(parts).items():
+            if name not in self.values:
+                size = self.span(name, len(self.calls) - 1).stop
+                self.values[name] = each.new_zeros(size, *each.shape[1:])
+            self.values[name][self.indices(name, slot)] = each
+
+    def hand_out(self, slot: int, gradients: Values) -> Values:
+        """Sends out gradients for `values`. Returns those of the rows that this rank runs."""
+        parts = {}
+        for name, each in gradients.items():
+            sizes = [len(self._indices(name, places)) for places in self._own(slot)]
+            parts[name] = each[self.indices(name, slot)].split(sizes)  # type: ignore[no-untyped-call]
+        return self._exchange(parts)
+
+    def of_call(self, at: int) -> Values:
+        return {name: each[self.span(name, at)] for name, each in self.values.items()}
+
+    def span(self, name: str, call: int) -> slice:
+        """Where a call's values lie."""
+        rows = self._first_rows[call : call + 2]
+        return slice(*(rows if name in BY_ROW else self._first_targets[rows]).tolist())
+
+    def calls_in(self, slot: int) -> list[int]:
+        return sorted({place.call for places in self._own(slot) for place in places})
+
+    def indices(self, name: str, slot: int) -> Tensor:
+        """Where the values of this rank's own rows in a slot lie."""
+        found = self._indices(name, itertools.chain(*self._own(slot)))
+        return found.to(self.ranks.device, non_blocking=True)
+
+    def _indices(self, name: str, places: Iterable[Place]) -> Tensor:
+        rows = np.array([self._first_rows[at.call] + at.row for at in places], np.int64)
+        if name not in BY_ROW:
+            starts, counts = self._first_targets[rows], np.diff(self._first_targets)[rows]
+            rows = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+        return torch.from_numpy(rows)
 
     def _held(self, slot: int) -> list[Place]:
+        """The rows that this rank runs, in the order of the ranks that they come from."""
         return self.plan.slots[slot][self.ranks.rank]
 
-    def _own(self, slot: int) -> Iterator[tuple[int, Place]]:
-        """This rank's own rows in a slot, and the ranks that run them."""
-        for runner, places in enumerate(self.plan.slots[slot]):
-            yield from ((runner, place) for place in places if place.rank == self.ranks.rank)
+    def _own(self, slot: int) -> list[list[Place]]:
+        """This rank's own rows, by the rank that runs them."""
+        return [[at for at in each if at.rank == self.ranks.rank] for each in self.plan.slots[slot]]
 
-    def _send(self, parts: list[tuple[int, Place, Values]]) -> dict[Place, Values]:
-        messages: list[dict[Place, Values]] = [{} for _ in range(self.ranks.count)]
-        for rank, place, part in parts:
-            if rank != self.ranks.rank:  # a view would be pickled with all of its storage
-                part = {name: each.to("cpu", copy=True) for name, each in part.items()}
-            messages[rank][place] = part
-        return {at: part for each in self.ranks.exchange(messages) for at, part in each.items()}
-
-
-@contextlib.contextmanager
-def counting(model: Any, calls: Sequence[Call]) -> Iterator[None]:
-    """Counts `calls` as what the model was given, in place of those that it gets."""
-    packing = find_packing(model)
-    assert packing is not None
-    padded, real = packing.counts["padded"], packing.counts["real"]
-    yield
-    for call in calls:
-        size, mask = call["input_ids"].numel(), call.get("attention_mask")
-        padded, real = padded + size, real + (size if mask is None else int(mask.count_nonzero()))
-    packing.counts["padded"], packing.counts["real"] = padded, real
+    def _exchange(self, parts: dict[str, Sequence[Tensor]]) -> Values:
+        """Sends each field's part for each rank, and joins the parts that come."""
+        ranks = range(self.ranks.count)
+        received = self.ranks.exchange([{k: v[at] for k, v in parts.items()} for at in ranks])
+        return {
+            name: torch.cat([each[name].to(self.ranks.device) for each in received])
+            for name in parts
+        }

@@ -1,38 +1,24 @@
 """`pack_trainer`, and the class that it gives a trainer."""
 
-import contextlib
 import functools
-import inspect
 import sys
 import warnings
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
+from torch import nn
 
 from packing import PackingError
 from packing._core.inputs import flag, whole_number
-from packing.torch._batch.names import IGNORED
 from packing.torch._model import enabling
-from packing.torch._model.inspection import outermost
-from packing.torch._model.outer import pools
-from packing.torch._model.state import find_packing, reading, switched_off
-from packing.torch._step.rows import Unsupported
-from packing.torch._trainers.calls import answering
+from packing.torch._model.state import find_packing
 from packing.torch._trainers.hooks import TrainerPart, require_hooks
-from packing.torch._trainers.kinds import (
-    LOG_PROBS,
-    model_obstacle,
-    overridden,
-    refuse_parallelism,
-    stock_class,
-)
-from packing.torch._trainers.packer import Packer, models_of
+from packing.torch._trainers.kinds import LOG_PROBS, models_of, refuse_parallelism, stock_class
+from packing.torch._trainers.packer import Packer
 
 Target = TypeVar("Target")
-SAVED = "packing/saved_share"
 _HOOKS = (
     *("training_step", "prediction_step", "compute_loss", "log", "_prepare_inputs"),
+    "get_batch_samples",
     *("get_tp_size", "get_cp_size", "get_sp_size", "_defer_fsdp_gradient_reduction"),
 )
 
@@ -44,13 +30,14 @@ def pack_trainer(
 
     Within each optimizer step, rows are regrouped so that shared prefixes are computed once, no
     padding is computed, and all ranks have equal work. The loss, the metrics and the checkpoints
-    stay the trainer's own. The log gains `packing/saved_share`. A trainer that cannot be regrouped
-    exactly keeps its micro-batches, packed inside the model, and warns once.
+    stay the trainer's own. The log gains `packing/saved_share`. The first step checks itself. A
+    trainer that cannot be regrouped exactly keeps its own micro-batches, and warns once.
 
     Args:
         capacity: the most tokens to compute at a time. A longer row runs alone. By default, the
             most rows times width that the trainer's own batches have had.
-        share_prefixes, check: as in `enable_packing`, for the model and any reference model.
+        share_prefixes: as in `enable_packing`, for the model and any reference model.
+        check: compare a trial, and a few real rows at the first step, with the untouched model.
     """
     if not _is_trainer(trainer):
         raise PackingError(
@@ -70,7 +57,7 @@ def pack_trainer(
     unpacked = [model for model in models_of(trainer) if find_packing(model) is None]
     try:
         packer.enable(trainer)
-        packer.find_obstacle(trainer)
+        packer.find_obstacle(trainer, trainer.model)
     except BaseException:
         for model in unpacked:
             enabling.disable_packing(model)
@@ -96,63 +83,36 @@ def _is_trainer(value: object) -> bool:
 
 
 class _Before(TrainerPart):
-    """Comes before the user's class, and plans the passes without gradients."""
+    """Comes before the user's class, and so sees each call before any code of theirs does."""
 
+    _is_packing = True
     _packer: Packer
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with reading(_read_by_labels(inputs)):
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._packer.end_step(self)
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        self._packer.upcoming = list(batches)
+        return batches, count
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._packer.microbatch(self, model, inputs):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        packer, is_online = self._packer, hasattr(self, LOG_PROBS)
-        given = model, inputs, prediction_loss_only, *args
-        step = functools.partial(super().prediction_step, *given, **kwargs)
-        is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
-        if is_padded and not (prediction_loss_only or is_online or pools(outermost(self.model))):
-            # Whoever gets the logits may read those at padding.
-            with switched_off(*filter(None, map(find_packing, models_of(self)))):
-                return step()
-        if not packer.capacity or is_online or packer.find_obstacle(self):
-            with reading(_read_by_labels(inputs)):
-                return step()
-
-        def answer(module: Any, /, *given: Any, **call: Any) -> Any:
-            return module(*given, **call) if given else packer.infer(self, module, call)
-
-        with answering(self, model, answer):
-            return step()
-
-
-def _read_by_labels(inputs: Any) -> torch.Tensor | None:
-    """The outputs that predict a label. A trainer may keep the labels from its model."""
-    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-    if not torch.is_tensor(labels) or labels.ndim != 2:
-        return None
-    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1))
+        with self._packer.evaluating(self, model, inputs, prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
 
 class _BeforeOnline(_Before):
     """For the trainers that score their own rollouts."""
 
+    _is_packing = True
+
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        method, packer = getattr(super(), LOG_PROBS), self._packer
-        if torch.is_grad_enabled() or overridden(self, packer.original, LOG_PROBS):
-            return method(model, *args, **kwargs)
-        given = inspect.signature(method).bind(model, *args, **kwargs).arguments
-        size = given.pop("batch_size", None)
-        # Without a batch size, this is a loss being evaluated, which fits the trainer's own cap.
-        is_planned = not given.get("compute_aux_loss") if size else packer.capacity
-        if is_planned and not model_obstacle(self):
-
-            def answer(module: Any, /, **call: Any) -> Any:
-                return packer.regroup(self, module, call, size)
-
-            with contextlib.suppress(Unsupported), answering(self, model, answer):
-                return method(**given)
-        return method(model, *args, **kwargs)
+        with self._packer.scoring(self, model, args, kwargs):
+            return getattr(super(), LOG_PROBS)(model, *args, **kwargs)
 
 
 @functools.cache
@@ -161,15 +121,16 @@ def _packed_class(kind: type) -> type:
     from transformers import Trainer
 
     class Beneath(Trainer):
+        _is_packing = True
         _packer: Packer
 
         def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-            train = Trainer.training_step
-            return self._packer.training_step(self, train, model, inputs, num_items_in_batch)
+            if not self._packer.regroups(self):
+                return super().training_step(model, inputs, num_items_in_batch)
+            return self._packer.training_step(self, model, inputs, num_items_in_batch)
 
         def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            if "loss" in logs and (share := self._packer.saved_share()) is not None:
-                logs[SAVED] = share
+            logs.update(self._packer.metrics() if "loss" in logs else {})
             super().log(logs, *args, **kwargs)
 
     before = _BeforeOnline if hasattr(stock_class(kind), LOG_PROBS) else _Before

@@ -1,23 +1,24 @@
 """What we know of particular trainers, and what keeps one from being regrouped."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from packing import PackingError
 from packing.torch._model.families import scales_by_width
 from packing.torch._model.inspection import is_causal, nested_models, outermost
+from packing.torch._model.snapshot import foreign_hooks, home, is_foreign
+from packing.torch._step.backend import find_ddp
 from packing.torch._step.heads import CausalHead, Head, ScoreHead
 from packing.torch._trainers.fused_head import FusedHead
+from packing.torch._trainers.stock import names_in, own_code
 
-_KNOWN = ("transformers.", "peft.", "torch.", "accelerate.", "deepspeed.", "trl.", "packing.")
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 LOG_PROBS = "_get_per_token_logps_and_entropies"
-# A trainer that overrides one of these has a loss that we do not know.
-_LOSS = (
-    *("training_step", "compute_loss", "_compute_loss", LOG_PROBS, "_compute_kl_logps"),
-    *("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,18 +60,13 @@ def stock_class(kind: type) -> type:
     return next(each for each in kind.__mro__ if each.__name__ in KINDS and _is_theirs(each))
 
 
-def overridden(trainer: Any, kind: type, *names: str) -> str | None:
-    """The first of these methods that is not the stock trainer's. `kind` is the user's class."""
-    stock = stock_class(kind)
-    for name in (name for name in names if hasattr(stock, name)):
-        method = getattr(kind, name)
-        is_stock = method is getattr(stock, name) and _is_theirs(inspect.unwrap(method))
-        if not is_stock or name in vars(trainer):
-            return name
-    return None
+def models_of(trainer: "Trainer") -> list[nn.Module]:
+    """The policy, and any reference."""
+    found = trainer.model, getattr(trainer, "ref_model", None)
+    return [each for each in found if each is not None]
 
 
-def refuse_parallelism(trainer: Any) -> None:
+def refuse_parallelism(trainer: "Trainer") -> None:
     if trainer.args.n_gpu > 1:
         raise PackingError(
             "this trainer would run its model on several GPUs in one process; start one process "
@@ -83,7 +79,7 @@ def refuse_parallelism(trainer: Any) -> None:
         )
 
 
-def model_obstacle(trainer: Any) -> str | None:
+def model_obstacle(trainer: "Trainer") -> str | None:
     """Why a row's outputs may depend on the batch that it is in, or may not move."""
     config = outermost(trainer.model).config.get_text_config()
     adapters = getattr(trainer.model, "peft_config", {}).values()
@@ -91,43 +87,79 @@ def model_obstacle(trainer: Any) -> str | None:
         "several ranks share each batch": trainer.get_tp_size() > 1,
         "NEFTune's noise depends on a batch's width": trainer.neftune_noise_alpha,
         "its rotary embeddings depend on a batch's width": scales_by_width(config),
-        "its model returns attention weights": config.output_attentions,
+        "its model returns every layer's values": config.output_attentions
+        or config.output_hidden_states,
         "its adapter adds tokens, or acts on only some": any(
             each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None)
             for each in adapters
         ),
+        "its model has a hook that sees each batch": any(map(_has_outer_hook, models_of(trainer))),
     }
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
-def _has_stock_loss(model: Any) -> bool:
-    """Whether only known code stands between the labels and the loss. No trial can show that."""
-    inner = outermost(model)
-    around = [each for each in model.modules() if any(x is inner for x in each.modules())]
-    return all(map(_is_known, [inner.loss_function, *(each.forward for each in around)]))
+def _around(model: nn.Module) -> list[nn.Module]:
+    """The transformers model, and its wrappers."""
+    found, inner = [model], outermost(model)
+    while found[-1] is not inner:
+        found.append(next(each for each in found[-1].children() if inner in each.modules()))
+    return found
 
 
-def _is_known(function: Any) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    code = getattr(function, "func", function)
-    home = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+def _has_outer_hook(model: nn.Module) -> bool:
+    return bool(foreign_hooks(_around(model)))
+
+
+def _is_stock(function: object) -> bool:
+    """With all that it wraps. TRL's head takes the place of the `forward` that it wraps."""
     wrapped = getattr(function, "__wrapped__", None)
-    return home.startswith(_KNOWN) and (wrapped is None or _is_known(wrapped))
+    is_last = wrapped is None or home(function).startswith("trl.")
+    return not is_foreign(function) and (is_last or _is_stock(wrapped))
 
 
-def loss_obstacle(trainer: Any, kind: type) -> str | None:
-    """Why we cannot tell what the trainer does with a micro-batch."""
-    if name := overridden(trainer, kind, *_LOSS):
-        return f"it has its own {name}"
-    inner, head = outermost(trainer.model), KINDS[stock_class(kind).__name__].head
+def _has_gradient_hook(weight: Any) -> bool:
+    """One that the back end did not add, as a layerwise optimizer's or a clamp."""
+    tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
+    hooks = (hook for table in tables for hook in (table or {}).values())
+    return any(not home(hook).startswith(("torch.distributed.", "deepspeed.")) for hook in hooks)
+
+
+def own_loss(trainer: "Trainer", stock: type) -> list[Any]:
+    """The code that makes this trainer's loss differ from the stock one."""
+    found = own_code(trainer, stock, "compute_loss")
+    found += own_code(trainer, stock, "_prepare_inputs", follows=False)
+    found += own_code(trainer, stock, "training_step", follows=False)
+    return found + [each for each in [trainer.compute_loss_func] if each is not None]
+
+
+def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | None:
+    """Why the gradients of a step's micro-batches must come one by one, or their calls be run."""
+    from transformers import TrainerCallback
+
+    inner, head, ddp = outermost(model), KINDS[stock.__name__].head, find_ddp(model)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
-    is_custom = head is CausalHead and not _has_stock_loss(trainer.model)
+    code = [each.forward for each in _around(trainer.model)]
+    code += [inner.loss_function] if head is CausalHead else []
+    own = own_loss(trainer, stock)
+    names = {name for function in own for name in names_in(function)}
+    substeps = (each.on_substep_end for each in trainer.callback_handler.callbacks)
     causes = {
+        "it has its own training_step": own_code(trainer, stock, "training_step", follows=False),
         "it has a compute_loss_func": trainer.compute_loss_func is not None,
         "it smooths labels": trainer.label_smoother is not None,
-        "LOMO updates the weights in each backward pass": "lomo" in str(trainer.args.optim).lower(),
+        "its loss takes or reads gradients": names & {"grad", "backward", "clip_grad_norm_"},
+        "DDP has a static graph, which its own loss may change": own and ddp and ddp.static_graph,
+        "a callback acts after each one": any(
+            getattr(each, "__func__", each) is not TrainerCallback.on_substep_end
+            for each in substeps
+        ),
+        "a hook or the optimizer acts on each one's gradient": any(
+            map(_has_gradient_hook, model.parameters())
+        ),
         "its model computes a loss that is not a causal language model's": not predicts
         and head is not ScoreHead,
-        "its model has a forward or a loss_function that is not transformers' own": is_custom,
+        "its model has a forward or a loss_function that is not transformers' own": not all(
+            map(_is_stock, code)
+        ),
     }
     return next((cause for cause, holds in causes.items() if holds), None)

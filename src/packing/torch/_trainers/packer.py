@@ -1,56 +1,94 @@
-"""What a packed trainer keeps between calls, and its choice of how each step and pass runs."""
+"""The adapter between `Trainer` and the step.
+
+The trainer's loop runs as it always does. At a step's first micro-batch we look ahead at the
+others, as far as their rows exist, and run them all. Each real loss is then served in its turn.
+"""
 
 import contextlib
+import copy
+import dataclasses
 import functools
+import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from packing.torch._batch.names import IGNORED
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import enable_packing
 from packing.torch._model.inspection import is_causal, nested_models, outermost
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import Packing, find_packing
-from packing.torch._step.dropout import drawing_from, random_state
-from packing.torch._step.heads import Call, ScoreHead
+from packing.torch._model.outer import pools
+from packing.torch._model.state import find_packing, reading, switched_off
+from packing.torch._step.heads import Call, CausalHead
 from packing.torch._step.planning import Planner, cost_of
-from packing.torch._step.regrouping import Regrouping, counting
 from packing.torch._step.rows import Unsupported
-from packing.torch._trainers.kinds import KINDS, loss_obstacle, model_obstacle, stock_class
-from packing.torch._trainers.step import Microbatch, Step
+from packing.torch._step.step import Step
+from packing.torch._trainers.backend import TrainerBackend, stock_step
+from packing.torch._trainers.checks import Checks
+from packing.torch._trainers.kinds import (
+    KINDS,
+    LOG_PROBS,
+    model_obstacle,
+    models_of,
+    own_loss,
+    step_obstacle,
+    stock_class,
+)
+from packing.torch._trainers.stock import Generates, own_code, quiet
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
-def models_of(trainer: Any) -> list[Any]:
-    return [
-        each for each in (trainer.model, getattr(trainer, "ref_model", None)) if each is not None
-    ]
+@dataclasses.dataclass(kw_only=True)
+class _Run:
+    """What is learnt in one call of `train`, whose state is `state`."""
+
+    state: object = None
+    largest: int = 0  # the most rows times width that the trainer has made
+    obstacle: str | None = None  # why its steps are not regrouped, from running one
+    has_mispredicted: bool = False
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Window:
+    """The micro-batches that were planned together. `done` of them have had their turn."""
+
+    size: int
+    backend: TrainerBackend
+    step: Step | None = None
+    is_regrouped: bool = False
+    done: int = 0
 
 
 class Packer:
-    """The state of one trainer, whose class was `original`."""
+    """The state of one trainer, whose class was `original`.
 
-    def __init__(self, trainer: Any, capacity: int | None, shares: bool, check: bool) -> None:
-        self.original, self.capacity, self.shares, self.check = (
-            type(trainer),
-            capacity,
-            shares,
-            check,
-        )
-        self.kind = KINDS[stock_class(self.original).__name__]
+    Attributes:
+        upcoming: the step's micro-batches that the trainer has yet to train on.
+    """
+
+    def __init__(self, trainer: "Trainer", capacity: int | None, shares: bool, check: bool) -> None:
+        self.original, self.stock = type(trainer), stock_class(type(trainer))
+        self.kind = KINDS[self.stock.__name__]
+        self.capacity, self.shares, self.check = capacity, shares, check
         accelerator = trainer.accelerator
         self.ranks = Ranks(
             accelerator.num_processes, accelerator.process_index, trainer.args.device
         )
-        self.has_told = False
-        self.run: Any = None  # the state of the trainer's run
-        self.largest = 0  # the most rows times width that it has made in this run
-        self.unlogged: Counter[str] = Counter()
+        self.checks = Checks(self.ranks, check)
+        self.upcoming: list[Any] = []
+        self._run, self._obstacle, self._has_own_loss = _Run(), None, False
+        self._window: _Window | None = None
+        self._is_in_step = False
+        self._told: set[bool] = set()
+        self._counted, self._unlogged = Counter[str](), Counter[str]()
 
-    def enable(self, trainer: Any) -> None:
+    def enable(self, trainer: "Trainer") -> None:
         """Enables packing. Ranks try the models at their first call, when all have the weights."""
         self.model = outermost(trainer.model)
         for model in models_of(trainer):
@@ -59,156 +97,247 @@ class Packer:
             if (packing := find_packing(model)) and self.check and self.ranks.count > 1:
                 packing.needs_trial = True
 
-    def begin(self, trainer: Any) -> None:
-        """Starts afresh if `train` was called anew, perhaps with another model or batch size."""
-        if self.run is not trainer.state:
-            self.run, self.largest, self.is_tried = trainer.state, 0, False
-            self.batches: list[Microbatch] = []
-            self.counted: Counter[str] = Counter()
-            if outermost(trainer.model) is not self.model:
-                self.enable(trainer)
-            self.obstacle = self.find_obstacle(trainer)
-            self.is_additive = self.kind.is_additive(trainer)
-
-    def find_obstacle(self, trainer: Any) -> str | None:
-        if cause := model_obstacle(trainer) or loss_obstacle(trainer, self.original):
-            self.tell(cause)
+    def find_obstacle(self, trainer: "Trainer", model: nn.Module) -> str | None:
+        self._has_own_loss = bool(own_loss(trainer, self.stock))
+        cause = model_obstacle(trainer) or step_obstacle(trainer, self.stock, model)
+        self._tell(cause)
         return cause
 
-    def tell(self, cause: object) -> None:
-        if not self.has_told:
-            self.has_told = True
+    def _tell(self, cause: object) -> None:
+        is_packed = not self.checks.fault
+        if cause and is_packed not in self._told:
+            self._told.add(is_packed)
+            how = "packed inside the model" if is_packed else "with packing off"
             warnings.warn(
-                f"{self.original.__name__} keeps its own micro-batches, packed inside the model, "
-                f"because {cause}. That trains the same, but is slower than regrouping them",
+                f"{self.original.__name__} keeps its own micro-batches, {how}, because {cause}. "
+                "That is slower than regrouping them",
                 stacklevel=2,
             )
 
+    def _examine(self, trainer: "Trainer", model: nn.Module) -> None:
+        """Before each step, since a callback may add a hook or change the loss at any time."""
+        if outermost(trainer.model) is not self.model:
+            self.enable(trainer)
+        with self.ranks.guard():
+            causes = self.ranks.gather(self.find_obstacle(trainer, model))
+            self.checks.check_models(models_of(trainer), self._has_own_loss)
+        self._obstacle = self.checks.fault or next(filter(None, causes), None)  # type: ignore[assignment]
+        self._tell(self._obstacle)
+
+    def end_step(self, trainer: "Trainer") -> None:
+        """A step that was broken off keeps the gradients of the losses that ran."""
+        window, self._window, self._is_in_step = self._window, None, False
+        if self._run.state is trainer.state and window and window.is_regrouped and window.step:
+            window.step.finish(syncs=False)
+
+    @contextlib.contextmanager
+    def microbatch(self, trainer: "Trainer", model: nn.Module, inputs: Any) -> Iterator[None]:
+        """Stands around the whole of `training_step`, with any code of the user's."""
+        if self._run.state is not trainer.state:
+            self._run, self._window, self._is_in_step = _Run(state=trainer.state), None, False
+        is_next = bool(self.upcoming) and self.upcoming[0] is inputs
+        self.upcoming = self.upcoming[1:] if is_next else []
+        if not self._is_in_step:
+            self._examine(trainer, model)
+        packing, self._is_in_step = find_packing(trainer.model), True
+        before = packing.counts.copy() if packing else Counter()
+        try:
+            with self._as_checked(trainer, inputs):
+                yield
+        except BaseException:
+            self._window, self._is_in_step = None, False
+            raise
+        self._counted.update(packing.counts - before if packing else {})
+        if trainer.accelerator.sync_gradients:
+            self._unlogged += sum(self.ranks.gather(self._counted), Counter())
+            self._counted, self._is_in_step = Counter(), False
+
+    @contextlib.contextmanager
+    def _as_checked(self, trainer: "Trainer", inputs: Any) -> Iterator[None]:
+        with self.checks.applied(models_of(trainer), self._has_own_loss):  # noqa: SIM117
+            with reading(_read_by_labels(inputs)):
+                yield
+
+    def regroups(self, trainer: "Trainer") -> bool:
+        is_on = all(map(find_packing, models_of(trainer)))
+        return bool(self._window) or (is_on and not self._obstacle and not self._run.obstacle)
+
     def training_step(
-        self, trainer: Any, train: Callable[..., Tensor], model: Any, inputs: Any, num_items: Any
+        self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any
     ) -> Tensor:
-        """Puts a micro-batch aside, and trains on all of them with the step's last."""
-        self.begin(trainer)
-        if (packing := find_packing(trainer.model)) is None:  # it was disabled on the model alone
-            return train(trainer, model, inputs, num_items)
-        before, is_last = packing.counts.copy(), trainer.accelerator.sync_gradients
-        if self.obstacle:
-            loss = train(trainer, model, inputs, num_items)
-        else:
+        """In place of `Trainer.training_step`."""
+        window = self._window
+        backend = window.backend if window else TrainerBackend(trainer, model, inputs, count)
+        if window:
             model.train()
-            if callable(getattr(trainer.optimizer, "train", None)):
-                trainer.optimizer.train()
-            self.batches.append(Microbatch(trainer._prepare_inputs(inputs), num_items))
-            loss = torch.zeros((), device=trainer.args.device)
-            if is_last:
-                batches, self.batches = self.batches, []
-                with self.ranks.guard():
-                    step = Step(trainer, self.kind.head(model), batches, self.ranks, train)
-                    loss = _total(trainer, self._step(trainer, step, packing))
-        self.counted.update(packing.counts - before)
-        if is_last:
-            self.unlogged += sum(self.ranks.gather(self.counted), Counter())
-            self.counted = Counter()
+        inputs = trainer._prepare_inputs(inputs)
+        self._window = window = window or self._open(trainer, model, inputs, count, backend)
+        step, at, window.done = window.step, window.done, window.done + 1
+        run = functools.partial(stock_step, trainer, model, inputs, count, trainer.compute_loss)
+        if step is not None and window.is_regrouped:
+            with backend.unsynced(), step.serving(at):
+                loss = run(lambda loss, **_: step.backward(loss))
+            if window.done == window.size:
+                self._finish(step, trainer.accelerator.sync_gradients)
+        else:
+            faults = step.sharing_faults() if step else contextlib.nullcontext()
+            with self._as_checked(trainer, inputs), faults:
+                loss = run(trainer.accelerator.backward)
+        self._window = window if window.done < window.size else None
         return loss
 
-    def _step(self, trainer: Any, step: Step, packing: Packing) -> list[Tensor]:
-        step.capture()
+    def _open(
+        self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any, backend: TrainerBackend
+    ) -> _Window:
+        """Plans this micro-batch with those that follow, and runs their forward passes."""
+
+        def loss(inputs: Any) -> Any:
+            other = quiet(trainer, self.stock)
+            with other.compute_loss_context_manager():
+                found = other.compute_loss(model, copy.copy(inputs), num_items_in_batch=count)
+            return found / backend.divisor
+
+        batches = [inputs, *self._look_ahead(trainer)]
+        window, run = _Window(size=len(batches), backend=backend), self._run
+        is_known = not (self._has_own_loss or run.has_mispredicted)
         try:
-            planned = self._plan(trainer, step)
-            if planned and not self.is_tried:
-                self._try(trainer, step, packing)
+            with self.ranks.guard():
+                losses = [functools.partial(loss, each) for each in batches]
+                window.step = step = self._step(trainer, model, losses, not self._has_own_loss)
+                if step.trained is None:
+                    raise Unsupported("its loss calls the model with no gradient")
+                calls = step.calls(step.trained.number)
+                planner = self._planner(trainer, calls, in_training=True)
+                is_additive = is_known and self.kind.is_additive(trainer)
+                planner = dataclasses.replace(
+                    planner, in_pairs=self.kind.in_pairs, is_additive=is_additive
+                )
+                if step.plan(planner):
+                    self.checks.check_step(trainer.model, step)
+                    step.forward(backend)
+                    window.is_regrouped = True
         except Unsupported as cause:
-            planned = []
-            self.tell(cause)
-        if not planned:
-            return step.as_they_are(functools.partial(self.infer, trainer))
-        if planned[1:]:
-            step.answer_others(planned[1:])
-        with counting(step.model, planned[0].calls):
-            losses = step.regrouped(planned[0])
-        self.is_additive &= not step.guessed_wrong
-        return losses
+            window.step = None
+            self._tell(cause)
+        return window
 
-    def _plan(self, trainer: Any, step: Step) -> list[Regrouping]:
-        """The calls with gradients, and then the others. Nothing if regrouping does not pay.
+    def _look_ahead(self, trainer: "Trainer") -> Iterator[Any]:
+        """The step's later micro-batches, up to the first for which a trainer must generate."""
+        if trainer.control.should_epoch_stop or trainer.control.should_training_stop:
+            return
+        other = quiet(trainer, self.stock)
+        with contextlib.suppress(Generates):
+            for inputs in self.upcoming:
+                if hasattr(other, "_step"):
+                    other._step += 1
+                yield other._prepare_inputs(inputs)
 
-        A reference gets the policy's plan, so that rounding leaves equal models' outputs equal.
-        """
-        calls = [batch.call for batch in step.batches]
+    def _finish(self, step: Step, syncs: bool) -> None:
+        with self.ranks.guard():
+            step.finish(syncs)
+        self._run.has_mispredicted |= step.has_mispredicted
+        if step.has_missed:
+            self._run.obstacle = "its loss asks the model for more than the stock loss does"
+            self._tell(self._run.obstacle)
+
+    def _step(
+        self,
+        trainer: "Trainer",
+        model: nn.Module,
+        losses: list[Any],
+        is_trusted: bool,
+        is_one_pass: bool = False,
+    ) -> Step:
+        models = list(dict.fromkeys([model, *models_of(trainer)]))
+        head, ranks = self.kind.head, self.ranks
+        return Step(models, losses, head, ranks, is_trusted=is_trusted, is_one_pass=is_one_pass)
+
+    def _planner(self, trainer: "Trainer", calls: list[Call], in_training: bool) -> Planner:
         shapes = [getattr(call.get("input_ids"), "shape", (0, 0)) for call in calls]
-        self.largest = max(self.largest, *(shape[0] * shape[-1] for shape in shapes))
-        regroup = functools.partial(
-            Regrouping,
-            step.head,
-            ranks=self.ranks,
-            planner=self._planner(trainer, self.largest, max(shape[0] for shape in shapes)),
-            in_pairs=self.kind.in_pairs,
-            is_additive=self.is_additive and not step.head.routes(calls[0]),
-        )
-        rows = regroup(calls)
-        if not (rows.plan.is_needed or rows.plan.is_faster):
-            return []
-        return [rows, *map(regroup, zip(*(batch.others for batch in step.batches), strict=True))]
-
-    def _try(self, trainer: Any, step: Step, packing: Packing) -> None:
-        """Checks the head once in a run, and leaves no trace of that."""
-        device, counts, cause = trainer.args.device, packing.counts.copy(), None
-        try:
-            with drawing_from(random_state(device), device), self.ranks.unguarded(step.is_sharded):
-                step.head.check(step.batches[0].call, trainer.model)
-        except Unsupported as error:
-            cause = str(error)
-        packing.counts, self.is_tried = counts, True
-        self.obstacle = next(filter(None, self.ranks.gather(cause)), None)
-        if self.obstacle:
-            raise Unsupported(self.obstacle)
-
-    def _planner(self, trainer: Any, largest: int, most_rows: int) -> Planner:
-        packings = list(map(find_packing, models_of(trainer)))
-        if None in packings:
-            raise Unsupported("packing is disabled on one of its models")
+        largest = max(self._run.largest, *(shape[0] * shape[-1] for shape in shapes))
+        self._run.largest = largest if in_training else self._run.largest
+        packings = map(find_packing, models_of(trainer))
         return Planner(
             capacity=self.capacity,
             largest=largest,
-            most_rows=most_rows,
+            most_rows=max(shape[0] for shape in shapes),
             shares=all(each and each.share_prefixes for each in packings),
             cost=cost_of(self.model.config),
         )
 
-    def infer(self, trainer: Any, model: Any, call: Call) -> Any:
-        """Answers a call without gradients, under any cap that the user gave."""
-        if self.capacity and (self.kind.head is ScoreHead or call.get("fused_lm_head")):
-            with contextlib.suppress(Unsupported):
-                return self.regroup(trainer, model, call, None)
-        with self.ranks.unguarded(is_sharded(model)):
-            return model(**call)
+    def scoring(
+        self, trainer: "Trainer", model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Stands around a pass for old or reference log-probabilities."""
+        if torch.is_grad_enabled() or self._window is not None:
+            return contextlib.nullcontext()
+        method = getattr(quiet(trainer, self.stock), LOG_PROBS)
+        try:
+            given = inspect.signature(method).bind(model, *args, **kwargs).arguments
+        except TypeError:  # a subclass has other arguments
+            return contextlib.nullcontext()
+        # Without a batch size, this is a loss being evaluated, which fits the trainer's own cap.
+        if not (given.get("batch_size") or self.capacity):
+            return contextlib.nullcontext()
+        is_trusted = not own_code(trainer, self.stock, LOG_PROBS)
+        return self._inferring(trainer, model, lambda: method(**given), is_trusted, True)
 
-    def regroup(self, trainer: Any, model: Any, call: Call, batch_size: int | None) -> Any:
-        """Answers a call without gradients, which the trainer would split by `batch_size`."""
-        count, width = call["input_ids"].shape
-        count = min(batch_size or count, count)
-        largest = max(self.largest, count * width)
-        if batch_size and trainer.model.training:
-            self.largest = largest
-        head, planner = self.kind.head(model), self._planner(trainer, largest, count)
-        with self.ranks.guard():
-            rows = Regrouping(head, [call], self.ranks, planner, in_pairs=False, is_additive=True)
-            if batch_size or rows.plan.is_needed:
-                return rows.infer(head)[0]
-        return model(**call)
+    @contextlib.contextmanager
+    def evaluating(
+        self, trainer: "Trainer", model: nn.Module, inputs: Any, is_loss_only: bool
+    ) -> Iterator[None]:
+        """Stands around `prediction_step`."""
+        self._has_own_loss, models = bool(own_loss(trainer, self.stock)), models_of(trainer)
+        if self.ranks.count == 1 and self._has_own_loss:
+            self.checks.check_models(models, self._has_own_loss)
+        is_online = hasattr(trainer, LOG_PROBS)
+        is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._as_checked(trainer, inputs))
+            if is_padded and not (is_loss_only or is_online or pools(self.model)):
+                # Whoever gets the logits may read those at padding.
+                stack.enter_context(switched_off(*filter(None, map(find_packing, models))))
+            elif self.capacity and not is_online and self.kind.head is not CausalHead:
+                other = quiet(trainer, self.stock)
 
-    def saved_share(self) -> float | None:
-        """Of the tokens that all ranks' trainers made since the last call."""
-        counts, self.unlogged = self.unlogged, Counter()
-        return 1 - counts["computed"] / counts["padded"] if counts["padded"] else None
+                def loss() -> Any:
+                    return other.compute_loss(model, other._prepare_inputs(inputs))
+
+                if not step_obstacle(trainer, self.stock, model):
+                    stack.enter_context(
+                        self._inferring(trainer, model, loss, not self._has_own_loss)
+                    )
+            yield
+
+    def _inferring(
+        self,
+        trainer: "Trainer",
+        model: nn.Module,
+        function: Callable[[], Any],
+        is_trusted: bool,
+        is_one_pass: bool = False,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Runs the calls that `function` makes without gradients, and then serves them."""
+        if all(map(find_packing, models_of(trainer))) and not model_obstacle(trainer):
+            with contextlib.suppress(Unsupported), self.ranks.guard(), torch.no_grad():
+                step = self._step(trainer, model, [function], is_trusted, is_one_pass)
+                in_training = is_one_pass and trainer.model.training
+                if step.plan(self._planner(trainer, step.calls(0), in_training)):
+                    step.forward()
+                    return step.serving(0)
+        return contextlib.nullcontext()
+
+    def metrics(self) -> dict[str, float]:
+        """For the steps of all ranks since the last call."""
+        counts, self._unlogged = self._unlogged, Counter()
+        if not counts["padded"]:
+            return {}
+        return {"packing/saved_share": 1 - counts["computed"] / counts["padded"]}
 
 
-def _total(trainer: Any, losses: list[Tensor]) -> Tensor:
-    """The sum, in which `Trainer` has its running mean stand for a loss that is not finite."""
-    total = torch.zeros_like(losses[0], dtype=torch.float32)
-    for loss in losses:
-        if trainer.args.logging_nan_inf_filter and not loss.isfinite():
-            steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
-            loss = (trainer._tr_loss + total) / steps
-        total += loss
-    return total
+def _read_by_labels(inputs: Any) -> Tensor | None:
+    """The outputs that predict a label. A trainer may keep the labels from its model."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if not torch.is_tensor(labels) or labels.ndim != 2:
+        return None
+    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1))

@@ -1,0 +1,43 @@
+"""What a step needs of a framework: a backward pass that may or may not be the step's last."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from packing.torch._step.calls import answering
+
+
+class Backend(Protocol):
+    """Attributes:
+    is_collective: all ranks must make the same backward passes, as under FSDP and ZeRO.
+    holds_graphs: a graph may live from one of the framework's micro-batches to the next.
+    """
+
+    is_collective: bool
+    holds_graphs: bool
+
+    def unsynced(self) -> contextlib.AbstractContextManager[object]:
+        """Stands around every pass but the last backward one, as DDP's `no_sync` does."""
+
+    def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
+        """With `syncs`, it also reduces the gradients of `weights`, which it may not reach."""
+
+
+def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def synchronising(
+    ddp: DistributedDataParallel, loss: Tensor, weights: Collection[Tensor]
+) -> Tensor:
+    """`loss` as DDP's own output, since DDP decides in the forward pass whether to reduce."""
+    for weight in weights:
+        loss = loss + weight.flatten()[:0].sum().to(loss)
+    with answering([ddp.module], lambda _, given: given), torch.enable_grad():
+        found: Tensor = ddp(loss)
+    return found

@@ -1,0 +1,202 @@
+"""Gradient caching: losses see cached outputs, and the plan is replayed for their gradients.
+
+That is exact for any loss, and costs one more forward pass. Where a row's gradient can be predicted
+from its own slot, it is applied at once, and only what the real losses want beyond it is replayed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from packing import PackingError
+from packing.torch._step.backend import Backend
+from packing.torch._step.dropout import RandomState, devices_of, drawing_from, random_state
+from packing.torch._step.heads import Values
+from packing.torch._step.regrouping import Regrouping
+
+Predictor = Callable[[int, Values], Values]  # from a call and its values, to their gradients
+_ROUNDING = 1e-5
+_WAY_OUT = "call disable_packing(trainer)"
+
+
+class GradientCache:
+    """The pass with gradients. Call `forward`, then `backward` on each loss, then `replay`.
+
+    Args:
+        conditions: stands around each forward pass.
+        weights: those for which a loss might ask its outputs for a gradient by itself.
+    """
+
+    def __init__(
+        self,
+        rows: Regrouping,
+        backend: Backend,
+        conditions: Callable[[], contextlib.AbstractContextManager[object]],
+        weights: list[Tensor],
+    ) -> None:
+        self.rows, self._backend, self._conditions = rows, backend, conditions
+        self._anchor, self._weights = torch.zeros((), requires_grad=True), weights
+        self._predicted, self._real = Values(), Values()
+        self._states: list[RandomState] = []
+        self._last: Values | None = None  # the last slot's values, with their graph
+        self._last_nodes = range(0)
+        self._scale: Tensor | float | None = None  # the back end's, during a backward pass
+        self._reached: dict[Tensor, None] = {}  # the weights that the losses read themselves
+
+    def forward(self, predict: Predictor | None) -> None:
+        rows, last = self.rows, len(self.rows.plan.slots) - 1
+        devices = devices_of(rows.head.model, rows.ranks.device)
+        rows.deal()
+        for slot in range(last + 1):
+            self._states.append(random_state(devices))
+            holds = slot == last and self._backend.holds_graphs
+            predicts = predict is not None and rows.plan.idle <= slot < last
+            with self._backend.unsynced(), torch.set_grad_enabled(holds or predicts):
+                first, values = _next_node(), self._run(slot)
+            rows.collect(slot, values)
+            if holds:
+                self._last, self._last_nodes = values, range(first, _next_node())
+            elif predict is not None and predicts:
+                self._push(values, rows.hand_out(slot, self._predict(slot, predict)), syncs=False)
+
+    def _run(self, slot: int) -> Values:
+        with self._conditions():
+            return self.rows.run(slot)
+
+    def _zeros(self) -> Values:
+        values = self.rows.values.items()
+        return {name: torch.zeros_like(each) for name, each in values if each.is_floating_point()}
+
+    def _predict(self, slot: int, predict: Predictor) -> Values:
+        found, self._predicted = self._zeros(), self._predicted or self._zeros()
+        for call in self.rows.calls_in(slot):
+            for name, each in predict(call, self.rows.of_call(call)).items():
+                found[name][self.rows.span(name, call)] = each.nan_to_num(0, 0, 0)
+        for name, each in found.items():
+            indices = self.rows.indices(name, slot)
+            self._predicted[name][indices] = each[indices]
+        return found
+
+    def outputs(self, call: int) -> Values:
+        """A call's values, whose gradients come to this cache."""
+        values, self._real = self.rows.of_call(call), self._real or self._zeros()
+        names = list(self._real)
+
+        def keep(gradients: tuple[Tensor | None, ...]) -> None:
+            if self._scale is None:
+                raise PackingError(
+                    f"the loss takes a gradient by itself, before its rows have theirs; {_WAY_OUT}"
+                )
+            for name, each in zip(names, gradients, strict=True):
+                if each is not None:
+                    self._real[name][self.rows.span(name, call)] += each / self._scale
+
+        floats = [values[name] for name in names]
+        cached = _Cached.apply(keep, floats, self._anchor, *self._weights)  # type: ignore[no-untyped-call]
+        return {**values, **dict(zip(names, cached, strict=True))}
+
+    def release(self) -> None:
+        """Frees the last slot's graph, to make room for a call that was not predicted."""
+        self._last = None
+
+    def backward(self, loss: Tensor, agree: Callable[[bool], bool]) -> None:
+        """A real loss's backward pass. It is the back end's if it reaches more than the cache."""
+        nodes = list(_graph(loss))
+        if self._weights and any(node._sequence_nr() in self._last_nodes for node in nodes):  # type: ignore[attr-defined]
+            raise PackingError(
+                "the loss reads a tensor from inside the model, which ran on other rows than the "
+                f"loss gave it; {_WAY_OUT}"
+            )
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        self._reached.update(dict.fromkeys(leaves))
+        try:
+            self._scale = 1.0
+            if agree(bool(leaves) or not loss.requires_grad):
+                if loss.requires_grad:
+                    loss.register_hook(lambda scale: setattr(self, "_scale", scale))  # type: ignore[no-untyped-call]
+                self._backend.backward(loss, syncs=False)
+            else:
+                loss.backward(inputs=[self._anchor])  # type: ignore[no-untyped-call]
+        finally:
+            self._scale = None
+
+    def pending(self) -> set[int]:
+        """The slots in which this rank's losses want other gradients than were applied."""
+        self._real, slots = self._real or self._zeros(), range(len(self.rows.plan.slots))
+        found = []
+        for name, real in self._real.items():
+            if (predicted := self._predicted.get(name)) is not None and real.numel():
+                size = real.abs()
+                is_right = (real - predicted).abs() <= _ROUNDING * (size + size.mean())
+                is_right &= (predicted != 0) & size.mean().isfinite()
+                real.sub_(predicted).masked_fill_(is_right, 0)
+            found.append(torch.stack([real[self.rows.indices(name, at)].any() for at in slots]))
+        return set(torch.stack(found).any(dim=0).nonzero().flatten().tolist())
+
+    def replay(self, pending: set[int], syncs: bool) -> None:
+        """Backward passes for all ranks' `pending` slots. The last slot's is always made."""
+        last = len(self.rows.plan.slots) - 1
+        order = [last, *sorted(pending - {last})]
+        for slot in order:
+            values, self._last = self._last, None
+            if values is None:
+                with self._backend.unsynced(), drawing_from(self._states[slot]):
+                    values = self._run(slot)
+            self._push(values, self.rows.hand_out(slot, self._real), syncs and slot == order[-1])
+
+    def _push(self, values: Values, gradients: Values, syncs: bool) -> None:
+        names = [name for name in gradients if values[name].requires_grad]
+        loss = _Push.apply([gradients[name] for name in names], *map(values.get, names))  # type: ignore[no-untyped-call]
+        with self.rows.ranks.unguarded(syncs or self._backend.is_collective):
+            self._backend.backward(loss, syncs=syncs, weights=self._reached)
+
+
+def _next_node() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    with torch.enable_grad():
+        return int(torch.zeros((), requires_grad=True).neg().grad_fn._sequence_nr())  # type: ignore[union-attr]
+
+
+def _graph(loss: Tensor) -> Iterator[Node]:
+    """The nodes between a loss and the cache, or its leaves."""
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen and not hasattr(node, "keep"):
+            seen.add(node)
+            yield node
+            stack += [each for each, _ in node.next_functions]
+
+
+class _Cached(torch.autograd.Function):
+    """Copies of `values`, whose gradients go to `keep` and no further."""
+
+    @staticmethod
+    def forward(ctx: Any, keep: Any, values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.keep, ctx.count = keep, len(inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(each.clone() for each in values)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ctx.keep(gradients)
+        return (None,) * (2 + ctx.count)
+
+
+class _Push(torch.autograd.Function):
+    """A loss of 1 that gives `values` these gradients, and a stand-in's values zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *values: Tensor) -> Tensor:
+        ctx.gradients = [
+            each.to(value) if each.shape == value.shape else torch.zeros_like(value)
+            for each, value in zip(gradients, values, strict=True)
+        ]
+        return gradients[0].new_ones((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(each * scale.to(each.device) for each in ctx.gradients)

@@ -1,0 +1,241 @@
+"""Predict, then serve: a framework's own losses see their own micro-batches, and the model ours.
+
+Trusted copies of the losses run first, with no model behind them, and show each call. The rows of
+those calls run on a plan. Then each real loss runs once, in order. A call that matches a predicted
+one gets its values, and any other simply runs.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packing import PackingError
+from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.sharding import is_sharded
+from packing.torch._step.backend import Backend
+from packing.torch._step.calls import Conditions, LossOnly, answering, same_rows
+from packing.torch._step.gradients import GradientCache
+from packing.torch._step.heads import Call, Head, Values
+from packing.torch._step.planning import Planner
+from packing.torch._step.regrouping import Regrouping
+from packing.torch._step.rows import Unsupported
+
+
+@dataclass(eq=False)
+class Prediction:
+    """A call that a loss is expected to make. It is call `at` of pass `number`."""
+
+    module: nn.Module
+    call: Call
+    conditions: Conditions
+    number: int
+    at: int
+    is_served: bool = False
+
+
+class Step:
+    """Some micro-batches of one optimizer step, or of a pass without gradients.
+
+    Args:
+        models: every module that a loss may call. The first is the policy, in all its wrappers.
+        losses: a trusted copy of each micro-batch's loss. It may run early, and often.
+        is_trusted: the real losses are the same code as those.
+        is_one_pass: all calls are parts of one pass. Otherwise each loss makes one call of each.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        losses: Sequence[Callable[[], Any]],
+        head: type[Head],
+        ranks: Ranks,
+        *,
+        is_trusted: bool,
+        is_one_pass: bool = False,
+    ) -> None:
+        self.models, self.losses, self.ranks, self.is_trusted = models, losses, ranks, is_trusted
+        self._head, self._is_sharded = functools.cache(head), is_sharded(models[0])
+        self.passes: list[Regrouping] = []
+        self.cache: GradientCache | None = None
+        self.has_mispredicted = False  # a gradient, so that slots ran again
+        self.has_missed = False  # most of the calls with gradients
+        self.predictions: list[list[Prediction]] = []
+        cause = None
+        try:
+            for at in range(len(losses)):
+                self.predictions.append(self._predict(at, is_one_pass))
+        except Exception as error:
+            cause = f"the stock loss does not run on its batches ({error!r})"
+        forms = {tuple(dict.fromkeys(x.number for x in each)) for each in self.predictions}
+        causes, all_forms, counts = zip(*ranks.gather((cause, forms, len(losses))), strict=True)
+        self.is_level = len(set(counts)) == 1  # all ranks have as many micro-batches
+        if len(set().union(*all_forms)) > 1 or () in forms:
+            causes += ("its micro-batches call the model in different ways",)
+        if cause := next(filter(None, causes), None):
+            raise Unsupported(cause)
+
+    def _predict(self, at: int, is_one_pass: bool) -> list[Prediction]:
+        found: list[Prediction] = []
+
+        def note(module: nn.Module, /, **call: Any) -> Any:
+            place = (0, len(found)) if is_one_pass else (len(found), at)
+            # Trusted code leaves each pass the same conditions in every micro-batch.
+            first = (self.predictions[0] if at else found[:is_one_pass])[place[0] :]
+            conditions = first[0].conditions if first else self._conditions(module)
+            found.append(Prediction(module, call, conditions, *place))
+            return self._head(module).answer(call, {})
+
+        with answering(self.models, note):
+            self.losses[at]()
+        return found
+
+    def _conditions(self, module: nn.Module) -> Conditions:
+        return Conditions(module, self.ranks.device, watches=not self.is_trusted)
+
+    @property
+    def trained(self) -> Prediction | None:
+        """The first micro-batch's call with gradients. Any later one simply runs."""
+        return next((each for each in self.predictions[0] if each.conditions.trains), None)
+
+    def calls(self, number: int) -> list[Call]:
+        return [x.call for each in self.predictions for x in each if x.number == number]
+
+    def plan(self, planner: Planner) -> bool:
+        """Whether regrouping is faster, or the cap needs it. Passes on equal rows get one plan,
+        so that rounding leaves equal models' outputs equal.
+        """
+        firsts = {each.number: each for each in reversed(self.predictions[0])}
+        main = (self.trained or firsts[0]).number
+        trains = [each.conditions.trains for each in firsts.values()]
+        if sum(trains) > 1 or self._head(firsts[main].module).routes(firsts[main].call):
+            planner = dataclasses.replace(planner, is_additive=not any(trains))
+        for number, first in sorted(firsts.items()):
+            head = self._head(first.module)
+            self.passes.append(Regrouping(head, self.calls(number), self.ranks, planner))
+        return self.passes[main].plan.is_faster or any(x.plan.is_needed for x in self.passes)
+
+    def forward(self, backend: Backend | None = None) -> None:
+        """Runs every pass. Those without gradients run within a loss, which picks their adapter."""
+        remaining = iter(self.predictions[0])
+
+        def infer(module: nn.Module, /, **call: Any) -> Any:
+            each = next(remaining)
+            if not each.conditions.trains and not each.at:
+                self.passes[each.number].infer()
+            return self._head(module).answer(call, {})
+
+        if not all(each.conditions.trains for each in self.predictions[0]):
+            with answering(self.models, infer):
+                self.losses[0]()
+        if backend is not None and (trained := self.trained) is not None:
+            rows, self._backend = self.passes[trained.number], backend
+            is_open = not (self.is_trusted or backend.is_collective)
+            weights = [each for each in rows.head.model.parameters() if each.requires_grad]
+            again = trained.conditions.again
+            self.cache = GradientCache(rows, backend, again, list(weights) if is_open else [])
+            self.cache.forward(self._gradients if rows.plan.is_one_pass else None)
+
+    def _gradients(self, at: int, values: Values) -> Values:
+        """The trusted loss's gradients for a micro-batch's values."""
+        values = {name: each.detach() for name, each in values.items()}
+        leaves = {k: v.requires_grad_() for k, v in values.items() if v.is_floating_point()}
+        remaining = iter(self.predictions[at])
+
+        def answer(module: nn.Module, /, **call: Any) -> Any:
+            each = next(remaining)
+            given = values if each.conditions.trains else self.passes[each.number].of_call(at)
+            return self._head(module).answer(call, given)
+
+        with keeping_tensors(), answering(self.models, answer):
+            found = torch.autograd.grad(self.losses[at](), [*leaves.values()], allow_unused=True)
+        return {name: each for name, each in zip(leaves, found, strict=True) if each is not None}
+
+    def serving(self, at: int) -> contextlib.AbstractContextManager[None]:
+        """Stands around the real loss of a micro-batch."""
+        return answering(self.models, functools.partial(self._serve, self.predictions[at]))
+
+    def _serve(
+        self, predictions: list[Prediction], module: nn.Module, /, *args: Any, **call: Any
+    ) -> Any:
+        now, trained = self._conditions(module), self.trained
+        waiting = (each for each in predictions if not each.is_served and not args)
+        matches = (x for x in waiting if same_rows(call, x.call) and now.are_as(x.conditions))
+        found = next(matches, None)
+        if found and now.trains and not (self.cache and trained and found.number == trained.number):
+            found = None
+        if self._any_rank(found is None, self._is_sharded) or found is None:
+            return self._run(module, *args, **call)
+        found.is_served = True
+        if self.cache and now.trains:
+            output = self._head(module).answer(call, self.cache.outputs(found.at))
+        else:
+            output = self._head(module).answer(call, self.passes[found.number].of_call(found.at))
+        if type(output) is not dict:
+            return output
+
+        def run() -> Any:
+            self._reads_more += 1
+            with now.again(), torch.set_grad_enabled(now.trains):
+                return self._run(module._call_impl, **call)
+
+        return LossOnly(output["loss"], run)
+
+    _reads_more = 0  # how many outputs were asked for more than their loss
+
+    def _run(self, model: Callable[..., Any], /, *args: Any, **call: Any) -> Any:
+        if self.cache and torch.is_grad_enabled():
+            self.cache.release()
+        return model(*args, **call)
+
+    def _any_rank(self, is_true: bool, asks: bool) -> bool:
+        """Where a pass is a collective, all ranks must make it or none."""
+        return any(self.ranks.gather(is_true)) if asks and not self.is_trusted else is_true
+
+    def backward(self, loss: Tensor) -> None:
+        """For each real loss, in place of the back end's."""
+        assert self.cache is not None
+        self.cache.backward(loss, lambda each: self._any_rank(each, self._backend.is_collective))
+
+    def finish(self, syncs: bool) -> None:
+        """Gives the weights the rest of their gradients. `syncs`: the optimizer steps next."""
+        assert self.cache is not None and self.trained is not None
+        first, plan = self.trained, self.cache.rows.plan
+        ours = [x for each in self.predictions for x in each if x.number == first.number]
+        served = sum(each.is_served for each in ours)
+        if served and not self._conditions(first.module).has_weights_of(first.conditions):
+            raise PackingError(
+                "the weights changed between two micro-batches of a step, so the first one's "
+                "gradient is lost; change them once a step, or call disable_packing(trainer)"
+            )
+        own = self.cache.pending(), Counter(served=served - self._reads_more, calls=len(ours))
+        slots, counts = zip(*self.ranks.gather(own), strict=True)
+        pending, total = set[int]().union(*slots), sum(counts, Counter())
+        self.has_missed = 2 * total["served"] < total["calls"]
+        self.has_mispredicted = plan.is_one_pass and bool(pending - {len(plan.slots) - 1})
+        self.cache.replay(pending, syncs)
+
+    @contextlib.contextmanager
+    def sharing_faults(self) -> Iterator[None]:
+        """For micro-batches that run as they are: a fault in a call raises on all ranks."""
+
+        def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
+            with self.ranks.guard():
+                output = module(*args, **call)
+            self.ranks.gather(None)
+            return output
+
+        is_safe = self.is_trusted and self.is_level and not self._is_sharded
+        with answering(self.models[: is_safe and self.ranks.count > 1], answer):
+            yield
+
+
+def keeping_tensors() -> contextlib.AbstractContextManager[None]:
+    """Hides a graph from activation offloading, which counts on one backward pass for each."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

@@ -1,0 +1,87 @@
+"""`Trainer`'s backward pass, for any back end that Accelerate has."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from packing.torch._model.sharding import is_sharded
+from packing.torch._step.backend import find_ddp, synchronising
+from packing.torch._trainers.stock import Overlay
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+def stock_step(
+    trainer: "Trainer",
+    model: nn.Module,
+    inputs: Any,
+    count: Any,
+    loss: Callable[..., Tensor],
+    backward: Callable[..., None],
+) -> Tensor:
+    """`Trainer.training_step` on prepared inputs, with another loss and backward pass."""
+    from transformers import Trainer
+
+    other: Any = copy.copy(trainer)
+    other._prepare_inputs, other.compute_loss = (lambda inputs: inputs), loss
+    other.accelerator = Overlay(trainer.accelerator, backward=backward)
+    return Trainer.training_step(other, model, inputs, count)
+
+
+class TrainerBackend:
+    """Making one puts the model and the optimizer in training mode.
+
+    Attributes:
+        divisor: what `Trainer` divides this step's losses by.
+    """
+
+    def __init__(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> None:
+        self._trainer, self._model, self._ddp = trainer, model, find_ddp(model)
+        self._is_sharded, self._options = is_sharded(model), dict[str, Any]()
+        self.is_collective = self._is_sharded or trainer.is_deepspeed_enabled
+        self.holds_graphs = not getattr(trainer.args, "activation_offloading", False)
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        scale = stock_step(trainer, model, inputs, count, lambda *_, **__: one, self._note_options)
+        self.divisor = round(1 / scale.item(), 6)
+
+    def _note_options(self, _: Tensor, **options: Any) -> None:
+        self._options = options
+
+    def unsynced(self) -> contextlib.AbstractContextManager[object]:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        # FSDP keeps whole gradients until it reduces them, so it waits only if it would have.
+        is_single = accelerator.is_fsdp2 and trainer.args.gradient_accumulation_steps == 1
+        always = is_single or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        found: contextlib.AbstractContextManager[object]
+        if self._ddp is not None:
+            found = self._ddp.no_sync()
+        elif always or trainer.is_deepspeed_enabled:
+            found = contextlib.nullcontext()
+        elif trainer.is_distributed_loading_by_transformers and self._is_sharded:
+            found = trainer._defer_fsdp_gradient_reduction()
+        else:
+            found = accelerator.no_sync(self._model)
+        return found
+
+    def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
+        accelerator, ddp = self._trainer.accelerator, self._ddp
+        with contextlib.ExitStack() as stack:
+            # A static graph counts each weight's gradients between two reductions.
+            if ddp is not None and (syncs or ddp.static_graph):
+                stack.callback(
+                    setattr, ddp, "require_backward_grad_sync", ddp.require_backward_grad_sync
+                )
+                ddp.require_backward_grad_sync = True
+                loss = synchronising(ddp, loss, weights)
+            elif not syncs:
+                stack.enter_context(self.unsynced())
+            # DeepSpeed steps the optimizer in a backward pass that has this flag.
+            set_flag = accelerator.gradient_state._set_sync_gradients
+            stack.callback(set_flag, accelerator.sync_gradients)
+            set_flag(syncs)
+            accelerator.backward(loss, **self._options)

@@ -1,0 +1,98 @@
+"""When a trainer's models are checked, and how they run if a check objects."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.inspection import outermost
+from packing.torch._model.sharding import is_sharded
+from packing.torch._model.snapshot import foreign_hooks
+from packing.torch._model.state import find_packing, switched_off
+from packing.torch._step.rows import Unsupported
+from packing.torch._step.step import Step
+from packing.torch._step.verify import check_guards, check_head, check_rows, real_rows, trial_rows
+
+
+class Checks:
+    """All ranks call each method together, and reach one verdict.
+
+    Attributes:
+        fault: why the models must run unpacked, if so.
+    """
+
+    def __init__(self, ranks: Ranks, compares: bool) -> None:
+        self._ranks, self._compares = ranks, compares
+        self.fault: str | None = None
+        self._checked: object = None  # the models, their hooks and the kind of loss
+        self._hooks: set[int] = set()
+        self._has_checked_step, self._head_fault = False, None
+
+    def check_models(self, models: list[nn.Module], has_own_loss: bool) -> None:
+        """On a few made-up rows, in training mode. It runs again when a hook is added."""
+        hooks = set(foreign_hooks(module for each in models for module in each.modules()))
+        state = [id(outermost(each)) for each in models], hooks, has_own_loss
+        if not any(self._ranks.gather(state != self._checked)):
+            return
+        self._checked, self._hooks, self._has_checked_step = state, hooks, False
+        self.fault = None
+        for model in filter(find_packing, models):
+            rows = trial_rows(model, self._ranks.device)
+            with _training(model, model is models[0]):
+                self.fault = self.fault or self._agreed(model, check_guards, rows, has_own_loss)
+                if self._compares and model is models[0]:
+                    self.fault = self.fault or self._agreed(model, check_rows, rows)
+
+    def check_step(self, model: nn.Module, step: Step) -> None:
+        """On the first step that is regrouped. Raises `Unsupported` if it must not be."""
+        assert step.trained is not None
+        if not self._has_checked_step:
+            self._has_checked_step, rows = True, step.passes[step.trained.number]
+            head, device = rows.head, self._ranks.device
+            with step.trained.conditions.again():
+                self._head_fault = self._agreed(model, check_head, head, rows.calls[0])  # type: ignore[assignment]
+                if self._compares:
+                    batch = real_rows(rows.rows[0], rows.plan.capacity, head.pad_id, device)
+                    self.fault = self._agreed(model, check_rows, batch)
+        if cause := self.fault or self._head_fault:
+            raise Unsupported(cause)
+
+    def _agreed(
+        self, model: nn.Module, check: Callable[..., str | None], *given: object
+    ) -> str | None:
+        try:
+            cause = check(model, *given)
+        except Exception as error:
+            if is_sharded(model) or isinstance(error, MemoryError) or "out of memory" in str(error):
+                raise
+            cause = f"a trial of its model raises {error!r}"
+        return next(filter(None, self._ranks.gather(cause)), None)
+
+    @contextlib.contextmanager
+    def applied(self, models: list[nn.Module], has_own_loss: bool) -> Iterator[None]:
+        """Turns packing off after a fault, or for each call under a hook that a loss has added."""
+        packings = {model: packing for model in models if (packing := find_packing(model))}
+        with contextlib.ExitStack() as stack:
+            if self.fault:
+                stack.enter_context(switched_off(*packings.values()))
+            for model, packing in packings.items() if has_own_loss else ():
+                stack.callback(setattr, packing, "veto", packing.veto)
+                packing.veto = lambda model=model: self._new_hook(model)  # type: ignore[misc]
+            yield
+
+    def _new_hook(self, model: nn.Module) -> str | None:
+        is_new = foreign_hooks(model.modules()).keys() - self._hooks
+        return "a hook that would see the packed row" if is_new else None
+
+
+@contextlib.contextmanager
+def _training(model: nn.Module, applies: bool) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()] if applies else []
+    for module, _ in modes:  # `train()` would also swap any kernels from the Hub
+        module.training = True
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

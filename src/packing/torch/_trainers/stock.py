@@ -1,0 +1,134 @@
+"""A trainer's stock loss, apart from whatever users have overridden or patched."""
+
+import copy
+import functools
+import importlib.util
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from packing.torch._model.snapshot import is_foreign
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_MOST_COPIED = 1024  # values in a tensor
+
+
+class Generates(Exception):
+    """A micro-batch's rows do not exist yet."""
+
+
+class Overlay:
+    """An object with some of its attributes replaced."""
+
+    def __init__(self, inner: object, **attributes: object) -> None:
+        vars(self).update(attributes, _inner=inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+def quiet(trainer: "Trainer", stock: type) -> Any:
+    """A stock trainer with this one's settings. It changes nothing, and waits for no other rank."""
+    other: Any = object.__new__(_quiet_class(stock))
+    methods = _methods(stock)
+    vars(other)["_unread"] = {k: v for k, v in vars(trainer).items() if k not in methods}
+    collectives = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
+    alone = dict.fromkeys(collectives, lambda value, *_, **__: value)
+    other.accelerator = Overlay(trainer.accelerator, is_main_process=False, **alone)
+    return other
+
+
+@functools.cache
+def _methods(kind: type) -> set[str]:
+    return {name for name, _ in inspect.getmembers(kind, inspect.isfunction)}
+
+
+@functools.cache
+def _as_written(kind: type) -> type:
+    """The class as its source has it, from a second copy of its module."""
+    spec = importlib.util.find_spec(kind.__module__)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    found: type = getattr(module, kind.__name__)
+    return found
+
+
+@functools.cache
+def _quiet_class(stock: type) -> type:
+    from transformers import Trainer
+
+    def read(self: Any, name: str) -> Any:
+        """Each attribute is copied as it is first read."""
+        own = object.__getattribute__(self, "__dict__")
+        if name not in own and name in own.get("_unread", ()):
+            own[name] = _copied(own["_unread"][name])
+        return object.__getattribute__(self, name)
+
+    def generate(*_: object) -> None:
+        raise Generates
+
+    overridden = {name for each in stock.__mro__[:-2] for name in vars(each)}
+    inherited = _methods(Trainer) - overridden - {"__init__"}
+    members = {name: inspect.getattr_static(_as_written(Trainer), name) for name in inherited}
+    members |= {"__getattribute__": read, "_generate_and_score_completions": generate}
+    return type(stock.__name__, (_as_written(stock),), members)
+
+
+def _copied(value: Any) -> Any:
+    """A copy of what a loss might keep its counts and means in."""
+    if type(value) is Tensor:
+        return value.clone() if value.numel() <= _MOST_COPIED else value
+    is_helper = type(value).__module__.startswith("trl.") and hasattr(value, "__dict__")
+    if isinstance(value, dict | list | deque):
+        other = copy.copy(value)
+        for key in value if isinstance(value, dict) else range(len(value)):
+            other[key] = _copied(value[key])
+        return other
+    if is_helper and not isinstance(value, nn.Module) and not hasattr(value, "output_dir"):
+        other = copy.copy(value)
+        vars(other).update(_copied(vars(value)))
+        return other
+    return copy.copy(value) if isinstance(value, set) else value
+
+
+def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -> list[Any]:
+    """The functions that are not the stock trainer's, among a method and those that it names."""
+    classes = [each for each in type(trainer).__mro__ if not vars(each).get("_is_packing")]
+    found, names, seen = [], [name], set[object]()
+
+    def visit(function: Any, is_own: bool) -> None:
+        function = getattr(function, "__func__", function)
+        if not callable(function) or isinstance(function, type | nn.Module) or function in seen:
+            return
+        seen.add(function)
+        is_own = is_own or is_foreign(function)
+        found.extend([function] * is_own)
+        visit(getattr(function, "__wrapped__", None), False)
+        for each in names_in(function) if follows else ():
+            names.extend([each] * (each not in names))
+            helper = function.__globals__.get(each)
+            if inspect.isfunction(helper) and is_foreign(helper):
+                visit(helper, True)
+
+    for each in names:
+        for kind in classes:
+            visit(vars(kind).get(each), kind not in stock.__mro__)
+        if each in _methods(stock) or inspect.isfunction(vars(trainer).get(each)):
+            visit(vars(trainer).get(each), each in _methods(stock))
+    return found
+
+
+def names_in(function: object) -> Iterator[str]:
+    """The attributes and globals that a function's code names."""
+    code = getattr(function, "__code__", function)
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for each in code.co_consts:
+            yield from names_in(each) if isinstance(each, CodeType) else ()
