@@ -41,7 +41,7 @@ def evens(completion_ids, **_):
     return [sum(token % 2 == 0 for token in each) / len(each) for each in completion_ids]
 
 
-def _online(config, stock, model, folder, kind=None, given=(), **settings):
+def online(config, stock, model, folder, kind=None, given=(), **settings):
     settings = {"num_generations": 4, "max_completion_length": 6, "max_steps": 3, **settings}
     return (kind or stock)(
         model,
@@ -65,11 +65,11 @@ def _offline(config, stock, rows, model, folder, kind=None, given=(), **settings
 
 
 def grpo(*arguments, **settings):
-    return _online(trl.GRPOConfig, trl.GRPOTrainer, *arguments, **settings)
+    return online(trl.GRPOConfig, trl.GRPOTrainer, *arguments, **settings)
 
 
 def rloo(*arguments, **settings):
-    return _online(trl.RLOOConfig, trl.RLOOTrainer, *arguments, **settings)
+    return online(trl.RLOOConfig, trl.RLOOTrainer, *arguments, **settings)
 
 
 def dpo(*arguments, **settings):
@@ -127,6 +127,20 @@ def weights(trainer):
     )
 
 
+def tokens_with_gradients(trainer):
+    """A list that gets the tokens of each forward pass with gradients, by a hook on a layer."""
+    seen = []
+
+    def note(_, inputs):
+        if torch.is_grad_enabled() and torch._C._current_graph_task_id() < 0:  # not a recomputation
+            seen.append(inputs[0].shape[:2].numel())
+
+    name = "layers.0.input_layernorm"
+    norms = (each for at, each in trainer.model.named_modules() if at.endswith(name))
+    next(norms).register_forward_pre_hook(note)
+    return seen
+
+
 def logs(trainer):
     return [
         {name: value for name, value in each.items() if not any(x in name for x in _NOT_COMPARED)}
@@ -134,17 +148,20 @@ def logs(trainer):
     ]
 
 
-def check_same(ours, theirs, start, tolerance=2e-4):
+def check_same(ours, theirs, start, tolerance=2e-4, least_move=1e-3):
     moved = (weights(theirs) - start).norm()
-    assert moved > 1e-3
-    assert (gap := (weights(ours) - weights(theirs)).norm() / moved) <= tolerance, gap
+    assert moved >= least_move
+    assert (gap := (weights(ours) - weights(theirs)).norm() / max(moved, 1e-3)) <= tolerance, gap
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
         close = pytest.approx(expected, rel=5 * tolerance, abs=tolerance, nan_ok=True)
         assert mine == close, (mine, expected)
 
 
-def compare(make, options=(), tells=None, tolerance=2e-4, **settings):
-    """Trains with and without `pack_trainer`. Returns the former trainer and its token counts."""
+def compare(make, options=(), tells=None, tolerance=2e-4, least_move=1e-3, **settings):
+    """Trains with and without `pack_trainer`. Returns the former trainer and its token counts.
+
+    `tells` is part of the one warning that it must give, or `...` if it may give any.
+    """
     theirs = build(make, **settings)
     start = weights(theirs).clone()
     theirs.train()
@@ -153,6 +170,7 @@ def compare(make, options=(), tells=None, tolerance=2e-4, **settings):
         warnings.simplefilter("always")
         pack_trainer(ours, **dict(options)).train()
     told = [str(each.message) for each in caught if "own micro-batches" in str(each.message)]
-    assert [tells in each for each in told] == [True] if tells else not told, told
-    check_same(ours, theirs, start, tolerance)
+    if tells is not ...:
+        assert [tells in each for each in told] == [True] if tells else not told, told
+    check_same(ours, theirs, start, tolerance, least_move)
     return ours, packing_stats(ours.model)

@@ -36,6 +36,7 @@ from tests.support.trainers import (
     reward,
     rloo,
     sft,
+    tokens_with_gradients,
     weights,
 )
 
@@ -45,18 +46,6 @@ MOE = {"name": "qwen3_moe", "changes": {"router_aux_loss_coef": 0.5}}
 
 def lora():
     return {"peft_config": peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")}
-
-
-def rows_run(trainer):
-    """The tokens of each call of the decoder's first layer with gradients."""
-    seen, decoder = [], trainer.model.base_model
-
-    def note(_, inputs):
-        if torch.is_grad_enabled():
-            seen.append(inputs[0].shape[:2].numel())
-
-    decoder.layers[0].register_forward_pre_hook(note)
-    return seen
 
 
 @pytest.mark.parametrize("make", ALL)
@@ -98,7 +87,7 @@ def test_a_row_over_the_cap_runs_alone(make):
 
 def test_the_default_cap_is_the_trainers_largest_batch():
     untouched, trainer = build(grpo), pack_trainer(build(grpo), share_prefixes=False)
-    theirs, ours = rows_run(untouched), rows_run(trainer)
+    theirs, ours = tokens_with_gradients(untouched), tokens_with_gradients(trainer)
     untouched.train(), trainer.train()
     assert max(ours) <= max(theirs)
     assert packing_stats(trainer.model)["computed_tokens"] == sum(ours) < sum(theirs)
@@ -254,7 +243,7 @@ class Renamed(trl.GRPOTrainer):
 @pytest.mark.parametrize(
     ("make", "settings", "cause"),
     [
-        (grpo, {"kind": Centred, "beta": 0.1}, "its own _compute_loss"),
+        (grpo, {"kind": Centred, "beta": 0.1}, None),
         (grpo, {"kind": Renamed}, None),
         (plain, {"label_smoothing_factor": 0.1}, "smooths labels"),
         (
@@ -276,7 +265,7 @@ def test_what_cannot_be_regrouped_says_so_once(make, settings, cause):
     assert stats["saved_tokens"] > 0
 
 
-def test_a_models_own_loss_is_tried():
+def test_a_hook_may_change_a_models_loss():
     def scale(_, __, output):
         output["loss"] = output.loss * 1.01
 
@@ -284,7 +273,7 @@ def test_a_models_own_loss_is_tried():
         model.register_forward_hook(scale)
         return plain(model, *arguments)
 
-    compare(make, tells="not plain cross-entropy")
+    compare(make, tells="hook that sees each batch")
 
 
 class Wrapped(torch.nn.Module):

@@ -124,9 +124,9 @@ def check_rows(model: nn.Module, batch: Call) -> str | None:
     size = max((float(each.norm()) for each in expected[1:]), default=0.0)
     gaps = [_gap(found[0], expected[0], 0.0)]
     gaps += [_gap(*pair, size / 100) / 10 for pair in zip(found[1:], expected[1:], strict=True)]
-    if any(gap > tolerance for gap in gaps):
-        return f"in training, its packed model gives other {'outputs' if gaps[0] > tolerance else 'gradients'}"
-    return None
+    what = "outputs" if gaps[0] > tolerance else "gradients"
+    is_wrong = any(gap > tolerance for gap in gaps)
+    return f"its packed model gives other {what} in training" if is_wrong else None
 
 
 def _gap(found: Tensor, expected: Tensor, floor: float) -> float:
@@ -154,7 +154,7 @@ def _run(model: nn.Module, batch: Call, scale: float) -> list[Tensor]:
             offsets.append(output.new_zeros(16, output.shape[-1]).requires_grad_())
         return output + offsets[0][inputs[0].to(output.device) % 16]
 
-    options = {"logits_to_keep": 1} if inner._supports_logits_to_keep() else {}
+    options = {"logits_to_keep": 1} if "logits_to_keep" in inner._argument_names else {}
     trains = any(each.requires_grad for each in model.parameters())
     with (
         inner.get_input_embeddings().register_forward_hook(add_offsets),

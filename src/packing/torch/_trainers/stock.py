@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 from collections import deque
 from collections.abc import Iterator
-from types import CodeType
+from types import CellType, CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from packing.torch._model.snapshot import is_foreign
 if TYPE_CHECKING:
     from transformers import Trainer
 
+_EMPTY = CellType()
 _MOST_COPIED = 1024  # values in a tensor
 
 
@@ -113,8 +114,10 @@ def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -
         visit(getattr(function, "__wrapped__", None), False)
         for each in names_in(function) if follows else ():
             names.extend([each] * (each not in names))
-            helper = function.__globals__.get(each)
-            if inspect.isfunction(helper) and is_foreign(helper):
+        if follows and inspect.isfunction(function):
+            helpers = [function.__globals__.get(each) for each in names_in(function)]
+            helpers += [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
+            for helper in filter(is_foreign, filter(inspect.isfunction, helpers)):
                 visit(helper, True)
 
     for each in names:
