@@ -13,15 +13,18 @@ from tests.loopback import on_two_ranks
 
 pytest.importorskip("trl")
 
-from bench.trainer import GROUP, compare, difference, generated, grpo, measure
+from bench.trainer import GROUP, GRPO, compare, difference, generated, grpo, measure
 from bench.training.models import DEVICE, VOCABULARY, make_model
 from packing.torch import pack_trainer, packing_stats
+from tests.support.trainers import tokens_with_gradients
 
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.slow]
 NO_GAIN = "nothing shared or padded"
+OWN_LOSS = "qwen2 with a loss of its own"
 CASES = [
     ("rl_video", 8, "qwen2"),
     ("rl_video", 2, "qwen2"),
+    ("rl_video", 2, OWN_LOSS),
     ("rl_dapo", 8, "qwen2"),
     ("rl_search_r1", 8, "qwen2"),
     (NO_GAIN, 8, "qwen2"),
@@ -30,6 +33,11 @@ CASES = [
 ]
 TURNS = 3
 _TOLERANCE = 1e-3 if DEVICE == "cpu" else 0.1
+
+
+class _Own(GRPO):
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs, **options).asinh()
 
 
 def real_groups(name):
@@ -61,16 +69,17 @@ def _record(benchmark, found, **info):
 
 @pytest.mark.parametrize(("name", "batch", "family"), CASES)
 def test_real_groups(benchmark, name, batch, family):
-    groups = real_groups(name)
+    groups, kind = real_groups(name), _Own if family == OWN_LOSS else GRPO
     trainers = {
-        way: grpo(make_model(mode, family), groups, batch)
+        way: grpo(make_model(mode, family.split()[0]), groups, batch, kind)
         for way, mode in (("padded", "padded"), ("in the model", "shared"), ("ours", "padded"))
     }
     pack_trainer(trainers["ours"])
+    tokens = tokens_with_gradients(trainers["ours"])
     turns = 8 if name == NO_GAIN else 2 if name == "rl_video" else 4  # more where noise hides more
     found = run_once(benchmark, partial(measure, trainers, turns))
     distinct = PrefixTree([prompt + each for prompt, rest in groups for each in rest]).tokens()
-    computed = packing_stats(trainers["ours"].model)["computed_tokens"] / turns
+    computed = sum(tokens) / turns
     info = {"workload": name, "batch": batch, "family": family, "excess": computed / distinct}
     _record(benchmark, found, kind="trainer", **info)
 

@@ -76,7 +76,7 @@ def _tokenizer():
     )
 
 
-class _GRPO(trl.GRPOTrainer):
+class GRPO(trl.GRPOTrainer):
     left_out = 0.0
 
     def _generate_and_score_completions(self, inputs):
@@ -86,7 +86,7 @@ class _GRPO(trl.GRPOTrainer):
         return batch
 
 
-def grpo(model, groups, batch=8):
+def grpo(model, groups, batch=8, kind=GRPO):
     def recorded(prompts, _):
         rows = [(groups[int(each)], at % GROUP) for at, each in enumerate(prompts)]
         return {
@@ -102,7 +102,7 @@ def grpo(model, groups, batch=8):
     prompts = Dataset.from_dict({"prompt": list(map(str, range(len(groups))))})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        return _GRPO(
+        return kind(
             model, reward, config, prompts, processing_class=_tokenizer(), rollout_func=recorded
         )
 

@@ -10,12 +10,14 @@ import pytest
 import torch
 import transformers
 import trl
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 
 from packing.torch import pack_trainer, packing_stats
 from tests.support.architectures import small
 from tests.support.models import tiny_tokenizer
 
+disable_progress_bars()
+transformers.logging.disable_progress_bar()
 RNG = random.Random(0)
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
 SETTINGS.update(optim="sgd", learning_rate=0.05, save_strategy="no", logging_steps=1)

@@ -267,7 +267,7 @@ def test_a_hook_that_masks_labels(make):
     def change(trainer):
         trainer.model.register_forward_pre_hook(mask, with_kwargs=True)
 
-    compare(prepared(make, change), tells=...)
+    compare(prepared(make, change), tells="hook that sees each batch")
 
 
 def clamp_weights(trainer):

@@ -384,7 +384,7 @@ def test_a_model_made_anew_for_each_run():
 
 
 def test_on_two_ranks(tmp_path):
-    assert on_two_ranks("-m", "tests.torch.trainers.two_ranks", tmp_path).count("passed ") == 10
+    assert on_two_ranks("-m", "tests.torch.trainers.two_ranks", tmp_path).count("passed ") == 14
 
 
 def test_bad_input():

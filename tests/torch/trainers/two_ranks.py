@@ -15,6 +15,7 @@ from datasets import Dataset
 from packing import PackingError
 from packing.torch import pack_trainer
 from tests.support.trainers import PROMPTS, build, compare, dpo, grpo, kto, plain, reward, sft, text
+from tests.torch.trainers.test_own_code import penalty, with_loss
 from tests.torch.trainers.test_pack_trainer import MOE, image_rows
 
 # Three groups of four on two ranks, so one is split. The prompts' widths differ between ranks.
@@ -28,6 +29,29 @@ def under_ddp():
         compare(make)
     compare(dpo, {"capacity": 50}, eval_strategy="epoch")
     compare(plain, **image_rows("llava", [1, 1, 2] * 6))
+
+
+def own_losses(**settings):
+    """Rank 1 leaves some rows out, so its call is not the predicted one."""
+
+    def uneven(trainer, model, inputs, stock):
+        if dist.get_rank() and trainer.accelerator.sync_gradients:
+            inputs = {**inputs, "labels": inputs["labels"].masked_fill(inputs["labels"] > 30, -100)}
+        return stock(inputs).asinh()
+
+    compare(sft, kind=with_loss(sft, uneven), **settings)
+    compare(grpo, kind=with_loss(grpo, lambda *given: given[3]().exp()), **SPLIT, **settings)
+
+
+def a_weight_that_only_the_loss_reads():
+    def make(model, *arguments, **settings):
+        model.scale = torch.nn.Parameter(torch.ones(()))
+        return sft(model, *arguments, **settings)
+
+    def scaled(trainer, model, inputs, stock):
+        return stock() * trainer.model.scale + penalty(model)
+
+    compare(make, kind=with_loss(sft, scaled), ddp_find_unused_parameters=False)
 
 
 def ranks_get_equal_work():
@@ -47,10 +71,11 @@ def a_rank_may_have_no_rows():
 
 def a_fault_on_one_rank_raises_on_all():
     def fail(*_):
-        if dist.get_rank() and torch.is_grad_enabled() and next(calls) == 1:
+        if dist.get_rank() and torch.is_grad_enabled() and next(calls) == at:
             raise ArithmeticError("planted")
 
-    for options in ({}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}):
+    plans = {}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}
+    for options, at in [({}, 1), *((each, 3) for each in plans)]:  # the checks make two calls
         trainer, calls = pack_trainer(build(sft), check=False, **options), iter(range(99))
         trainer.model.model.norm.register_forward_hook(fail)
         expected = ArithmeticError if dist.get_rank() else PackingError
@@ -69,10 +94,13 @@ def under_fsdp():
         compare(grpo, {"capacity": 50}, **MOE, **SPLIT, **fsdp)
         compare(dpo, {"capacity": 50}, **fsdp)
         compare(plain, **fsdp)
+        own_losses(**fsdp)
 
 
 CHECKS = [
     under_ddp,
+    own_losses,
+    a_weight_that_only_the_loss_reads,
     ranks_get_equal_work,
     a_rank_may_have_no_rows,
     a_fault_on_one_rank_raises_on_all,
@@ -81,7 +109,7 @@ CHECKS = [
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for check in (each for each in CHECKS if sys.argv[2:] in ([], [each.__name__])):
+    for check in (each for each in CHECKS if each.__name__ in (sys.argv[2:] or [each.__name__])):
         check()
         print(f"passed {check.__name__}", flush=True)
     gc.collect()  # DDP must go before the group

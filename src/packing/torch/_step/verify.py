@@ -25,6 +25,7 @@ from packing.torch._model.snapshot import (
     Snapshot,
     foreign_hooks,
     holds,
+    is_foreign,
     leaving_no_trace,
 )
 from packing.torch._model.state import find_packing, reading, switched_off
@@ -129,6 +130,16 @@ def check_rows(model: nn.Module, batch: Call) -> str | None:
     return f"its packed model gives other {what} in training" if is_wrong else None
 
 
+def runs_unpacked(model: nn.Module, batch: Call) -> bool:
+    """Whether the untouched model takes the checks' calls."""
+    try:
+        with _isolated(model), switched_off(*filter(None, [find_packing(model)])):
+            _run(model, batch, 1.0)
+    except Exception:
+        return False
+    return True
+
+
 def _gap(found: Tensor, expected: Tensor, floor: float) -> float:
     """NaN if the untouched model gives that."""
     gap = (found - expected).norm() / expected.norm().clamp(min=max(floor, 1e-30))
@@ -163,7 +174,9 @@ def _run(model: nn.Module, batch: Call, scale: float) -> list[Tensor]:
         ),
         torch.set_grad_enabled(trains),
     ):
-        output = model(**batch, **options, use_cache=False)
+        # Hooks and wrappers of a user's own may want labels, and see no packed row anyway.
+        call = model if is_sharded(model) else (inner if is_foreign(model) else model).forward
+        output = call(**batch, **options, use_cache=False)
         real = batch["attention_mask"].to(states[0].device) != 0
         values = states[0][:, -ids.shape[1] :][real].float()
         if not trains:

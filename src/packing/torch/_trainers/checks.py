@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,14 @@ from packing.torch._model.snapshot import foreign_hooks
 from packing.torch._model.state import find_packing, switched_off
 from packing.torch._step.rows import Unsupported
 from packing.torch._step.step import Step
-from packing.torch._step.verify import check_guards, check_head, check_rows, real_rows, trial_rows
+from packing.torch._step.verify import (
+    check_guards,
+    check_head,
+    check_rows,
+    real_rows,
+    runs_unpacked,
+    trial_rows,
+)
 
 
 class Checks:
@@ -59,12 +67,13 @@ class Checks:
             raise Unsupported(cause)
 
     def _agreed(
-        self, model: nn.Module, check: Callable[..., str | None], *given: object
+        self, model: nn.Module, check: Callable[..., str | None], *given: Any
     ) -> str | None:
         try:
-            cause = check(model, *given)
+            with self._ranks.unguarded(is_sharded(model)):
+                cause = check(model, *given)
         except Exception as error:
-            if is_sharded(model) or isinstance(error, MemoryError) or "out of memory" in str(error):
+            if is_sharded(model) or (check is not check_head and runs_unpacked(model, given[0])):
                 raise
             cause = f"a trial of its model raises {error!r}"
         return next(filter(None, self._ranks.gather(cause)), None)
