@@ -4,9 +4,10 @@ from bench.report.results import Results, duration, section, table, times
 from bench.test_memory import ROWS as SHARING_ROWS
 from bench.test_memory import SHAPES
 from bench.test_models import BATCHES, ROWS
-from bench.test_trainers import CASES
+from bench.test_trainers import CASES, OWN_LOSS
 
 _FAMILIES = {"qwen2": "Qwen2", "qwen3_moe": "Qwen3-MoE", "qwen3_5_text": "Qwen3.5"}
+_FAMILIES[OWN_LOSS] = "Qwen2, with a loss of its own"
 
 
 def _speed(case, way: str) -> str:

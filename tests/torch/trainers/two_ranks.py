@@ -1,5 +1,6 @@
 """`pack_trainer` on two gloo ranks. `test_pack_trainer.py` starts this under torchrun, once."""
 
+import functools
 import gc
 import sys
 import types
@@ -70,14 +71,14 @@ def a_rank_may_have_no_rows():
 
 
 def a_fault_on_one_rank_raises_on_all():
-    def fail(*_):
+    def fail(at, *_):
         if dist.get_rank() and torch.is_grad_enabled() and next(calls) == at:
             raise ArithmeticError("planted")
 
     plans = {}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}
     for options, at in [({}, 1), *((each, 3) for each in plans)]:  # the checks make two calls
         trainer, calls = pack_trainer(build(sft), check=False, **options), iter(range(99))
-        trainer.model.model.norm.register_forward_hook(fail)
+        trainer.model.model.norm.register_forward_hook(functools.partial(fail, at))
         expected = ArithmeticError if dist.get_rank() else PackingError
         with pytest.raises(expected, match="planted"):
             trainer.train()

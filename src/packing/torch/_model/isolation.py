@@ -15,7 +15,7 @@ from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._model import inspection
 from packing.torch._model.sharding import entry_point
 from packing.torch._model.state import find_packing
-from packing.torch._model.trial import LEAK, Trial, distance, main_output
+from packing.torch._model.trial import LEAK, Trial, distance, isolated, main_output
 from packing.torch._model.types import Arguments, Model
 
 _PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
@@ -99,7 +99,7 @@ def isolation_fault(model: Module, collator: PackedCollator, row_length: int | N
             ends = enumerate(itertools.accumulate(widths), 1)
             count = next(count for count, end in ends if end >= row_length)
             order = [at % len(trial.samples) for at in range(count)]
-            with trial.isolated():
+            with isolated(model):
                 found, singly = collated([trial.samples[at] for at in order]), alone(trial.samples)
             gaps = (distance([each], [singly[at]]) for each, at in zip(found, order, strict=True))
             if not all(gap <= trial.tolerance for gap in gaps):

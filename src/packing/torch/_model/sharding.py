@@ -19,6 +19,11 @@ def is_fsdp(module: Module) -> bool:
     return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})
 
 
+def is_fsdp1(module: Module) -> bool:
+    """Whether it is a wrapper, where FSDP2 changes the module itself."""
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
 def is_sharded(model: Module) -> bool:
     by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
     return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from packing.torch._model.sharding import is_fsdp1
+
 _LIBRARIES = frozenset(
     ("torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "liger_kernel", "verl")
 ) | {"packing", "builtins", "contextlib"}
@@ -54,7 +56,7 @@ class Snapshot:
         self._globals: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for module in modules:
-            if type(module).__name__ != "FullyShardedDataParallel":
+            if not is_fsdp1(module):
                 self._attributes.append((vars(module), _attributes(module)))
                 self._watch_all(self._attributes[-1][1].values(), 2, opens=False)
         self._watch_all(functions, _DEPTH, opens=True)
@@ -180,7 +182,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _items(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, Mapping) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, Mapping) else container
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -13,9 +13,11 @@ from torch.nn import Module
 from packing import PackingError
 from packing._core.errors import with_context
 from packing.torch._model.counting import counts_columns
+from packing.torch._model.dropout import devices_of, drawing_from, random_state, without_dropout
 from packing.torch._model.inspection import nested_models, outermost
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
-from packing.torch._model.state import Packing, reading, switched_off
+from packing.torch._model.snapshot import Snapshot, leaving_no_trace
+from packing.torch._model.state import Packing, find_packing, reading, switched_off
 from packing.torch._model.types import Model
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
@@ -48,14 +50,11 @@ class Trial:
             sample += self.span
         for first, second in (self.samples[:2], self.samples[-2:]):
             second[:_SHARED] = first[:_SHARED]
-        # Rows of another shape add up in another order. A GPU may multiply in TensorFloat-32.
-        self.tolerance = 1e-4 if self.device.type == "cpu" else 1e-2
-        if weight.element_size() < 4 or torch.is_autocast_enabled(self.device.type):
-            self.tolerance = 0.1
+        self.tolerance = tolerance(model, self.device)
 
     def fault(self, tried: Runner, reference: Runner) -> str | None:
         """What is wrong with `tried`, if anything. The model stays as it was."""
-        with self.isolated():
+        with isolated(self.model):
             expected = self._reference(reference)
             found = self._run(tried, expected.gradients is not None)
             if self._leaks(tried, found):
@@ -118,24 +117,33 @@ class Trial:
         gap = distance(run(changed)[2:], found.outputs[2:])
         return not gap <= (self.tolerance if is_loose else 1e-6)
 
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Evaluation mode, no gradients and no warnings, and then everything as it was."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        for module, _ in modes:  # `eval()` would also swap any kernels from the Hub
-            module.training = False
-        try:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                reading(None),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
+
+@contextlib.contextmanager
+def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, Snapshot]]:
+    """No gradients, dropout or warnings, and then everything as it was."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():  # `eval()` would also swap any kernels from the Hub
+            stack.callback(setattr, module, "training", module.training)
+            module.training = training
+        if packing := find_packing(model):
+            stack.callback(vars(packing).update, counts=packing.counts, veto=packing.veto)
+            packing.counts, packing.veto = Counter(), None
+        stack.enter_context(drawing_from(random_state(devices_of(model))))
+        for each in (torch.inference_mode(False), torch.no_grad(), reading(None)):
+            stack.enter_context(each)
+        stack.enter_context(without_dropout(model))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield stack.enter_context(leaving_no_trace(model))
+
+
+def tolerance(model: Module, device: torch.device) -> float:
+    """Rows of another shape add up in another order. A GPU may multiply in TensorFloat-32."""
+    is_half = outermost(model).get_input_embeddings().weight.element_size() < 4
+    is_wrapped = any("_original_forward" in vars(each) for each in model.modules())  # in autocast
+    if is_half or is_wrapped or torch.is_autocast_enabled(device.type):
+        return 0.1
+    return 1e-4 if device.type == "cpu" else 1e-2
 
 
 def distance(found: list[Tensor], expected: list[Tensor]) -> float:
@@ -212,20 +220,21 @@ def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Pa
         with switched_off(packing):
             return padded(samples)
 
-    before = packing.counts, packing.veto, packing.call
-    packing.counts, packing.veto, packing.call = Counter(), None, None
+    call, packing.call = packing.call, None
     try:
         fault = trial.fault(padded, unpacked)
-        if not packing.counts["computed"] < packing.counts["padded"]:
-            fault = "it builds its own masks before its decoder is called"
-        with trial.isolated():
+        with isolated(trial.model):
             if not fault and counts_columns(decoder, lambda: padded(trial.samples)):
                 fault = "it counts a row's columns itself, and ignores position_ids there"
+            if not packing.counts:
+                padded(trial.samples)
+            if not packing.counts["computed"] < packing.counts["padded"]:
+                fault = "it builds its own masks before its decoder is called"
     except PackingError:
         raise
     except Exception as error:
         raise PackingError(f"it does not run on a packed row ({error!r})") from error
     finally:
-        packing.counts, packing.veto, packing.call = before
+        packing.call = call
     if fault:
         raise PackingError(f"a packed trial differs from the padded one: {fault}")

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from packing.torch._model.inspection import outermost
-from packing.torch._model.sharding import is_sharded
+from packing.torch._model.sharding import is_fsdp1, is_sharded
 from packing.torch._model.snapshot import foreign_hooks, plain_attributes
 from packing.torch._step.heads import Call
 
 _HOOK = "_compiled_call_impl"  # if set, a module calls this in place of its hooks and forward
-_SAMPLED_WEIGHTS = 8
+_SAMPLED_WEIGHTS = 16
 
 
 @contextlib.contextmanager
@@ -79,10 +79,14 @@ class Conditions:
     def __init__(self, module: nn.Module, device: torch.device, watches: bool) -> None:
         self.model, self.trains, kind = outermost(module), torch.is_grad_enabled(), device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        modules = list(module.modules()) if watches else []
-        self._holders = [*modules, self.model.config, self.model.config.get_text_config()]
+        modules = [x for x in self.model.modules() if not is_fsdp1(x)] if watches else []
+        self._holders = modules and [
+            *modules,
+            self.model.config,
+            self.model.config.get_text_config(),
+        ]
         self._settings = list(map(plain_attributes, self._holders))
-        self._hooks = set(foreign_hooks(modules))
+        self._hooks = set(foreign_hooks(module.modules() if watches else ()))
         weights = list(self.model.parameters()) if watches and not is_sharded(module) else []
         self._trained = [(each, each.requires_grad) for each in weights]
         self._sample = _sampled(weights)
@@ -109,7 +113,7 @@ class Conditions:
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
-        """Brings back autocast, and any setting that has changed since."""
+        """Brings back any setting that has changed since."""
         with contextlib.ExitStack() as stack:
             for holder, settings in zip(self._holders, self._settings, strict=True):
                 now = plain_attributes(holder)
@@ -120,16 +124,17 @@ class Conditions:
                 if weight.requires_grad != trains:
                     stack.callback(weight.requires_grad_, not trains)
                     weight.requires_grad_(trains)
-            with torch.autocast(*self._autocast):
-                yield
+            yield
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(*self._autocast)
 
 
 def _sampled(weights: list[nn.Parameter]) -> list[Tensor]:
     """A few values of a few weights. Changes through `.data` leave no other sign."""
     loaded = [each for each in weights if each.is_floating_point() and not each.is_meta]
-    chosen = [each for each in loaded if each.requires_grad] or loaded
-    step = max(len(chosen) // _SAMPLED_WEIGHTS, 1)
-    parts = [each.detach().flatten()[:: max(each.numel() // 64, 1)] for each in chosen[::-step]]
+    chosen = loaded[:: -(len(loaded) // _SAMPLED_WEIGHTS | 1)]  # an odd step meets every kind
+    parts = [each.detach().flatten()[:: max(each.numel() // 64, 1)] for each in chosen]
     return [torch.cat([each.to(parts[0].device) for each in parts]).nan_to_num()] if parts else []
 
 
@@ -150,7 +155,7 @@ class LossOnly(dict[str, Any]):
         return key == "loss" or key in self._whole()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._whole())
+        return iter(list(self._whole()))
 
     def __len__(self) -> int:
         return len(self._whole())

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from packing import PackingError
+from packing.torch._model.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._step.backend import Backend
-from packing.torch._step.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._step.heads import Values
 from packing.torch._step.regrouping import Regrouping
 
@@ -106,7 +106,7 @@ class GradientCache:
     def backward(self, loss: Tensor, agree: Callable[[bool], bool]) -> None:
         """A real loss's backward pass. It is the back end's if it reaches more than the cache."""
         nodes = list(_graph(loss))
-        if self._weights and any(node._sequence_nr() in self._last_nodes for node in nodes):  # type: ignore[attr-defined]
+        if self._weights and any(node._sequence_nr() in self._last_nodes for node in nodes):
             raise PackingError(
                 "the loss reads a tensor from inside the model, which ran on other rows than the "
                 f"loss gave it; {_WAY_OUT}"
@@ -183,7 +183,7 @@ class _Cached(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         ctx.keep(gradients)
-        return (None,) * (2 + ctx.count)
+        return (None,) * (2 + int(ctx.count))
 
 
 class _Push(torch.autograd.Function):

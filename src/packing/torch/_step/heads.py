@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing._core.types import Int64s
-from packing.torch._batch.names import IGNORED
 from packing.torch._model.inspection import outermost
 from packing.torch._model.routers import router_loss, router_totals
 from packing.torch._model.scoring import Scoring, score
@@ -47,9 +46,6 @@ class Head:
     def routes(self, call: Call) -> bool:
         """Whether the call has a router loss."""
         return False
-
-    def check(self, call: Call, model: Any) -> None:
-        """Raises `Unsupported` if `model` would answer such a call in another way than we do."""
 
 
 class ScoreHead(Head):
@@ -136,28 +132,6 @@ class CausalHead(LanguageHead):
         count = call.get("num_items_in_batch")
         count = len(values["log_probs"]) if count is None else count
         return {"loss": self._loss(call, values, count)[0]}
-
-    def check(self, call: Call, model: Any) -> None:
-        """Some models add other terms to their loss, or ignore some arguments."""
-        ids = torch.arange(12, device=call["input_ids"].device).view(2, 6) % 5
-        ids += self.inner.get_input_embeddings().num_embeddings // 4
-        tried = {"input_ids": ids, "labels": ids.masked_fill(ids == ids[0, 2], IGNORED)}
-        tried |= {TARGETS: tried["labels"].flip(1), "num_items_in_batch": ids.new_tensor(29)}
-        tried = {name: each for name, each in tried.items() if call.get(name) is not None}
-        routes = {"output_router_logits": True} if self.routes(call) else {}
-        with torch.no_grad():
-            output = model(**tried, **routes, use_cache=False)
-        if output.get("logits") is not None and output.get("loss") is not None:
-            labels = targets_of(tried)[TARGETS]
-            logits = output.logits[:, : labels.shape[1]][labels != IGNORED].float()
-            found = logits.log_softmax(dim=-1).gather(1, labels[labels != IGNORED, None])
-            values = {"log_probs": found}
-            chosen = getattr(self.config, "num_experts_per_tok", None)
-            if output.get("router_logits") and chosen:
-                values["router"] = router_totals(output.router_logits, None, ids >= 0, chosen)
-            if torch.isclose(self.answer({**tried, **routes}, values)["loss"], output.loss.float()):
-                return
-        raise Unsupported(f"the loss of {type(self.inner).__name__} is not plain cross-entropy")
 
 
 def targets_of(call: Call) -> dict[str, Tensor]:

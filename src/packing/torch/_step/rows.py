@@ -11,7 +11,7 @@ from packing import PackingError
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.hashing import mixed
 from packing.torch._batch.media import find_media
-from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, TOKEN_KINDS
+from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, MEDIA_FIELDS, TOKEN_KINDS
 from packing.torch._batch.samples import read_samples
 from packing.torch._distributed.exchange import CommonFault
 
@@ -57,6 +57,10 @@ class Row:
         columns = {name: np.array([name == "attention_mask"], np.int64) for name in self.columns}
         targets = {name: each[:0] for name, each in self.targets.items()}
         return Row(columns=columns, sources=self.sources[:0], targets=targets, media={})
+
+
+def known_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in call.items() if k in (*_BY_COLUMN, *_FOR_THE_CALL, *MEDIA_FIELDS)}
 
 
 def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> list[Row]:

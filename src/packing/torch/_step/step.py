@@ -25,7 +25,7 @@ from packing.torch._step.gradients import GradientCache
 from packing.torch._step.heads import Call, Head, Values
 from packing.torch._step.planning import Planner
 from packing.torch._step.regrouping import Regrouping
-from packing.torch._step.rows import Unsupported
+from packing.torch._step.rows import Unsupported, known_arguments
 
 
 @dataclass(eq=False)
@@ -67,10 +67,9 @@ class Step:
         self.has_mispredicted = False  # a gradient, so that slots ran again
         self.has_missed = False  # most of the calls with gradients
         self.predictions: list[list[Prediction]] = []
-        cause = None
+        self._is_one_pass, self._reads_more, cause = is_one_pass, 0, None
         try:
-            for at in range(len(losses)):
-                self.predictions.append(self._predict(at, is_one_pass))
+            self.predictions = self._predict_all()
         except Exception as error:
             cause = f"the stock loss does not run on its batches ({error!r})"
         forms = {tuple(dict.fromkeys(x.number for x in each)) for each in self.predictions}
@@ -81,15 +80,19 @@ class Step:
         if cause := next(filter(None, causes), None):
             raise Unsupported(cause)
 
-    def _predict(self, at: int, is_one_pass: bool) -> list[Prediction]:
+    def _predict_all(self) -> list[list[Prediction]]:
+        by_pass: dict[int, Conditions] = {}  # trusted code gives each the same in all micro-batches
+        return [self._predict(at, by_pass) for at in range(len(self.losses))]
+
+    def _predict(self, at: int, by_pass: dict[int, Conditions]) -> list[Prediction]:
         found: list[Prediction] = []
 
         def note(module: nn.Module, /, **call: Any) -> Any:
-            place = (0, len(found)) if is_one_pass else (len(found), at)
-            # Trusted code leaves each pass the same conditions in every micro-batch.
-            first = (self.predictions[0] if at else found[:is_one_pass])[place[0] :]
-            conditions = first[0].conditions if first else self._conditions(module)
-            found.append(Prediction(module, call, conditions, *place))
+            number, place = (0, len(found)) if self._is_one_pass else (len(found), at)
+            by_pass[number] = by_pass.get(number) or self._conditions(module)
+            # A loss of a user's own may take its own fields out of the batch first.
+            given = call if self.is_trusted else known_arguments(call)
+            found.append(Prediction(module, given, by_pass[number], number, place))
             return self._head(module).answer(call, {})
 
         with answering(self.models, note):
@@ -138,9 +141,12 @@ class Step:
             rows, self._backend = self.passes[trained.number], backend
             is_open = not (self.is_trusted or backend.is_collective)
             weights = [each for each in rows.head.model.parameters() if each.requires_grad]
-            again = trained.conditions.again
-            self.cache = GradientCache(rows, backend, again, list(weights) if is_open else [])
+            self.cache = GradientCache(
+                rows, backend, trained.conditions.autocast, list(weights) if is_open else []
+            )
             self.cache.forward(self._gradients if rows.plan.is_one_pass else None)
+        if not self.is_trusted:  # a model may set things up as it first runs
+            self.predictions = self._predict_all()
 
     def _gradients(self, at: int, values: Values) -> Values:
         """The trusted loss's gradients for a micro-batch's values."""
@@ -182,12 +188,10 @@ class Step:
 
         def run() -> Any:
             self._reads_more += 1
-            with now.again(), torch.set_grad_enabled(now.trains):
+            with now.again(), now.autocast(), torch.set_grad_enabled(now.trains):
                 return self._run(module._call_impl, **call)
 
         return LossOnly(output["loss"], run)
-
-    _reads_more = 0  # how many outputs were asked for more than their loss
 
     def _run(self, model: Callable[..., Any], /, *args: Any, **call: Any) -> Any:
         if self.cache and torch.is_grad_enabled():
@@ -216,10 +220,11 @@ class Step:
             )
         own = self.cache.pending(), Counter(served=served - self._reads_more, calls=len(ours))
         slots, counts = zip(*self.ranks.gather(own), strict=True)
-        pending, total = set[int]().union(*slots), sum(counts, Counter())
+        pending, total = set[int]().union(*slots), sum(counts, Counter[str]())
         self.has_missed = 2 * total["served"] < total["calls"]
         self.has_mispredicted = plan.is_one_pass and bool(pending - {len(plan.slots) - 1})
-        self.cache.replay(pending, syncs)
+        with first.conditions.again():
+            self.cache.replay(pending, syncs)
 
     @contextlib.contextmanager
     def sharing_faults(self) -> Iterator[None]:
@@ -232,7 +237,7 @@ class Step:
             return output
 
         is_safe = self.is_trusted and self.is_level and not self._is_sharded
-        with answering(self.models[: is_safe and self.ranks.count > 1], answer):
+        with answering(self.models[:1] if is_safe and self.ranks.count > 1 else [], answer):
             yield
 
 

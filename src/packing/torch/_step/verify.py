@@ -5,8 +5,6 @@ Each check returns its objection, or None. None leaves a trace.
 
 import contextlib
 import functools
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +15,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from packing.torch._batch.names import IGNORED
+from packing.torch._model.dropout import (
+    devices_of,
+    has_drawn,
+    random_state,
+)
 from packing.torch._model.inspection import nested_models, outermost
 from packing.torch._model.routers import router_totals
 from packing.torch._model.sharding import is_sharded
@@ -26,17 +29,9 @@ from packing.torch._model.snapshot import (
     foreign_hooks,
     holds,
     is_foreign,
-    leaving_no_trace,
 )
-from packing.torch._model.state import find_packing, reading, switched_off
-from packing.torch._model.trial import main_output
-from packing.torch._step.dropout import (
-    devices_of,
-    drawing_from,
-    has_drawn,
-    random_state,
-    without_dropout,
-)
+from packing.torch._model.state import find_packing, switched_off
+from packing.torch._model.trial import isolated, main_output, tolerance
 from packing.torch._step.heads import Call, Head, ScoreHead, targets_of
 from packing.torch._step.rows import TARGETS, Row, join
 from packing.torch._step.step import keeping_tensors
@@ -109,24 +104,20 @@ def _is_computed(value: object) -> bool:
     )
 
 
-def check_rows(model: nn.Module, batch: Call) -> str | None:
+def check_rows(model: nn.Module, batch: Call, training: bool = True) -> str | None:
     """Compares outputs and gradients with those of the untouched model."""
-    packing = find_packing(model)
-    assert packing is not None
-    with _isolated(model):
+    with _isolated(model, training):
         before = random_state(devices_of(model))
-        with switched_off(packing):
+        with switched_off(*filter(None, [find_packing(model)])):
             expected = _run(model, batch, 1.0)
-            if has_drawn(before):  # noise that we cannot turn off in training mode
-                for module in model.modules():
-                    module.training = False
-                expected = _run(model, batch, 1.0)
-        found, tolerance = _run(model, batch, 1.0), _tolerance(model)
+        if training and has_drawn(before):  # noise that we cannot turn off in training mode
+            return check_rows(model, batch, training=False)
+        found, most = _run(model, batch, 1.0), max(tolerance(model, expected[0].device), 1e-3)
     size = max((float(each.norm()) for each in expected[1:]), default=0.0)
     gaps = [_gap(found[0], expected[0], 0.0)]
     gaps += [_gap(*pair, size / 100) / 10 for pair in zip(found[1:], expected[1:], strict=True)]
-    what = "outputs" if gaps[0] > tolerance else "gradients"
-    is_wrong = any(gap > tolerance for gap in gaps)
+    what = "outputs" if gaps[0] > most else "gradients"
+    is_wrong = any(gap > most for gap in gaps)
     return f"its packed model gives other {what} in training" if is_wrong else None
 
 
@@ -144,14 +135,6 @@ def _gap(found: Tensor, expected: Tensor, floor: float) -> float:
     """NaN if the untouched model gives that."""
     gap = (found - expected).norm() / expected.norm().clamp(min=max(floor, 1e-30))
     return float(gap.nan_to_num(torch.inf) if expected.isfinite().all() else torch.nan)
-
-
-def _tolerance(model: nn.Module) -> float:
-    weight = outermost(model).get_input_embeddings().weight
-    is_wrapped = any("_original_forward" in vars(each) for each in model.modules())  # in autocast
-    if weight.element_size() < 4 or is_wrapped or torch.is_autocast_enabled(weight.device.type):
-        return 0.1
-    return 1e-3 if weight.device.type == "cpu" else 1e-2  # a GPU may multiply in TensorFloat-32
 
 
 def _run(model: nn.Module, batch: Call, scale: float) -> list[Tensor]:
@@ -205,15 +188,16 @@ def check_head(model: nn.Module, head: Head, call: Call) -> str | None:
     flags = {name: each for name, each in call.items() if isinstance(each, bool)}
     tried = {**batch, **flags, "use_cache": False}
     tried |= {name: each for name, each in given.items() if call.get(name) is not None}
+    most = max(tolerance(model, ids.device), 1e-3)
     targets, routers = targets_of(tried)[TARGETS], list[Any]()
     watching = nested_models(head.inner)[-1].register_forward_hook(
         lambda _, __, output: routers.append(output.get("router_logits"))
     )
-    with _isolated(model), torch.no_grad(), watching:
+    with _isolated(model), watching:
         output, exactness = model(**tried), 1e-4
         if (scores := output.get("log_probs")) is None:
             if (logits := output.get("logits")) is None:  # a fused kernel keeps none
-                logits, exactness = model(**batch, use_cache=False).logits, _tolerance(model) / 10
+                logits, exactness = model(**batch, use_cache=False).logits, most / 10
             scores = logits[:, : targets.shape[1]].float().log_softmax(dim=-1)
             scores = scores.gather(2, targets.clamp(min=0)[..., None].to(scores.device))[..., 0]
         values = {"log_probs": scores[targets != IGNORED]}
@@ -226,31 +210,20 @@ def check_head(model: nn.Module, head: Head, call: Call) -> str | None:
         theirs = output.get(field)
         if field in answer and (theirs is None or _gap(answer[field], theirs, 0) > exactness):
             return f"the loss of {name} is not plain cross-entropy and the router's usual loss"
-    if _gap(ours["log_probs"], values["log_probs"], 0) > _tolerance(model):
+    if _gap(ours["log_probs"], values["log_probs"], 0) > most:
         return f"the head of {name} gives other values on regrouped rows"
     return None
 
 
 @contextlib.contextmanager
-def _isolated(model: nn.Module) -> Iterator[tuple[Snapshot, Snapshot]]:
-    """No dropout and no warnings, and then everything as it was."""
-    packing = find_packing(model)
-    assert packing is not None
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            # `autograd.grad` cannot pass through a reentrant checkpoint.
+def _isolated(model: nn.Module, training: bool = True) -> Iterator[tuple[Snapshot, Snapshot]]:
+    with contextlib.ExitStack() as stack, keeping_tensors():
+        for module in model.modules():  # `autograd.grad` cannot pass a reentrant checkpoint
             if _is_reentrant(function := vars(module).get("_gradient_checkpointing_func")):
-                stack.callback(setattr, module, "_gradient_checkpointing_func", function)
-                module._gradient_checkpointing_func = _CHECKPOINT  # type: ignore[assignment]
-        stack.callback(setattr, packing, "counts", packing.counts)
-        packing.counts = Counter()
-        stack.enter_context(drawing_from(random_state(devices_of(model))))
-        for each in (without_dropout(model), reading(None), keeping_tensors()):
-            stack.enter_context(each)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        yield stack.enter_context(leaving_no_trace(model))
+                stack.callback(vars(module).update, _gradient_checkpointing_func=function)
+                vars(module)["_gradient_checkpointing_func"] = _CHECKPOINT
+        is_trained = any(each.requires_grad for each in model.parameters())
+        yield stack.enter_context(isolated(model, training and is_trained))
 
 
 _CHECKPOINT = functools.partial(checkpoint, use_reentrant=False)

@@ -21,7 +21,7 @@ def stock_step(
     model: nn.Module,
     inputs: Any,
     count: Any,
-    loss: Callable[..., Tensor],
+    loss: Callable[..., Any],
     backward: Callable[..., None],
 ) -> Tensor:
     """`Trainer.training_step` on prepared inputs, with another loss and backward pass."""

@@ -47,10 +47,11 @@ class Checks:
         self.fault = None
         for model in filter(find_packing, models):
             rows = trial_rows(model, self._ranks.device)
-            with _training(model, model is models[0]):
+            is_policy = model is models[0]
+            if is_policy or foreign_hooks(model.modules()):
                 self.fault = self.fault or self._agreed(model, check_guards, rows, has_own_loss)
-                if self._compares and model is models[0]:
-                    self.fault = self.fault or self._agreed(model, check_rows, rows)
+            if is_policy and self._compares:
+                self.fault = self.fault or self._agreed(model, check_rows, rows)
 
     def check_step(self, model: nn.Module, step: Step) -> None:
         """On the first step that is regrouped. Raises `Unsupported` if it must not be."""
@@ -58,7 +59,7 @@ class Checks:
         if not self._has_checked_step:
             self._has_checked_step, rows = True, step.passes[step.trained.number]
             head, device = rows.head, self._ranks.device
-            with step.trained.conditions.again():
+            with step.trained.conditions.autocast():
                 self._head_fault = self._agreed(model, check_head, head, rows.calls[0])  # type: ignore[assignment]
                 if self._compares:
                     batch = real_rows(rows.rows[0], rows.plan.capacity, head.pad_id, device)
@@ -87,21 +88,9 @@ class Checks:
                 stack.enter_context(switched_off(*packings.values()))
             for model, packing in packings.items() if has_own_loss else ():
                 stack.callback(setattr, packing, "veto", packing.veto)
-                packing.veto = lambda model=model: self._new_hook(model)  # type: ignore[misc]
+                packing.veto = lambda model=model: self._new_hook(model)
             yield
 
     def _new_hook(self, model: nn.Module) -> str | None:
         is_new = foreign_hooks(model.modules()).keys() - self._hooks
         return "a hook that would see the packed row" if is_new else None
-
-
-@contextlib.contextmanager
-def _training(model: nn.Module, applies: bool) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()] if applies else []
-    for module, _ in modes:  # `train()` would also swap any kernels from the Hub
-        module.training = True
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode

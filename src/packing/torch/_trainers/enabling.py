@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from torch import nn
 
@@ -14,6 +14,9 @@ from packing.torch._model.state import find_packing
 from packing.torch._trainers.hooks import TrainerPart, require_hooks
 from packing.torch._trainers.kinds import LOG_PROBS, models_of, refuse_parallelism, stock_class
 from packing.torch._trainers.packer import Packer
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 Target = TypeVar("Target")
 _HOOKS = (
@@ -39,6 +42,7 @@ def pack_trainer(
         share_prefixes: as in `enable_packing`, for the model and any reference model.
         check: compare a trial, and a few real rows at the first step, with the untouched model.
     """
+    given = trainer
     if not _is_trainer(trainer):
         raise PackingError(
             f"trainer is a {type(trainer).__name__}; give a built transformers or TRL trainer, or "
@@ -48,36 +52,40 @@ def pack_trainer(
     shares, check = flag(share_prefixes, "share_prefixes"), flag(check, "check")
     if any(each.__name__ == "AsyncGRPOTrainer" for each in type(trainer).__mro__):
         warnings.warn("AsyncGRPOTrainer packs by itself, so it is left as it is", stacklevel=2)
-        return trainer
+        return given
     require_hooks(trainer, *_HOOKS)
     refuse_parallelism(trainer)
     if "_packer" in vars(trainer):
         disable_packing(trainer)
-    packer = Packer(trainer, capacity, shares, check)
+    _pack(trainer, Packer(trainer, capacity, shares, check))
+    return given
+
+
+def _pack(trainer: "Trainer", packer: Packer) -> None:
     unpacked = [model for model in models_of(trainer) if find_packing(model) is None]
     try:
         packer.enable(trainer)
-        packer.find_obstacle(trainer, trainer.model)
+        packer.find_obstacle(trainer, models_of(trainer)[0])
     except BaseException:
         for model in unpacked:
             enabling.disable_packing(model)
         raise
     vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(packer.original)  # type: ignore[arg-type]
-    return trainer
 
 
 def disable_packing(model: Target) -> Target:
     """Undo `enable_packing` on a model, or `pack_trainer` on a trainer. Any other is unchanged."""
-    if not _is_trainer(model):
+    trainer: object = model
+    if not _is_trainer(trainer):
         return enabling.disable_packing(model)
-    if (packer := vars(model).pop("_packer", None)) is not None:
-        model.__class__ = packer.original
-    for each in models_of(model):
+    if (packer := vars(trainer).pop("_packer", None)) is not None:
+        trainer.__class__ = packer.original
+    for each in models_of(trainer):
         enabling.disable_packing(each)
     return model
 
 
-def _is_trainer(value: object) -> bool:
+def _is_trainer(value: object) -> TypeGuard["Trainer"]:
     module = sys.modules.get("transformers.trainer")
     return module is not None and isinstance(value, module.Trainer)
 

@@ -138,7 +138,7 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
 
     inner, head, ddp = outermost(model), KINDS[stock.__name__].head, find_ddp(model)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
-    code = [each.forward for each in _around(trainer.model)]
+    code = [each.forward for each in _around(models_of(trainer)[0])]
     code += [inner.loss_function] if head is CausalHead else []
     own = own_loss(trainer, stock)
     names = {name for function in own for name in names_in(function)}

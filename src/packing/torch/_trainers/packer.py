@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from packing.torch._batch.names import IGNORED
+from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import enable_packing
 from packing.torch._model.inspection import is_causal, nested_models, outermost
@@ -155,7 +155,7 @@ class Packer:
     @contextlib.contextmanager
     def _as_checked(self, trainer: "Trainer", inputs: Any) -> Iterator[None]:
         with self.checks.applied(models_of(trainer), self._has_own_loss):  # noqa: SIM117
-            with reading(_read_by_labels(inputs)):
+            with reading(predicting(inputs) if isinstance(inputs, Mapping) else None):
                 yield
 
     def regroups(self, trainer: "Trainer") -> bool:
@@ -213,7 +213,7 @@ class Packer:
                     planner, in_pairs=self.kind.in_pairs, is_additive=is_additive
                 )
                 if step.plan(planner):
-                    self.checks.check_step(trainer.model, step)
+                    self.checks.check_step(models_of(trainer)[0], step)
                     step.forward(backend)
                     window.is_regrouped = True
         except Unsupported as cause:
@@ -321,7 +321,7 @@ class Packer:
         if all(map(find_packing, models_of(trainer))) and not model_obstacle(trainer):
             with contextlib.suppress(Unsupported), self.ranks.guard(), torch.no_grad():
                 step = self._step(trainer, model, [function], is_trusted, is_one_pass)
-                in_training = is_one_pass and trainer.model.training
+                in_training = is_one_pass and models_of(trainer)[0].training
                 if step.plan(self._planner(trainer, step.calls(0), in_training)):
                     step.forward()
                     return step.serving(0)
@@ -333,11 +333,3 @@ class Packer:
         if not counts["padded"]:
             return {}
         return {"packing/saved_share": 1 - counts["computed"] / counts["padded"]}
-
-
-def _read_by_labels(inputs: Any) -> Tensor | None:
-    """The outputs that predict a label. A trainer may keep the labels from its model."""
-    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-    if not torch.is_tensor(labels) or labels.ndim != 2:
-        return None
-    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1))
