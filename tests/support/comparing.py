@@ -1,9 +1,11 @@
 """Compares a packed model with its untouched self, on a GPU where there is one."""
 
+import copy
+
 import pytest
 import torch
 
-from packing.torch import enable_packing, packing_stats
+from packing.torch import disable_packing, enable_packing, packing_stats
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 every_mode = pytest.mark.parametrize("share", [False, True], ids=["packed", "shared"])
@@ -28,12 +30,25 @@ def outputs_and_gradients(model, batch, **options):
     return values.detach(), torch.cat(gradients)
 
 
+def rounding(model, batch, expected, **options):
+    """How far the untouched float32 model is from its float64 self, which differs by processor."""
+    if expected[0].dtype != torch.float32 or torch.is_autocast_enabled(DEVICE):
+        return 0.0, 0.0
+    wide = {
+        k: v.double() if getattr(v, "dtype", 0) == torch.float32 else v for k, v in batch.items()
+    }
+    exact = outputs_and_gradients(disable_packing(copy.deepcopy(model)).double(), wide, **options)
+    return [(ours - theirs).norm() for ours, theirs in zip(expected, exact, strict=True)]
+
+
 def check_alike(model, batch, share=False, tolerance=1e-4, **options):
     model.to(DEVICE)
     expected = outputs_and_gradients(model, batch, **options)
     assert enable_packing(model, share_prefixes=share) is model
-    for ours, theirs in zip(outputs_and_gradients(model, batch, **options), expected, strict=True):
-        assert (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
+    for at, ours in enumerate(outputs_and_gradients(model, batch, **options)):
+        gap = (ours - expected[at]).float().norm()
+        if not gap <= tolerance * expected[at].float().norm():
+            assert gap <= 4 * rounding(model, batch, expected, **options)[at]
     stats = packing_stats(model)
     assert stats["saved_tokens"] > 0
     assert (stats["computed_tokens"] < stats["real_tokens"]) is share

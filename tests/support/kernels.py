@@ -71,13 +71,12 @@ def with_flash(model, monkeypatch):
 
 
 def register_varlen_on_the_cpu():
+    """With only the arguments that torch 2.11 has."""
     from torch.nn.attention import varlen
 
     @varlen._varlen_attn.register_kernel("cpu")
-    def forward(
-        q, k, v, cu_q, cu_k, max_q, max_k, causal=False, scale=None, window=None, gqa=False
-    ):
-        assert (gqa, causal) == (q.shape[1] != k.shape[1], window == [-1, 0])
+    def forward(q, k, v, cu_q, cu_k, max_q, max_k, causal=False, scale=None, window=None):
+        assert causal == (window == [-1, 0])
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         return *by_sequence(q, k, v, cu_q, cu_k, scale, window), torch.zeros(2, dtype=torch.uint64)
 

@@ -2,18 +2,23 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM
 
 from packing import PackingError
 from packing.torch import PackedCollator, check_isolation, enable_packing
-from packing.torch._model.attention import operator, varlen
+from packing.torch._model.attention import operator, tiles, varlen
+from packing.torch._model.attention.pattern import Pattern
 from tests.support import kernels
 from tests.support.architectures import image_sample, padded_batch, small
 from tests.support.comparing import check_alike, every_mode, saved_bytes
 from tests.support.models import tiny_vision_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels run instead")
-kernels.register_varlen_on_the_cpu()
+HAS_VARLEN = torch.__version__ >= "2.11"
+needs_varlen = pytest.mark.skipif(not HAS_VARLEN, reason="this torch lacks the kernel")
+if HAS_VARLEN:
+    kernels.register_varlen_on_the_cpu()
 
 
 def random_tree(seed, rows=7, width=20):
@@ -27,6 +32,7 @@ def random_tree(seed, rows=7, width=20):
     return {"input_ids": tokens, "attention_mask": mask}
 
 
+@pytest.mark.filterwarnings("ignore:packed attention runs")
 @pytest.mark.parametrize("has_kernel", [True, False], ids=["fused", "by run"])
 @pytest.mark.parametrize("name", ["gemma3_text", "gemma2", "gpt_oss"])
 def test_random_trees(name, has_kernel, monkeypatch):
@@ -50,6 +56,7 @@ def test_dropout_in_attention_is_drawn(share):
     assert found.item() == pytest.approx(spread.item(), rel=0.2)
 
 
+@needs_varlen
 @pytest.mark.parametrize("name", ["qwen2", "mistral", "deepseek_v3", "gpt_oss", "modernbert"])
 def test_torchs_variable_length_kernel(name, monkeypatch):
     monkeypatch.setitem(operator.KERNELS, "cpu", varlen)
@@ -62,6 +69,7 @@ def test_torchs_variable_length_kernel(name, monkeypatch):
     assert query[0] > 24 and (name != "qwen2" or key[1] < query[1])
 
 
+@needs_varlen
 def test_a_kernel_that_attends_otherwise_is_not_used(monkeypatch):
     class TopLeft:
         backward = varlen.backward
@@ -70,8 +78,44 @@ def test_a_kernel_that_attends_otherwise_is_not_used(monkeypatch):
             return varlen.forward(query, key, value, pattern, [window[0], 1], scale)
 
     monkeypatch.setitem(operator.KERNELS, "cpu", TopLeft)
-    check_alike(small("qwen2", initializer_range=0.1).bfloat16(), padded_batch(), True, 0.03)
+    with pytest.warns(UserWarning, match="sample by sample.*gives other values"):
+        check_alike(small("qwen2", initializer_range=0.1).bfloat16(), padded_batch(), True, 0.03)
     assert kernels.CALLS[-1][0][0] < 24
+
+
+def test_a_kernel_that_raises_is_reported_once_with_its_error(monkeypatch):
+    class Missing:
+        def forward(*_):
+            raise RuntimeError("no such keyword")
+
+    monkeypatch.setitem(operator.KERNELS, "cpu", Missing)
+    with pytest.warns(UserWarning, match="sample by sample.*no such keyword") as caught:
+        model = enable_packing(small("qwen2"))  # its trial is the first to find out
+        for _ in range(2):
+            model(**padded_batch())
+    assert sum("sample by sample" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.filterwarnings("error:packed attention runs")
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_the_cpu_kernel_never_gets_fewer_key_heads_than_query_heads(key_heads):
+    """Before torch 2.9 it would write out of bounds."""
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "flash_attention_for_cpu" in str(function):
+                seen.add(args[0].shape[:2] == args[2].shape[:2])
+            return function(*args, **kwargs or {})
+
+    check_alike(small("qwen2", num_key_value_heads=key_heads), padded_batch(), share=True)
+    depths = torch.arange(5)
+    pattern = Pattern.of(torch.stack([depths * 0 + 5, depths, depths * 0, depths]))
+    query, key = torch.ones(5, 4, 8), torch.ones(5, key_heads, 8)
+    with Watch():
+        saved = [query, key, key, *tiles.forward(query, key, key, pattern, [-1, 0], 1.0)]
+        tiles.backward(query, saved, pattern, [-1, 0], 1.0)
+    assert seen == {True}
 
 
 @every_mode
@@ -122,7 +166,10 @@ def test_context_parallelism_is_refused():
         model(torch.tensor([[5, 6, 7]]))
 
 
-@pytest.mark.parametrize("way", ["tiles", "varlen", "sdpa", "dropout", "eager", "flash"])
+@pytest.mark.parametrize(
+    "way",
+    ["tiles", pytest.param("varlen", marks=needs_varlen), "sdpa", "dropout", "eager", "flash"],
+)
 def test_what_is_saved_does_not_grow_with_the_rows_that_share_it(way, monkeypatch):
     options = {"attention_dropout": 0.1} if way == "dropout" else {}
     model = small("gemma2" if way == "eager" else "qwen2", attention="eager", **options)

@@ -183,7 +183,8 @@ def test_a_layer_that_goes_around_the_functions_runs_whole_paths(monkeypatch):
     monkeypatch.setitem(
         names, "causal_conv1d_forward", lambda conv, x, *_, **__: kernel(x, conv.weight[:, 0])
     )
-    check_alike(model, without_holes(), share=True, use_cache=False)
+    with pytest.warns(UserWarning, match="whole path, which is slower"):
+        check_alike(model, without_holes(), share=True, use_cache=False)
     assert names["causal_conv1d_fn"] is kernel
 
 

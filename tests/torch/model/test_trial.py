@@ -4,12 +4,20 @@ import pytest
 import torch
 
 from packing import PackingError
-from packing.torch import check_isolation, disable_packing, enable_packing, packing_stats
+from packing.torch import (
+    check_isolation,
+    disable_packing,
+    enable_packing,
+    packing_stats,
+    token_logprobs,
+)
 from packing.torch._model.families import FAMILIES
 from packing.torch._model.state import find_packing
+from packing.torch._model.trial import Trial
+from tests import sweep
 from tests.support import kernels
 from tests.support.architectures import leaky, padded_batch, small
-from tests.support.comparing import check_alike, traces
+from tests.support.comparing import by_logits, check_alike, traces
 from tests.support.models import tiny_model
 
 
@@ -54,6 +62,25 @@ def test_flash_attention_is_tried_once_it_can_run(monkeypatch):
         model(**padded_batch())
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "mixtral", "gemma2", "lfm2"])
+def test_another_default_device(name):
+    batch, model = padded_batch(), sweep.build(name)
+    expected = by_logits(model, **batch)
+    with torch.device("meta"):
+        enable_packing(model, share_prefixes=True)
+        assert not find_packing(model).needs_trial
+        found = token_logprobs(model, **batch)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("check", [enable_packing, check_isolation])
+def test_nan_in_the_embeddings_is_named(check):
+    model = small("llama")
+    model.get_input_embeddings().weight.data[Trial(model).samples[0][3]] = torch.nan
+    with pytest.raises(PackingError, match=r"untouched model gives NaN.*embed_tokens.weight"):
+        check(model)
+
+
 def test_offloaded_weights():
     from accelerate import cpu_offload
 
@@ -95,6 +122,7 @@ def scaled_far_along(module, count):
     module.register_forward_hook(scale)
 
 
+@pytest.mark.filterwarnings("ignore:.*whole path")
 @pytest.mark.parametrize("count", [torch.arange, lambda n: torch.ones(n).cumsum(0)])
 @pytest.mark.parametrize("share", [False, True])
 def test_attention_that_scales_by_column_is_exact(count, share):

@@ -130,7 +130,7 @@ class Scoring:
 
 def _probe(logits: Tensor) -> Tensor:
     values = torch.linspace(-9, 9, logits.shape[-1], device=logits.device).sinh()
-    values[:2] = torch.tensor([_SMALL, _LARGE])
+    values[:2] = values.new_tensor([_SMALL, _LARGE])
     return values[None, None]
 
 
@@ -198,7 +198,7 @@ def _with_scores(scoring: Scoring, output: Any) -> Any:
     if tail is None or probe is None:
         scoring.scores = scoring.score(lambda part: part, logits[0], Tail(), 256)
     elif not tail.turns(probe, logits):
-        scale, top = (logits.detach().flatten()[:2] / torch.tensor([_SMALL, 1]).to(logits)).tolist()
+        scale, top = (logits.detach().flatten()[:2] / logits.new_tensor([_SMALL, 1])).tolist()
         tail = Tail(scale, top if 0 < top < scale * _LARGE / 2 else None)
         _TAILS[scoring.model] = tail if tail.turns(probe, logits) else None
         scoring.is_stale = True

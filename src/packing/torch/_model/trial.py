@@ -1,7 +1,6 @@
 """The trial: do samples that run together give what they should, and stay apart?"""
 
 import contextlib
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from packing import PackingError
 from packing._core.errors import with_context
 from packing.torch._model.counting import counts_columns
 from packing.torch._model.dropout import devices_of, drawing_from, random_state, without_dropout
+from packing.torch._model.fallback import warn_slow, without_warnings
 from packing.torch._model.inspection import nested_models, outermost
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
 from packing.torch._model.snapshot import Snapshot, leaving_no_trace
@@ -44,7 +44,8 @@ class Trial:
         self.low, self.span = size // 4, max(min(size // 4, 16), 1)
         generator = torch.Generator().manual_seed(0)
         self.samples = [
-            self.low + torch.randint(self.span, (n,), generator=generator) for n in _LENGTHS
+            self.low + torch.randint(self.span, (n,), generator=generator, device="cpu")
+            for n in _LENGTHS
         ]
         for sample in self.samples[2:]:
             sample += self.span
@@ -57,6 +58,8 @@ class Trial:
         with isolated(self.model):
             expected = self._reference(reference)
             found = self._run(tried, expected.gradients is not None)
+            if not _is_finite(*found.outputs, found.gradients):
+                return "it gives NaN or infinite values"
             if self._leaks(tried, found):
                 return LEAK
             if not (gap := distance(found.outputs, expected.outputs)) <= self.tolerance:
@@ -73,11 +76,20 @@ class Trial:
             result.outputs[0].sum().item()  # weights on the meta device fail only here
         except Exception as error:
             raise CannotRun(f"the untouched model does not run ({error!r})") from error
+        if not _is_finite(*result.outputs):
+            raise PackingError(f"the untouched model gives NaN or infinite values{self._source()}")
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
         if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
-                return self._run(run, True)
+                traced = self._run(run, True)
+                return traced if _is_finite(traced.gradients) else result
         return result
+
+    def _source(self) -> str:
+        """The first weight that holds such values, if this rank has them all."""
+        weights = () if is_sharded(self.model) else self.model.named_parameters()
+        names = (name for name, each in weights if not each.is_meta and not _is_finite(each))
+        return next((f", and {name} holds some" for name in names), "")
 
     def _run(self, run: Runner, with_gradients: bool) -> _Result:
         if not with_gradients:
@@ -95,7 +107,8 @@ class Trial:
             outputs = run(self.samples)
             gradients: list[Tensor] = []
             for group in (torch.cat(outputs[:2]), torch.cat(outputs[2:])):
-                weights = torch.randn(group.shape, generator=torch.Generator().manual_seed(0))
+                generator = torch.Generator().manual_seed(0)
+                weights = torch.randn(group.shape, generator=generator, device="cpu")
                 gradients += torch.autograd.grad(
                     group, offsets, weights.to(group), retain_graph=True
                 )
@@ -118,13 +131,17 @@ class Trial:
         return not gap <= (self.tolerance if is_loose else 1e-6)
 
 
+def _is_finite(*tensors: Tensor | None) -> bool:
+    return all(each.isfinite().all() for each in tensors if each is not None)
+
+
 @contextlib.contextmanager
 def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, Snapshot]]:
     """No gradients, dropout or warnings, and then everything as it was."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():  # `eval()` would also swap any kernels from the Hub
             stack.callback(setattr, module, "training", module.training)
-            module.training = training
+            module.training = training or _is_4_bit(module)
         if packing := find_packing(model):
             stack.callback(vars(packing).update, counts=packing.counts, veto=packing.veto)
             packing.counts, packing.veto = Counter(), None
@@ -132,9 +149,13 @@ def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, 
         for each in (torch.inference_mode(False), torch.no_grad(), reading(None)):
             stack.enter_context(each)
         stack.enter_context(without_dropout(model))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        stack.enter_context(without_warnings())
         yield stack.enter_context(leaving_no_trace(model))
+
+
+def _is_4_bit(module: Module) -> bool:
+    """In evaluation mode on some CPUs, bitsandbytes repacks such weights, and they never train."""
+    return any(hasattr(each, "quant_state") for each in module.parameters(recurse=False))
 
 
 def tolerance(model: Module, device: torch.device) -> float:
@@ -194,13 +215,15 @@ def _compare(trial: Trial, root: Module | None, decoder: Model, packing: Packing
         except PackingError:
             packing.attends_by_paths = False
             raise error from error.__cause__
+        name = type(decoder).__name__
+        warn_slow(f"{name} attends over each sample's whole path, which is slower: {error}")
 
 
 def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Packing) -> None:
     """Runs padded batches through `root`, or else straight through the decoder's `forward`."""
 
     def padded(samples: list[Tensor]) -> list[Tensor]:
-        ids, mask = torch.zeros(2, len(samples), max(_LENGTHS), dtype=torch.long)
+        ids, mask = torch.zeros(2, len(samples), max(_LENGTHS), dtype=torch.long, device="cpu")
         ids += max(trial.low - 1, 0)  # the padding token's embedding may be zeros, and hide a leak
         for row, sample in enumerate(samples):
             start = 0 if getattr(decoder, "pooler", None) else _COLUMNS[row]  # it reads column 0

@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
 from packing.torch._model.attention.mask import PackedMask, is_flash
-from packing.torch._model.attention.operator import attention, kernel_works
+from packing.torch._model.attention.operator import attention, kernel_fault
 from packing.torch._model.attention.pattern import BLOCK, Pattern
+from packing.torch._model.fallback import warn_slow
 from packing.torch._model.families import family_named
 from packing.torch._model.patching import implementation
 from packing.torch._model.row import select
@@ -79,13 +80,14 @@ def attend(
     call = LayerCall(module, mask, {**options, "dropout": dropout, "scaling": scaling})
     if not mask.is_shared and mask.window is not None and is_flash(mask.implementation):
         return _flash(call, *tensors)[None], None
-    if needs in ([], ["s_aux"]) and _has_kernel(mask, tensors[0]):
+    cause = _obstacle(mask, tensors[0], needs)
+    if needs in ([], ["s_aux"]) and not cause:
         return _fused(call, *tensors)[None], None
     if needs in ([], ["dropout"]):
-        return _by_run(_sdpa_run, call, *tensors)[None], None
+        return _by_run(_sdpa_run, cause, call, *tensors)[None], None
     if _own_eager(call) is None:
         raise PackingError(f"{name} has {' and '.join(needs)}, but no eager attention that does so")
-    return _by_run(_eager_run, call, *tensors)[None], None
+    return _by_run(_eager_run, cause, call, *tensors)[None], None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -121,20 +123,29 @@ def _fused(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     return output if size == output.shape[2] else output[..., :size]
 
 
-def _has_kernel(mask: PackedMask, query: Tensor) -> bool:
-    follows_mask = query.device.type == "cpu" or mask.window is not None
-    return follows_mask and bool(kernel_works(query.device, query.dtype, int(query.shape[2])))
+def _obstacle(mask: PackedMask, query: Tensor, needs: list[str]) -> str:
+    """What takes this call off a faster kernel, if anything. The CPU's is a loop in any case."""
+    is_cpu = query.device.type == "cpu"
+    if lacking := [each for each in needs if each != "s_aux"]:
+        return "" if is_cpu else "the kernel has no " + " or ".join(lacking)
+    if mask.window is None and not is_cpu:
+        return "its mask is no plain window"
+    fault: str = kernel_fault(query.device, query.dtype, int(query.shape[2]))
+    return fault
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _by_run(
     one_run: Callable[..., Iterator[Tensor]],
+    cause: str,
     call: LayerCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
 ) -> Tensor:
     """Calls `one_run` on each run's `[1, heads, tokens, size]`, and joins what it yields."""
+    if cause:
+        warn_slow(f"packed attention runs sample by sample, which is slower, because {cause}")
     pattern = Pattern.of(call.mask.pattern)
     runs = pattern.runs(query.device)
 

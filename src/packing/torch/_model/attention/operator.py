@@ -11,9 +11,15 @@ from packing.torch._model.attention import tiles, varlen
 from packing.torch._model.attention.pattern import Pattern
 
 KERNELS: dict[str, ModuleType] = {"cpu": tiles, "cuda": varlen}
+# torch 2.6 cannot read the schemas from these annotations.
+_SETTINGS = "Tensor pattern, SymInt[] window, float scale"
+_FORWARD = (
+    f"(Tensor query, Tensor key, Tensor value, Tensor? sinks, {_SETTINGS}) -> (Tensor, Tensor)"
+)
+_BACKWARD = f"(Tensor gradient, Tensor[] saved, {_SETTINGS}) -> Tensor[]"
 
 
-@torch.library.custom_op("packing::attention", mutates_args=())
+@torch.library.custom_op("packing::attention", mutates_args=(), schema=_FORWARD)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -32,7 +38,7 @@ def attention(
     return output, lse
 
 
-@torch.library.custom_op("packing::attention_backward", mutates_args=())
+@torch.library.custom_op("packing::attention_backward", mutates_args=(), schema=_BACKWARD)
 def _attention_backward(
     gradient: Tensor, saved: list[Tensor], pattern: Tensor, window: list[int], scale: float
 ) -> list[Tensor]:
@@ -72,13 +78,16 @@ attention.register_autograd(_backward, setup_context=_save)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def kernel_works(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    """Whether the device has a kernel for heads of this size that attends as we do."""
-    return device.type in KERNELS and _passes(KERNELS[device.type], device, dtype, size)
+def kernel_fault(device: torch.device, dtype: torch.dtype, size: int) -> str:
+    """Why the device has no kernel for heads of this size that attends as we do. Else empty."""
+    if device.type not in KERNELS:
+        return f"there is no kernel for {device.type}"
+    fault = _try(KERNELS[device.type], device, dtype, size)
+    return fault and f"the kernel of torch {torch.__version__}, on {dtype} heads of {size}, {fault}"
 
 
 @functools.cache
-def _passes(kernel: ModuleType, device: torch.device, dtype: torch.dtype, size: int) -> bool:
+def _try(kernel: ModuleType, device: torch.device, dtype: torch.dtype, size: int) -> str:
     """Tries it, because kernels differ on where queries stand, and on a window's edge.
 
     Two samples share their first four tokens, and two query heads share one key head.
@@ -100,12 +109,12 @@ def _passes(kernel: ModuleType, device: torch.device, dtype: torch.dtype, size: 
         try:
             output, lse = kernel.forward(*moved[1:], *settings)
             found = [output, lse, *kernel.backward(moved[0], [*moved[1:], output, lse], *settings)]
-        except (RuntimeError, ImportError, AttributeError):  # not in this build, or on this GPU
-            return False
+        except (RuntimeError, ImportError, AttributeError) as error:  # not in this build or GPU
+            return f"raises {error!r}"
         for ours, theirs in zip(found, _by_hand(gradient, tensors, seen), strict=True):
             if not (ours.cpu() - theirs).norm() <= 0.03 * theirs.norm():
-                return False
-    return True
+                return "gives other values"
+    return ""
 
 
 def _by_hand(gradient: Tensor, tensors: list[Tensor], seen: Tensor) -> list[Tensor]:

@@ -11,8 +11,15 @@ from packing.torch._model.attention.pattern import Pattern, Tile
 _NOTHING = -1e30  # the log-sum-exp of no keys; two infinities would merge to NaN
 
 
-def _heads_first(values: Tensor) -> Tensor:
-    return values.transpose(0, 1)[None]
+def _by_group(tensors: list[Tensor], key: Tensor, heads: int) -> list[Tensor]:
+    """Views of `[key heads, query heads for each, tokens, ...]`, in which keys repeat.
+
+    The kernel so sees as many key heads as query heads. Given fewer, it writes out of bounds
+    before torch 2.9.
+    """
+    shape = key.shape[1], heads // key.shape[1]
+    views = (torch.unflatten(each.movedim(0, 1), 0, (shape[0], -1)) for each in tensors)
+    return [each.expand(*shape, *each.shape[2:]) for each in views]
 
 
 def _bias(pattern: Pattern, tile: Tile, like: Tensor) -> Tensor | None:
@@ -25,24 +32,30 @@ def forward(
     wide = torch.promote_types(query.dtype, torch.float32)
     output = query.new_empty(query.shape, dtype=wide)
     lse = query.new_empty(query.shape[:2], dtype=wide)
+    queries, keys, values, outputs, sums = _by_group(
+        [query, key, value, output, lse], key, query.shape[1]
+    )
+    outputs, sums = outputs.movedim(2, 0), sums.movedim(2, 0)
     written = 0  # a sample's first tile reaches its queries before any other does
     for tile in pattern.tiles:
         rows, bias = tile.queries, _bias(pattern, tile, query)
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(_heads_first, (query[rows], key[tile.keys], value[tile.keys])),
+            queries[:, :, rows],
+            keys[:, :, tile.keys],
+            values[:, :, tile.keys],
             is_causal=tile.is_causal,
             attn_mask=bias,
             scale=scale,
         )
-        part, part_lse = (each[0].transpose(0, 1) for each in parts)
+        part, part_lse = (each.movedim(2, 0) for each in parts)
         if bias is not None:
-            part_lse.masked_fill_(bias.amax(dim=1, keepdim=True) < 0, _NOTHING)
+            part_lse.masked_fill_(bias.amax(dim=1)[:, None, None] < 0, _NOTHING)
         if rows.start == written:
-            output[rows], lse[rows] = part, part_lse
+            outputs[rows], sums[rows] = part, part_lse
         else:
             output[written : rows.stop], lse[written : rows.stop] = 0, _NOTHING
-            output[rows].lerp_(part.to(wide), (part_lse - lse[rows]).sigmoid()[..., None])
-            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+            outputs[rows].lerp_(part.to(wide), (part_lse - sums[rows]).sigmoid()[..., None])
+            sums[rows] = torch.logaddexp(sums[rows], part_lse)
         written = max(written, rows.stop)
     return output.to(query.dtype), lse
 
@@ -55,14 +68,17 @@ def backward(
     sums = [each.new_zeros(each.shape, dtype=lse.dtype) for each in (query, key, value)]
     for tile in pattern.tiles:
         rows, keys = tile.queries, tile.keys
-        given = gradient[rows], query[rows], key[keys], value[keys], output[rows], lse[rows]
+        given = [gradient[rows], query[rows], key[keys], value[keys], output[rows], lse[rows]]
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(_heads_first, given),
+            *_by_group(given, key, query.shape[1]),
             0.0,
             tile.is_causal,
             attn_mask=_bias(pattern, tile, query),
             scale=scale,
         )
         for total, place, part in zip(sums, (rows, keys, keys), parts, strict=True):
-            total[place].add_(part[0].transpose(0, 1))
+            target = torch.unflatten(total[place], 1, (key.shape[1], -1))
+            if target.shape[2] < part.shape[1]:  # a key's gradient, from each query head
+                part = part.sum(dim=1, keepdim=True, dtype=total.dtype)
+            target.add_(part.movedim(2, 0))
     return [total.to(query.dtype) for total in sums]

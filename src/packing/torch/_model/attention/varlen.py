@@ -1,7 +1,8 @@
 """The CUDA kernel: all runs in one call of torch's FlashAttention.
 
 Each pass gathers the runs' keys anew, so that only the distinct ones are saved. Tensors are
-`[tokens, heads, size]`, and log-sum-exps `[tokens, heads]`.
+`[tokens, heads, size]`, and log-sum-exps `[tokens, heads]`. The operators are called as in
+torch 2.11, and take grouped heads as they come.
 """
 
 import importlib
@@ -34,11 +35,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     runs = pattern.runs(query.device)
     output, lse, _ = _operators()._varlen_attn(
-        *_tensors(query, key, value, runs),
-        *_layout(runs, window),
-        scale,
-        window,
-        enable_gqa=key.shape[1] != query.shape[1],
+        *_tensors(query, key, value, runs), *_layout(runs, window), scale, window
     )
     return output, lse.T.contiguous()
 

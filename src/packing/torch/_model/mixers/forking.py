@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packing.torch._model.fallback import warn_slow
 from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
 from packing.torch._model.row import select
 from packing.torch._model.types import Arguments, Layer
@@ -139,4 +140,10 @@ def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
             output = mixer._unpacked_forward(**given)
         finally:
             names.update(before)
-    return output if expected and expected <= called else None
+    if expected and expected <= called:
+        return output
+    warn_slow(
+        f"{type(mixer).__name__} runs each sample's whole path, which is slower, because it goes "
+        "around transformers' own scan and convolution functions"
+    )
+    return None
