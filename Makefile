@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each TRL trainer would report itself to the Hub.
+export HF_HUB_DISABLE_TELEMETRY = 1
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
 UNJITTED := tests/packers/test_packers.py tests/packers/test_fewest.py \
@@ -17,7 +19,7 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 	tests/torch/trainers/test_mixin.py::test_the_gradient_does_not_depend_on_the_split \
 	tests/torch/trainers/test_mixin.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 
-.PHONY: demo check test test-oldest lint bench bench-quick report clean
+.PHONY: demo check test test-stacks lint bench bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
@@ -31,12 +33,36 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 
-# The lowest versions that pyproject.toml allows. Ray and the trainers need newer ones.
-OLDEST_PYTHON ?= python3.10
-test-oldest:
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable . --requirement tests/oldest.txt
-	.venv-oldest/bin/pytest -q $(addprefix tests/,$(CORE))
+# Other versions and optional libraries, which do not fit CI's time. Each part is a target too.
+ON_OLD_TORCH := $(patsubst %,tests/torch/model/test_%.py,attention logprobs trial) \
+	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens
+OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0
+STACKS := stack-oldest $(OLD_TORCH) stack-newest stack-kernels stack-deepspeed
+.PHONY: $(STACKS)
+$(STACKS): export OMP_NUM_THREADS = 1
+test-stacks: $(STACKS)
+
+# The lowest versions that pyproject.toml allows, on Python 3.10, which transformers has left.
+stack-oldest: .venv-oldest/.done
+	.venv-oldest/bin/pytest -q $(addprefix tests/,$(CORE)) tests/torch/data/test_sampler.py
+
+$(OLD_TORCH): stack-%: .venv-%/.done
+	.venv-$*/bin/python -m pytest -q $(ON_OLD_TORCH)
+
+stack-newest: $(VENV)/.test
+	rm -rf .venv-newest
+	$(OVERLAY) .venv-newest --requirement tests/stacks/newest.txt
+	PYTHONPATH=$(CURDIR)/.venv-newest $(BIN)/pytest -q $(TWO_AT_ONCE) tests/torch/trainers
+
+# Liger goes last, because it patches transformers for good.
+stack-kernels: .venv-kernels/.done
+	PYTHONPATH=$(CURDIR)/.venv-kernels TRITON_INTERPRET=1 $(BIN)/pytest -q \
+		$(patsubst %,tests/stacks/test_%.py,fla bitsandbytes liger)
+
+stack-deepspeed: .venv-deepspeed-0.20.4/.done .venv-deepspeed-0.18.9/.done
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed-0.20.4 $(BIN)/pytest -q tests/stacks/test_deepspeed.py
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed-0.18.9 $(BIN)/pytest -q tests/stacks/test_deepspeed.py \
+		-k offload
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -56,7 +82,7 @@ report: $(VENV)/.test
 	$(BIN)/python -m bench.report .benchmarks/latest.json
 
 clean:
-	rm -rf $(VENV) .benchmarks dist
+	rm -rf $(VENV) .venv-* .benchmarks dist
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -69,4 +95,35 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 $(VENV)/.test: pyproject.toml tests/requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable . --requirement tests/requirements.txt
+	touch $@
+
+# An overlay is a folder of packages that go before those in $(VENV).
+OVERLAY = $(BIN)/pip install --quiet --no-deps --upgrade --target
+# PyPI's builds of older torch releases bring CUDA, and conda-forge's do not.
+CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
+
+.venv-oldest/.done: pyproject.toml tests/oldest.txt
+	rm -rf $(@D)
+	$(CONDA) ./$(@D) python=3.10 pip 'pytorch=2.6.0=cpu_generic*' numpy=1.26.4
+	$(@D)/bin/pip install --quiet --editable . --requirement tests/oldest.txt
+	touch $@
+
+# It has the lowest transformers too, and takes the other packages from $(VENV).
+.venv-torch-%/.done: $(VENV)/.test
+	rm -rf $(@D)
+	$(CONDA) ./$(@D) 'pytorch=$*=cpu_generic*' \
+		pip python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+	$(@D)/bin/pip install --quiet --no-deps transformers==5.27.0
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > $$($(@D)/bin/python $(SITE))/rest.pth
+	touch $@
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.venv-kernels/.done: tests/stacks/kernels.txt $(VENV)/.test
+	$(OVERLAY) $(@D) --requirement $<
+	touch $@
+
+.venv-deepspeed-%/.done: $(VENV)/.test
+	$(OVERLAY) $(@D) hjson msgpack py-cpuinfo einops ninja
+	PYTHONPATH=$(CURDIR)/$(@D) DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(OVERLAY) $(@D) \
+		--no-build-isolation deepspeed==$*
 	touch $@
