@@ -1,6 +1,8 @@
 """Stock trainers on tiny models and data, and a comparison of their runs with and without us."""
 
+import contextlib
 import random
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -22,7 +24,7 @@ RNG = random.Random(0)
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
 SETTINGS.update(optim="sgd", learning_rate=0.05, save_strategy="no", logging_steps=1)
 SETTINGS.update(per_device_train_batch_size=2, gradient_accumulation_steps=4, num_train_epochs=1)
-_NOT_COMPARED = ("time", "second", "packing/")
+NOT_COMPARED = ["time", "second", "packing/"]
 
 
 def text(least, most):
@@ -123,10 +125,16 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 
 def weights(trainer):
-    found = (each.detach() for each in trainer.model.parameters())
-    return torch.cat(
-        [(x.full_tensor() if hasattr(x, "placements") else x).flatten() for x in found]
-    )
+    model, gathered = trainer.model, contextlib.nullcontext()
+    if any(hasattr(each, "ds_id") for each in model.parameters()):
+        gathered = sys.modules["deepspeed"].zero.GatheredParameters(list(model.parameters()))
+    elif hasattr(model, "summon_full_params"):
+        gathered = model.summon_full_params(model)
+    with gathered:
+        found = (each.detach() for each in model.parameters())
+        return torch.cat(
+            [(x.full_tensor() if hasattr(x, "placements") else x).flatten() for x in found]
+        )
 
 
 def tokens_with_gradients(trainer):
@@ -145,7 +153,7 @@ def tokens_with_gradients(trainer):
 
 def logs(trainer):
     return [
-        {name: value for name, value in each.items() if not any(x in name for x in _NOT_COMPARED)}
+        {name: value for name, value in each.items() if not any(x in name for x in NOT_COMPARED)}
         for each in trainer.state.log_history
     ]
 

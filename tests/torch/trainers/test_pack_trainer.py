@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -18,6 +19,8 @@ from packing.torch import (
     pack_trainer,
     packing_stats,
 )
+from packing.torch._step.heads import flat_targets
+from packing.torch._step.rows import TARGETS, forms, read_rows
 from packing.torch._trainers.kinds import KINDS
 from tests.loopback import on_two_ranks
 from tests.support.architectures import image_sample, leaky, padded_images, small
@@ -210,6 +213,40 @@ class WithImages(trl.GRPOTrainer):
         return {"advantages": torch.randn(8), **batch, "num_items_in_batch": mask.sum()}
 
 
+def test_candidate_sets_of_other_widths_are_regrouped():
+    class Nucleus(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            ids = batch["completion_ids"]
+            sets = [(ids + at) % 50 for at in range(2 + self._step % 3)]
+            return {**batch, "sampling_mask": torch.stack(sets, dim=2)}
+
+    compare(grpo, kind=Nucleus, steps_per_generation=2)
+    rows = [
+        dataclasses.replace(row, targets={**row.targets, "support_ids": np.ones((1, at + 1), int)})
+        for at, row in enumerate(
+            read_rows({"input_ids": torch.ones(2, 1)}, {TARGETS: torch.ones(2, 1)})
+        )
+    ]
+    assert len(forms(rows)) == 1
+    assert flat_targets(rows, 1)[1]["support_ids"].tolist() == [[1, -1], [1, 1]]
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_the_head_scores_only_targets_however_a_step_runs(has_callback, monkeypatch):
+    class Watching(transformers.TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            pass
+
+    function, scored = trl.trainer.utils._ChunkedLogProbFunction, []
+    apply = function.apply
+    monkeypatch.setattr(function, "apply", lambda *x: scored.append(len(x[0])) or apply(*x))
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    settings["given"] = {"callbacks": [Watching()] * has_callback}
+    compare(grpo, tells="a callback" if has_callback else None, **settings)
+    assert min(scored[:3]) > 4 * 20 and max(scored[3:]) <= 4 * 6
+
+
 def test_grpo_with_images_and_supports():
     _, stats = compare(grpo, name=functools.partial(tiny_vision_model, "qwen3_vl"), kind=WithImages)
     assert stats["computed_tokens"] < 0.6 * stats["real_tokens"]
@@ -384,7 +421,10 @@ def test_a_model_made_anew_for_each_run():
 
 
 def test_on_two_ranks(tmp_path):
-    assert on_two_ranks("-m", "tests.torch.trainers.two_ranks", tmp_path).count("passed ") == 14
+    from tests.torch.trainers.two_ranks import CHECKS
+
+    output = on_two_ranks("-m", "tests.torch.trainers.two_ranks", tmp_path)
+    assert output.count("passed ") == 2 * len(CHECKS)
 
 
 def test_bad_input():

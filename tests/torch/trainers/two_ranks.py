@@ -1,5 +1,6 @@
 """`pack_trainer` on two gloo ranks. `test_pack_trainer.py` starts this under torchrun, once."""
 
+import contextlib
 import functools
 import gc
 import sys
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType
+from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 from datasets import Dataset
 
@@ -84,12 +85,38 @@ def a_fault_on_one_rank_raises_on_all():
             trainer.train()
 
 
-def under_fsdp():
+def with_a_static_graph():
+    compare(sft, {"capacity": 50}, ddp_static_graph=True, gradient_accumulation_steps=1)
+
+
+def with_one_more_microbatch_on_a_rank():
+    uneven = {"accelerator_config": {"even_batches": False}, "gradient_accumulation_steps": 6}
+    for options in ({}, {"share_prefixes": False}):
+        compare(plain, options, **uneven)
+
+
+@contextlib.contextmanager
+def cpus_that_shard():
     """Accelerate offers FSDP on every kind of device but CPUs, so these pass for one."""
     kinds = {**DistributedType.__members__, "MULTI_NEURON": DistributedType.MULTI_CPU}
-    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
     AcceleratorState._reset_state()
     with mock.patch("accelerate.state.DistributedType", types.SimpleNamespace(**kinds)):
+        yield
+
+
+def under_fsdp1():
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 1, "sync_module_states": False}}
+    on_the_cpu = mock.patch.object(Accelerator, "device", torch.device("cpu"))
+    with cpus_that_shard(), on_the_cpu:
+        trainer, _ = compare(grpo, beta=0.1, **SPLIT, **fsdp)
+        assert type(trainer.model).__name__ == "FullyShardedDataParallel"
+        compare(plain, {"capacity": 50}, **fsdp)
+        own_losses(**fsdp)
+
+
+def under_fsdp():
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
+    with cpus_that_shard():
         trainer, _ = compare(grpo, beta=0.1, num_iterations=2, **SPLIT, **fsdp)
         assert hasattr(trainer.model.model.layers[0].mlp.up_proj.weight, "placements")
         compare(grpo, {"capacity": 50}, **MOE, **SPLIT, **fsdp)
@@ -105,7 +132,10 @@ CHECKS = [
     ranks_get_equal_work,
     a_rank_may_have_no_rows,
     a_fault_on_one_rank_raises_on_all,
+    with_a_static_graph,
+    with_one_more_microbatch_on_a_rank,
     under_fsdp,
+    under_fsdp1,
 ]
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ from packing.torch._step.calls import answering
 
 
 class Backend(Protocol):
-    """Attributes:
-    is_collective: all ranks must make the same backward passes, as under FSDP and ZeRO.
-    holds_graphs: a graph may live from one of the framework's micro-batches to the next.
+    """A framework's way to accumulate gradients.
+
+    Attributes:
+        is_collective: all ranks must make the same backward passes, as under FSDP and ZeRO.
+        holds_graphs: a graph may live from one of the framework's micro-batches to the next.
     """
 
     is_collective: bool
@@ -32,12 +34,19 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
     return inner if isinstance(inner, DistributedDataParallel) else None
 
 
-def synchronising(
-    ddp: DistributedDataParallel, loss: Tensor, weights: Collection[Tensor]
-) -> Tensor:
-    """`loss` as DDP's own output, since DDP decides in the forward pass whether to reduce."""
+def reaching(loss: Tensor, weights: Collection[Tensor]) -> Tensor:
+    """`loss`, with a gradient of zero for `weights`. Only what a pass reaches is reduced."""
     for weight in weights:
         loss = loss + weight.flatten()[:0].sum().to(loss)
-    with answering([ddp.module], lambda _, given: given), torch.enable_grad():
-        found: Tensor = ddp(loss)
+    return loss
+
+
+def synchronising(ddp: DistributedDataParallel, loss: Tensor) -> Tensor:
+    """`loss` as DDP's own output, since DDP decides in the forward pass whether to reduce."""
+    before, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
+    try:
+        with answering([ddp.module], lambda _, given: given), torch.enable_grad():
+            found: Tensor = ddp(loss)
+    finally:
+        ddp.require_backward_grad_sync = before
     return found

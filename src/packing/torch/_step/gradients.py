@@ -103,7 +103,7 @@ class GradientCache:
         """Frees the last slot's graph, to make room for a call that was not predicted."""
         self._last = None
 
-    def backward(self, loss: Tensor, agree: Callable[[bool], bool]) -> None:
+    def backward(self, loss: Tensor, check: Callable[[bool], None]) -> None:
         """A real loss's backward pass. It is the back end's if it reaches more than the cache."""
         nodes = list(_graph(loss))
         if self._weights and any(node._sequence_nr() in self._last_nodes for node in nodes):
@@ -113,9 +113,10 @@ class GradientCache:
             )
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         self._reached.update(dict.fromkeys(leaves))
+        check(bool(leaves))
         try:
             self._scale = 1.0
-            if agree(bool(leaves) or not loss.requires_grad):
+            if leaves or not loss.requires_grad:
                 if loss.requires_grad:
                     loss.register_hook(lambda scale: setattr(self, "_scale", scale))  # type: ignore[no-untyped-call]
                 self._backend.backward(loss, syncs=False)

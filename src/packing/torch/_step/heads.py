@@ -144,11 +144,17 @@ def targets_of(call: Call) -> dict[str, Tensor]:
 def flat_targets(rows: Sequence[Row], width: int) -> tuple[Int64s, dict[str, Int64s]]:
     """All targets, and their sources in the flattened batch. There is at least one."""
     sources = np.concatenate([at * width + row.sources for at, row in enumerate(rows)])
-    targets = {
-        name: np.concatenate([row.targets[name] for row in rows]) for name in rows[0].targets
-    }
+    targets = {name: _joined([row.targets[name] for row in rows]) for name in rows[0].targets}
     if len(sources):
         return sources, targets
     # The head must still run, since other ranks wait for its gradient.
     zeros = {name: np.zeros((1, *each.shape[1:]), np.int64) for name, each in targets.items()}
     return np.flatnonzero(rows[0].columns["attention_mask"])[:1], zeros
+
+
+def _joined(parts: list[Int64s]) -> Int64s:
+    """Each batch pads its sets of candidates with -1, to a width of its own."""
+    if parts[0].ndim > 1:
+        width = max(each.shape[1] for each in parts)
+        parts = [np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=-1) for x in parts]
+    return np.concatenate(parts)

@@ -139,6 +139,6 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
 def forms(rows: Sequence[Row]) -> set[tuple[str, object]]:
     """Rows can be joined if these give each name one value."""
     found: set[tuple[str, object]] = {("fields", (*row.columns, *row.targets)) for row in rows}
-    for fields in (each for row in rows for each in (row.targets, row.media)):
-        found.update((name, tuple(np.shape(each)[1:])) for name, each in fields.items())
+    for row in rows:
+        found.update((name, tuple(np.shape(each)[1:])) for name, each in row.media.items())
     return found

@@ -165,6 +165,7 @@ class Step:
 
     def serving(self, at: int) -> contextlib.AbstractContextManager[None]:
         """Stands around the real loss of a micro-batch."""
+        self._has_trained = False
         return answering(self.models, functools.partial(self._serve, self.predictions[at]))
 
     def _serve(
@@ -174,9 +175,15 @@ class Step:
         waiting = (each for each in predictions if not each.is_served and not args)
         matches = (x for x in waiting if same_rows(call, x.call) and now.are_as(x.conditions))
         found = next(matches, None)
-        if found and now.trains and not (self.cache and trained and found.number == trained.number):
+        # Where a pass is a collective, all ranks must make it or none.
+        must_agree = self._is_sharded
+        if now.trains and self.cache and trained:
+            is_first = not self._has_trained or self._is_sharded or not self._backend.is_collective
+            found = found if is_first and found and found.number == trained.number else None
+            must_agree, self._has_trained = is_first and self._backend.is_collective, True
+        if must_agree and not self.is_trusted and not all(self.ranks.gather(found is not None)):
             found = None
-        if self._any_rank(found is None, self._is_sharded) or found is None:
+        if found is None:
             return self._run(module, *args, **call)
         found.is_served = True
         if self.cache and now.trains:
@@ -198,14 +205,19 @@ class Step:
             self.cache.release()
         return model(*args, **call)
 
-    def _any_rank(self, is_true: bool, asks: bool) -> bool:
-        """Where a pass is a collective, all ranks must make it or none."""
-        return any(self.ranks.gather(is_true)) if asks and not self.is_trusted else is_true
-
     def backward(self, loss: Tensor) -> None:
         """For each real loss, in place of the back end's."""
+
+        def check(reaches_weights: bool) -> None:
+            must_agree = self._backend.is_collective and not self.is_trusted
+            if must_agree and len(set(self.ranks.gather(reaches_weights))) > 1:
+                raise PackingError(
+                    "the loss reads the weights by itself on only some ranks, so their gradients "
+                    "cannot be reduced; do so on all, or call disable_packing(trainer)"
+                )
+
         assert self.cache is not None
-        self.cache.backward(loss, lambda each: self._any_rank(each, self._backend.is_collective))
+        self.cache.backward(loss, check)
 
     def finish(self, syncs: bool) -> None:
         """Gives the weights the rest of their gradients. `syncs`: the optimizer steps next."""

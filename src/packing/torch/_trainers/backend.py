@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from packing.torch._model.sharding import is_sharded
-from packing.torch._step.backend import find_ddp, synchronising
+from packing.torch._step.backend import find_ddp, reaching, synchronising
 from packing.torch._trainers.stock import Overlay
 
 if TYPE_CHECKING:
@@ -71,15 +71,17 @@ class TrainerBackend:
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
         accelerator, ddp = self._trainer.accelerator, self._ddp
         with contextlib.ExitStack() as stack:
+            loss = reaching(loss, weights) if syncs and not self._is_sharded else loss
             # A static graph counts each weight's gradients between two reductions.
             if ddp is not None and (syncs or ddp.static_graph):
-                stack.callback(
-                    setattr, ddp, "require_backward_grad_sync", ddp.require_backward_grad_sync
-                )
-                ddp.require_backward_grad_sync = True
-                loss = synchronising(ddp, loss, weights)
+                loss = synchronising(ddp, loss)
             elif not syncs:
                 stack.enter_context(self.unsynced())
+            zero: Any = getattr(self._model, "optimizer", None)
+            if getattr(zero, "cpu_offload", False) and zero.gradient_accumulation_steps == 1:
+                # An older ZeRO-2 keeps offloaded gradients only if it expects more.
+                stack.callback(setattr, zero, "gradient_accumulation_steps", 1)
+                zero.gradient_accumulation_steps = 2
             # DeepSpeed steps the optimizer in a backward pass that has this flag.
             set_flag = accelerator.gradient_state._set_sync_gradients
             stack.callback(set_flag, accelerator.sync_gradients)

@@ -11,6 +11,7 @@ from packing.torch._model.inspection import outermost
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.snapshot import foreign_hooks
 from packing.torch._model.state import find_packing, switched_off
+from packing.torch._step.heads import Call, Head
 from packing.torch._step.rows import Unsupported
 from packing.torch._step.step import Step
 from packing.torch._step.verify import (
@@ -28,14 +29,18 @@ class Checks:
 
     Attributes:
         fault: why the models must run unpacked, if so.
+        engine: the policy in all its wrappers.
     """
 
     def __init__(self, ranks: Ranks, compares: bool) -> None:
         self._ranks, self._compares = ranks, compares
+        self.engine: nn.Module | None = None
         self.fault: str | None = None
         self._checked: object = None  # the models, their hooks and the kind of loss
         self._hooks: set[int] = set()
-        self._has_checked_step, self._head_fault = False, None
+        self._has_checked_step = False
+        self._head_fault: str | None = None
+        self._head_faults: dict[object, str | None] = {}
 
     def check_models(self, models: list[nn.Module], has_own_loss: bool) -> None:
         """On a few made-up rows, in training mode. It runs again when a hook is added."""
@@ -49,9 +54,11 @@ class Checks:
             rows = trial_rows(model, self._ranks.device)
             is_policy = model is models[0]
             if is_policy or foreign_hooks(model.modules()):
-                self.fault = self.fault or self._agreed(model, check_guards, rows, has_own_loss)
+                self.fault = self.fault or self._agreed(
+                    self._tried(check_guards, model, rows, has_own_loss)
+                )
             if is_policy and self._compares:
-                self.fault = self.fault or self._agreed(model, check_rows, rows)
+                self.fault = self.fault or self._agreed(self._tried(check_rows, model, rows))
 
     def check_step(self, model: nn.Module, step: Step) -> None:
         """On the first step that is regrouped. Raises `Unsupported` if it must not be."""
@@ -60,24 +67,37 @@ class Checks:
             self._has_checked_step, rows = True, step.passes[step.trained.number]
             head, device = rows.head, self._ranks.device
             with step.trained.conditions.autocast():
-                self._head_fault = self._agreed(model, check_head, head, rows.calls[0])  # type: ignore[assignment]
+                self._head_fault = self._agreed(self.head_fault(model, head, rows.calls[0]))
                 if self._compares:
                     batch = real_rows(rows.rows[0], rows.plan.capacity, head.pad_id, device)
-                    self.fault = self._agreed(model, check_rows, batch)
+                    self.fault = self._agreed(self._tried(check_rows, model, batch))
         if cause := self.fault or self._head_fault:
             raise Unsupported(cause)
 
-    def _agreed(
-        self, model: nn.Module, check: Callable[..., str | None], *given: Any
-    ) -> str | None:
+    def head_fault(self, model: nn.Module, head: Head, call: Call) -> str | None:
+        """This rank's own verdict on our answers to calls with these arguments."""
+        form = id(outermost(model)), *sorted(k for k, v in call.items() if v is not None)
+        if form not in self._head_faults:
+            self._head_faults[form] = self._tried(check_head, model, head, call)
+        return self._head_faults[form]
+
+    def _tried(self, check: Callable[..., str | None], model: nn.Module, *given: Any) -> str | None:
+        """An error is an objection, unless only packing brings it about."""
         try:
             with self._ranks.unguarded(is_sharded(model)):
-                cause = check(model, *given)
+                return check(model, *given)
         except Exception as error:
             if is_sharded(model) or (check is not check_head and runs_unpacked(model, given[0])):
                 raise
-            cause = f"a trial of its model raises {error!r}"
+            return f"a trial of its model raises {error!r}"
+        finally:
+            _forget_passes(self.engine)
+
+    def _agreed(self, cause: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(cause)), None)
+
+    def has_new_hook(self, model: nn.Module) -> bool:
+        return bool(foreign_hooks(model.modules()).keys() - self._hooks)
 
     @contextlib.contextmanager
     def applied(self, models: list[nn.Module], has_own_loss: bool) -> Iterator[None]:
@@ -92,5 +112,12 @@ class Checks:
             yield
 
     def _new_hook(self, model: nn.Module) -> str | None:
-        is_new = foreign_hooks(model.modules()).keys() - self._hooks
-        return "a hook that would see the packed row" if is_new else None
+        return "a hook that would see the packed row" if self.has_new_hook(model) else None
+
+
+def _forget_passes(engine: nn.Module | None) -> None:
+    """ZeRO-3 fetches weights ahead in the order of the last pass, which ours must not set."""
+    if zero := getattr(getattr(engine, "optimizer", None), "parameter_offload", None):
+        zero.empty_partition_cache()
+        if not (coordinator := zero.get_param_coordinator()).is_invalid_trace():
+            coordinator._invalidate_trace()

@@ -106,6 +106,10 @@ class _Before(TrainerPart):
         with self._packer.microbatch(self, model, inputs):
             return super().training_step(model, inputs, *args, **kwargs)
 
+    def compute_loss(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with self._packer.computing_loss(self, model):
+            return super().compute_loss(model, *args, **kwargs)
+
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:

@@ -12,7 +12,7 @@ from packing.torch._batch.samples import read_samples
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import find_packing
 from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
-from packing.torch._step.rows import TARGETS, Row
+from packing.torch._step.rows import TARGETS, Row, join
 
 _FUSED = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
@@ -39,6 +39,15 @@ class FusedHead(LanguageHead):
             output = self.model(**batch, **given, fused_lm_head=True)
         values = {name: output[name][0, copies] for name in _FUSED if name in output}
         return {**values, **self._router(scoring, batch)}
+
+    def alone(self, call: Call) -> Values:
+        """The values for one call, run by itself."""
+        rows, packing = self.rows(call), find_packing(self.inner)
+        batch = join(rows, self.pad_id, call["input_ids"].device)
+        if packing is not None:
+            packing.counts["padded"] += call["input_ids"].numel() - batch["input_ids"].numel()
+        count = sum(len(row.sources) for row in rows)
+        return {name: each[:count] for name, each in self.run(batch, rows, False).items()}
 
     def _distinct(
         self, batch: Call, rows: Sequence[Row], sources: Int64s, targets: dict[str, Int64s]

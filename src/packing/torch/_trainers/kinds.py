@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 LOG_PROBS = "_get_per_token_logps_and_entropies"
+_OWN_FORWARD = "its model has a forward or a loss_function that is not transformers' own"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,7 @@ def model_obstacle(trainer: "Trainer") -> str | None:
             each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None)
             for each in adapters
         ),
+        _OWN_FORWARD: not all(_is_stock(x.forward) for y in models_of(trainer) for x in _around(y)),
         "its model has a hook that sees each batch": any(map(_has_outer_hook, models_of(trainer))),
     }
     return next((cause for cause, holds in causes.items() if holds), None)
@@ -138,8 +140,6 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
 
     inner, head, ddp = outermost(model), KINDS[stock.__name__].head, find_ddp(model)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
-    code = [each.forward for each in _around(models_of(trainer)[0])]
-    code += [inner.loss_function] if head is CausalHead else []
     own = own_loss(trainer, stock)
     names = {name for function in own for name in names_in(function)}
     substeps = (each.on_substep_end for each in trainer.callback_handler.callbacks)
@@ -158,8 +158,6 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
         ),
         "its model computes a loss that is not a causal language model's": not predicts
         and head is not ScoreHead,
-        "its model has a forward or a loss_function that is not transformers' own": not all(
-            map(_is_stock, code)
-        ),
+        _OWN_FORWARD: head is CausalHead and not _is_stock(inner.loss_function),
     }
     return next((cause for cause, holds in causes.items() if holds), None)

@@ -22,13 +22,17 @@ from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import enable_packing
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._model.outer import pools
+from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing, reading, switched_off
+from packing.torch._step.backend import find_ddp
+from packing.torch._step.calls import answering
 from packing.torch._step.heads import Call, CausalHead
 from packing.torch._step.planning import Planner, cost_of
 from packing.torch._step.rows import Unsupported
 from packing.torch._step.step import Step
 from packing.torch._trainers.backend import TrainerBackend, stock_step
 from packing.torch._trainers.checks import Checks
+from packing.torch._trainers.fused_head import FusedHead
 from packing.torch._trainers.kinds import (
     KINDS,
     LOG_PROBS,
@@ -84,7 +88,7 @@ class Packer:
         self.upcoming: list[Any] = []
         self._run, self._obstacle, self._has_own_loss = _Run(), None, False
         self._window: _Window | None = None
-        self._is_in_step = False
+        self._is_in_step = self._is_in_loss = False
         self._told: set[bool] = set()
         self._counted, self._unlogged = Counter[str](), Counter[str]()
 
@@ -118,6 +122,7 @@ class Packer:
         """Before each step, since a callback may add a hook or change the loss at any time."""
         if outermost(trainer.model) is not self.model:
             self.enable(trainer)
+        self.checks.engine = model
         with self.ranks.guard():
             causes = self.ranks.gather(self.find_obstacle(trainer, model))
             self.checks.check_models(models_of(trainer), self._has_own_loss)
@@ -265,11 +270,39 @@ class Packer:
             cost=cost_of(self.model.config),
         )
 
+    @contextlib.contextmanager
+    def computing_loss(self, trainer: "Trainer", model: nn.Module) -> Iterator[None]:
+        """On a CPU, TRL's head scores all positions, so any call gets only its targets scored."""
+
+        def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
+            is_fused = call.get("fused_lm_head") and call.get("return_dict") is not False
+            if (
+                is_fused
+                and not args
+                and find_packing(module)
+                and not self.checks.has_new_hook(module)
+            ):
+                head, inner = FusedHead(module), getattr(find_ddp(module), "module", module)
+                with contextlib.suppress(Unsupported):
+                    if not head.routes(call) and not self.checks.head_fault(inner, head, call):
+                        return head.answer(call, head.alone(call))
+            return module(*args, **call)
+
+        was_in_loss, self._is_in_loss = self._is_in_loss, torch.is_grad_enabled()
+        is_served = self._window is not None and self._window.is_regrouped
+        helps = self._is_in_loss and not is_served and self.ranks.device.type == "cpu"
+        helps = helps and not is_sharded(model) and not model_obstacle(trainer)
+        try:
+            with answering({model, *models_of(trainer)} if helps else (), answer):
+                yield
+        finally:
+            self._is_in_loss = was_in_loss
+
     def scoring(
         self, trainer: "Trainer", model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> contextlib.AbstractContextManager[None]:
         """Stands around a pass for old or reference log-probabilities."""
-        if torch.is_grad_enabled() or self._window is not None:
+        if torch.is_grad_enabled() or self._is_in_loss or self._window is not None:
             return contextlib.nullcontext()
         method = getattr(quiet(trainer, self.stock), LOG_PROBS)
         try:

@@ -56,9 +56,12 @@ def by_paths(
         with laid_out(packing, None):  # for any mixers within this one
             return run(masked(mixer, inputs, batch.real), batch.real)
 
-    most = count if runs_in_pieces(mixer) else 2**62
+    # Where a call gathers weights, each rank must make one, whatever its own rows are.
+    is_free = runs_in_pieces(mixer)
+    most = count if is_free else 2**62
     made = layout.get("paths", tensors[0].device, most, same_width)
-    if torch.is_grad_enabled() and sum(x.tokens.numel() for x in made.batches) > 1.5 * count:
+    is_large = sum(each.tokens.numel() for each in made.batches) > 1.5 * count
+    if is_free and is_large and torch.is_grad_enabled():
         # Autograd would save the padding, and a shared prefix once for each of its samples.
         outputs = [checkpoint(run_batch, x, *tensors, use_reentrant=False) for x in made.batches]
     else:

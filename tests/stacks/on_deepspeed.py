@@ -1,0 +1,74 @@
+"""Checks that `test_deepspeed.py` starts on two gloo ranks."""
+
+import os
+import sys
+
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from tests.support import trainers
+from tests.support.sizes import tiny
+from tests.support.trainers import compare, dpo, grpo, plain, sft
+from tests.torch.trainers.two_ranks import SPLIT, own_losses
+
+
+def zero(stage, **options):
+    config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+    config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
+    config.update(gradient_clipping="auto", zero_optimization={"stage": stage, **options})
+    return {"deepspeed": config, "use_cpu": False, "dataloader_pin_memory": False}
+
+
+def stage_2():
+    compare(grpo, beta=0.1, **SPLIT, **zero(2))
+    compare(dpo, {"capacity": 50}, **zero(2))
+    own_losses(**zero(2))
+
+
+def stage_2_with_offload():
+    offload = zero(2, offload_optimizer={"device": "cpu", "pin_memory": False})
+    for steps in (1, 2):
+        compare(sft, {"capacity": 50}, gradient_accumulation_steps=steps, max_steps=2, **offload)
+
+
+def stage_3():
+    trainers.NOT_COMPARED.append("flos")  # it counts the weights that happen to be gathered
+    sharded = zero(3, stage3_param_persistence_threshold=0)
+    compare(grpo, beta=0.1, **SPLIT, **sharded)
+    for make in (plain, sft, dpo):
+        compare(make, {"capacity": 50}, max_steps=2, **sharded)
+    own_losses(**sharded)
+    # One rank gets the rows that share a prompt, and would run its mixers in another way.
+    rows = [{"input_ids": [*range(3, 43), 3 + at]} for at in range(4)]
+    rows += [{"input_ids": list(range(4 + at, 15 + at))} for at in range(4)]
+    given = {"given": {"train_dataset": rows}, "gradient_accumulation_steps": 2}
+    compare(plain, name=lambda: tiny("jamba"), **given, **sharded)
+
+
+def main():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    build = trainers.build
+
+    def afresh(*arguments, **settings):
+        unset_hf_deepspeed_config()
+        AcceleratorState._reset_state(True)
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        trainer = build(*arguments, **settings)
+        assert trainer.is_deepspeed_enabled
+        return trainer
+
+    trainers.build = afresh
+    dist.init_process_group("gloo")
+    for name in sys.argv[1:]:
+        globals()[name]()
+        print(f"passed {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
