@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import peft
@@ -22,7 +24,7 @@ from packing.torch import (
 from packing.torch._step.heads import flat_targets
 from packing.torch._step.rows import TARGETS, forms, read_rows
 from packing.torch._trainers.kinds import KINDS
-from tests.loopback import on_two_ranks
+from tests.loopback import ROOT, on_two_ranks
 from tests.support.architectures import image_sample, leaky, padded_images, small
 from tests.support.comparing import traces
 from tests.support.models import IMAGE, tiny_vision_model
@@ -173,6 +175,11 @@ def test_a_second_pass_has_the_first_ones_dropout():
     trainer.train()
     assert outputs[False]
     torch.testing.assert_close(outputs[False], outputs[True][1:])
+
+
+def test_a_second_pass_has_every_devices_dropout():
+    command = [sys.executable, "-m", "tests.torch.trainers.on_two_devices"]
+    assert "passed" in subprocess.check_output(command, cwd=ROOT, text=True)
 
 
 def image_rows(name, images):

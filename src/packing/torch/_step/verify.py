@@ -97,6 +97,8 @@ def _is_number(value: object) -> bool:
 
 def _is_computed(value: object) -> bool:
     """A count of tokens or a position says nothing of the outputs."""
+    if isinstance(value, nn.Parameter):
+        return False
     return (
         value.is_floating_point()
         if isinstance(value, Tensor)

@@ -1,0 +1,33 @@
+"""A model that a `device_map` spreads over two simulated GPUs, in a process of its own."""
+
+from tests.support import second_device
+
+if __name__ == "__main__":
+    second_device.install(count=2)
+
+    import torch
+
+    from packing.torch import pack_trainer
+    from tests.support.trainers import build, sft
+    from tests.torch.trainers.test_own_code import with_loss
+
+    def spread(model, *arguments, **settings):
+        places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
+        places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+        model = type(model).from_pretrained(model.name_or_path, device_map=places)
+        return sft(model, *arguments, **settings)
+
+    kind = with_loss(sft, lambda *given: given[3]())
+    changes = {"attention_dropout": 0.5}
+    trainer = build(
+        spread, changes=changes, kind=kind, max_steps=1, use_cpu=False, dataloader_pin_memory=False
+    )
+    outputs = {True: [], False: []}
+    pack_trainer(trainer, capacity=50).model.model.norm.register_forward_hook(
+        lambda *given: outputs[torch.is_grad_enabled()].append(
+            hash(tuple(given[2].flatten().tolist()))
+        )
+    )
+    trainer.train()
+    assert outputs[False] and outputs[False] == outputs[True][1:], outputs
+    print("passed")
