@@ -3,6 +3,7 @@
 import os
 import sys
 
+import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
@@ -29,8 +30,10 @@ def stage_2():
 
 def stage_2_with_offload():
     offload = zero(2, offload_optimizer={"device": "cpu", "pin_memory": False})
+    tells = "drops offloaded" if sys.modules["deepspeed"].__version__.startswith("0.18") else None
     for steps in (1, 2):
-        compare(sft, {"capacity": 50}, gradient_accumulation_steps=steps, max_steps=2, **offload)
+        settings = {"gradient_accumulation_steps": steps, "max_steps": 2, **offload}
+        compare(sft, {"capacity": 50}, tells, **settings)
 
 
 def stage_3():
@@ -53,6 +56,9 @@ def main():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    # gloo writes into views of the weights, which an older DeepSpeed leaves to autograd.
+    comm = deepspeed.comm
+    comm.all_gather_into_tensor = torch.no_grad()(comm.all_gather_into_tensor)
     build = trainers.build
 
     def afresh(*arguments, **settings):

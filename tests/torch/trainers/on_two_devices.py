@@ -8,16 +8,16 @@ if __name__ == "__main__":
     import torch
 
     from packing.torch import pack_trainer
-    from tests.support.trainers import build, sft
+    from tests.support.trainers import build, plain
     from tests.torch.trainers.test_own_code import with_loss
 
     def spread(model, *arguments, **settings):
         places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
         places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
         model = type(model).from_pretrained(model.name_or_path, device_map=places)
-        return sft(model, *arguments, **settings)
+        return plain(model, *arguments, **settings)
 
-    kind = with_loss(sft, lambda *given: given[3]())
+    kind = with_loss(plain, lambda *given: given[3]())
     changes = {"attention_dropout": 0.5}
     trainer = build(
         spread, changes=changes, kind=kind, max_steps=1, use_cpu=False, dataloader_pin_memory=False

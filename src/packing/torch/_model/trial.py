@@ -146,7 +146,9 @@ def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, 
             stack.callback(vars(packing).update, counts=packing.counts, veto=packing.veto)
             packing.counts, packing.veto = Counter(), None
         stack.enter_context(drawing_from(random_state(devices_of(model))))
-        for each in (torch.inference_mode(False), torch.no_grad(), reading(None)):
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        for each in (torch.no_grad(), reading(None)):
             stack.enter_context(each)
         stack.enter_context(without_dropout(model))
         stack.enter_context(without_warnings())

@@ -135,7 +135,9 @@ def runs_unpacked(model: nn.Module, batch: Call) -> bool:
 
 def _gap(found: Tensor, expected: Tensor, floor: float) -> float:
     """NaN if the untouched model gives that."""
-    gap = (found - expected).norm() / expected.norm().clamp(min=max(floor, 1e-30))
+    gap = (found.to(expected.device) - expected).norm() / expected.norm().clamp(
+        min=max(floor, 1e-30)
+    )
     return float(gap.nan_to_num(torch.inf) if expected.isfinite().all() else torch.nan)
 
 
@@ -202,7 +204,7 @@ def check_head(model: nn.Module, head: Head, call: Call) -> str | None:
                 logits, exactness = model(**batch, use_cache=False).logits, most / 10
             scores = logits[:, : targets.shape[1]].float().log_softmax(dim=-1)
             scores = scores.gather(2, targets.clamp(min=0)[..., None].to(scores.device))[..., 0]
-        values = {"log_probs": scores[targets != IGNORED]}
+        values = {"log_probs": scores[targets.to(scores.device) != IGNORED]}
         if routers[0] and (chosen := getattr(head.config, "num_experts_per_tok", None)):
             values["router"] = router_totals(routers[0], None, real, chosen)
         answer, rows = head.answer(tried, values), head.rows(tried)

@@ -77,11 +77,6 @@ class TrainerBackend:
                 loss = synchronising(ddp, loss)
             elif not syncs:
                 stack.enter_context(self.unsynced())
-            zero: Any = getattr(self._model, "optimizer", None)
-            if getattr(zero, "cpu_offload", False) and zero.gradient_accumulation_steps == 1:
-                # An older ZeRO-2 keeps offloaded gradients only if it expects more.
-                stack.callback(setattr, zero, "gradient_accumulation_steps", 1)
-                zero.gradient_accumulation_steps = 2
             # DeepSpeed steps the optimizer in a backward pass that has this flag.
             set_flag = accelerator.gradient_state._set_sync_gradients
             stack.callback(set_flag, accelerator.sync_gradients)

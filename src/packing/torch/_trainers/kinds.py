@@ -1,5 +1,6 @@
 """What we know of particular trainers, and what keeps one from being regrouped."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -126,6 +127,14 @@ def _has_gradient_hook(weight: Any) -> bool:
     return any(not home(hook).startswith(("torch.distributed.", "deepspeed.")) for hook in hooks)
 
 
+def _drops_gradients(engine: nn.Module) -> bool:
+    """ZeRO-1 and 2 with offloading kept only the first and the last backward pass of a step."""
+    if not getattr(getattr(engine, "optimizer", None), "cpu_offload", False):
+        return False
+    zero = sys.modules["deepspeed"]
+    return (zero.__version_major__, zero.__version_minor__, zero.__version_patch__) < (0, 20, 4)  # type: ignore[no-any-return]
+
+
 def own_loss(trainer: "Trainer", stock: type) -> list[Any]:
     """The code that makes this trainer's loss differ from the stock one."""
     found = own_code(trainer, stock, "compute_loss")
@@ -149,6 +158,7 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
         "it smooths labels": trainer.label_smoother is not None,
         "its loss takes or reads gradients": names & {"grad", "backward", "clip_grad_norm_"},
         "DDP has a static graph, which its own loss may change": own and ddp and ddp.static_graph,
+        "DeepSpeed before 0.20.4 drops offloaded gradients": _drops_gradients(model),
         "a callback acts after each one": any(
             getattr(each, "__func__", each) is not TrainerCallback.on_substep_end
             for each in substeps
