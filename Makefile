@@ -54,7 +54,6 @@ stack-newest: $(VENV)/.test
 	$(OVERLAY) .venv-newest --requirement tests/stacks/newest.txt
 	PYTHONPATH=$(CURDIR)/.venv-newest $(BIN)/pytest -q $(TWO_AT_ONCE) tests/torch/trainers
 
-# Liger goes last, because it patches transformers for good.
 stack-kernels: .venv-kernels/.done
 	PYTHONPATH=$(CURDIR)/.venv-kernels TRITON_INTERPRET=1 $(BIN)/pytest -q \
 		$(patsubst %,tests/stacks/test_%.py,fla bitsandbytes liger)
@@ -98,7 +97,7 @@ $(VENV)/.test: pyproject.toml tests/requirements.txt | $(BIN)/pip
 	touch $@
 
 # An overlay is a folder of packages that go before those in $(VENV).
-OVERLAY = $(BIN)/pip install --quiet --no-deps --upgrade --target
+OVERLAY = $(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target
 # PyPI's builds of older torch releases bring CUDA, and conda-forge's do not.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 
@@ -113,7 +112,7 @@ CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 	rm -rf $(@D)
 	$(CONDA) ./$(@D) 'pytorch=$*=cpu_generic*' \
 		pip python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
-	$(@D)/bin/pip install --quiet --no-deps transformers==5.27.0
+	$(@D)/bin/pip install --quiet --no-compile --no-deps transformers==5.27.0
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > $$($(@D)/bin/python $(SITE))/rest.pth
 	touch $@
 SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

@@ -29,8 +29,10 @@ class _Counter(int):
 @functools.cache
 def _prepare():
     import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import autotuner, interpreter
 
+    libdevice.rsqrt = lambda values: tl.rsqrt(values)  # a stub that only the compiler fills
     tune, convert = autotuner.Autotuner.__init__, interpreter._implicit_cvt
 
     def first_config(self, function, names, configs, *args, **kwargs):

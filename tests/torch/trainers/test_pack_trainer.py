@@ -199,6 +199,16 @@ def test_images(name):
     assert stats["computed_tokens"] < 0.6 * stats["real_tokens"]
 
 
+class Processor:
+    """Each image is the seed of its pixels."""
+
+    def apply_chat_template(self, *_, **__):
+        return ""
+
+    def __call__(self, images, **_):
+        return padded_images([image_sample("qwen3_vl", seed) for (seed,) in images])
+
+
 class WithImages(trl.GRPOTrainer):
     """Its rollouts are those of a processor and of vLLM, which gives each token's support."""
 
@@ -210,6 +220,8 @@ class WithImages(trl.GRPOTrainer):
         batch = {name: prompts[name] for name in ("pixel_values", "image_grid_thw")}
         batch["num_images"] = [1] * 8
         batch["mm_token_type_ids"] = torch.nn.functional.pad(prompts["mm_token_type_ids"], (0, 5))
+        if hasattr(self, "_get_image_inputs"):  # from TRL 1.21, each call processes its images
+            batch, self.processing_class = {"images": [[at // 4] for at in range(8)]}, Processor()
         batch["sampling_mask"] = torch.stack([responses, responses + 1, responses * 0 - 1], dim=2)
         ids = torch.cat([prompts["input_ids"], responses], dim=1)
         masks = torch.cat([prompts["attention_mask"], mask], dim=1)
