@@ -145,12 +145,13 @@ def verl_ranks(monkeypatch):
     def run(shares, cap, **options):
         barrier, offers = threading.Barrier(len(shares), timeout=600), {}
 
-        def largest(number, group):
-            offers[group] = number
+        def gather(rank, offer):
+            offers[rank] = offer
             barrier.wait()
-            most = max(offers.values())
-            barrier.wait()
-            return most
+            return list(offers.values())
+
+        def ranks_of(rank):
+            return SimpleNamespace(gather=lambda offer: gather(rank, offer))
 
         def work(rank):
             rows = [torch.full((length,), at) for at, length in enumerate(shares[rank])]
@@ -162,7 +163,7 @@ def verl_ranks(monkeypatch):
             assert verl.restore_dynamic_batch(joined, parts).values().equal(ids.values())
             return parts
 
-        monkeypatch.setattr(verl, "largest", largest)
+        monkeypatch.setattr(verl, "Ranks", SimpleNamespace(of=ranks_of))
         monkeypatch.setattr(verl, "dist", SimpleNamespace(is_initialized=lambda: True))
         with ThreadPoolExecutor(len(shares)) as pool:
             return [pool.submit(work, rank) for rank in range(len(shares))]
@@ -192,7 +193,13 @@ def test_verl_from_the_trainer_to_the_engine(verl_ranks, seed, cap, by_prompt):
 @pytest.mark.parametrize("shares", [[[6] * 5, [2] * 5], [[6] * 4, [2]]])
 def test_verl_ranks_refuse_together(verl_ranks, shares):
     for future in verl_ranks(shares, 10, num_batches_divided_by=2):
-        with pytest.raises(AssertionError, match="cannot fill"):
+        with pytest.raises(ValueError, match="cannot fill"):
+            future.result()
+
+
+def test_verl_ranks_refuse_a_group_over_the_cap_together(verl_ranks):
+    for future in verl_ranks([[6, 6], [2, 2]], 10, force_group_size=2):
+        with pytest.raises(ValueError, match="group has 12 tokens"):
             future.result()
 
 

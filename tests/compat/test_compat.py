@@ -118,6 +118,20 @@ def test_slime_static_batches_and_refusals():
             slime_schedule(lengths, **arguments)
 
 
+@pytest.mark.parametrize(
+    ("count", "flags", "sizes"),
+    [
+        (12, {}, [8, 4]),
+        (9, {}, [8]),  # too few for two ranks
+        (12, {"use_dynamic_batch_size": False, "micro_batch_size": 2}, [8]),
+    ],
+)
+def test_miles_trains_a_part_step(count, flags, sizes):
+    found = slime_schedule([5] * count, batch=8, allow_partial_train_step=True, **flags)
+    assert sorted(itertools.chain(*found[0])) == list(range(sum(sizes)))
+    assert (len(found[2]), found[3]) == (len(sizes), sizes)
+
+
 def tensor_dict(lengths, nested):
     rows = [torch.arange(length) + 1000 * index for index, length in enumerate(lengths)]
     fields = {
@@ -171,8 +185,13 @@ def test_verl_keeps_the_cap_and_its_errors():
     batch = tensor_dict([6] * 5, nested=False)
     assert len(verl.rearrange_micro_batches(batch, 10)[1]) == 5
     assert len(verl.rearrange_micro_batches(batch, 99, min_num_micro_batch=3)[1]) == 3
-    for cap, options in ((5, {}), (10, {"force_group_size": 2}), (10, {"min_num_micro_batch": 6})):
-        with pytest.raises(AssertionError):
+    for cap, options, error in (
+        (5, {}, AssertionError),
+        (10, {"force_group_size": 2}, AssertionError),
+        (10, {"force_group_size": 5}, ValueError),
+        (10, {"min_num_micro_batch": 6}, ValueError),
+    ):
+        with pytest.raises(error):
             verl.rearrange_micro_batches(batch, cap, **options)
 
 

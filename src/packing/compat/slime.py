@@ -95,11 +95,17 @@ def build_dp_schedule(
     groups = list(rollouts.values())
     steps = len(groups) // global_batch_size
     insist(steps, f"num_rollouts ({len(groups)}) < global_batch_size ({global_batch_size})")
+    sizes = [global_batch_size] * steps
+    # miles can train the trailing rollouts as a smaller step, if every rank gets a sample.
+    rest = groups[sum(sizes) :]
+    is_wanted = getattr(args, "allow_partial_train_step", False) and args.use_dynamic_batch_size
+    if is_wanted and sum(map(len, rest)) >= ranks:
+        sizes.append(len(rest))
 
     partitions: IndexLists = [[] for _ in range(ranks)]
     micro_batches: list[IndexLists] = [[] for _ in range(ranks)]
     counts = []
-    for step in range(steps):
+    for step in range(len(sizes)):
         first = step * global_batch_size
         samples = list(itertools.chain.from_iterable(groups[first : first + global_batch_size]))
         lengths = [total_lengths[index] for index in samples]
@@ -112,7 +118,7 @@ def build_dp_schedule(
             for batch in batches:
                 positions.append(list(range(len(own), len(own) + len(batch))))
                 own.extend(samples[at] for at in batch)
-    return partitions, micro_batches, counts, [global_batch_size] * steps
+    return partitions, micro_batches, counts, sizes
 
 
 def _dynamic_plan(

@@ -60,10 +60,7 @@ def rearrange_micro_batches(
     use_dynamic_bsz_balance: bool = True,
     force_group_size: int = 1,
 ) -> tuple[list[Any], IndexLists]:
-    """Split a TensorDict into the fewest balanced micro-batches under the cap, with their rows.
-
-    A forced group that is over the cap sits alone.
-    """
+    """Split a TensorDict into the fewest balanced micro-batches under the cap, with their rows."""
     same_micro_num_in_dp = flag(same_micro_num_in_dp, "same_micro_num_in_dp")
     use_dynamic_bsz_balance = flag(use_dynamic_bsz_balance, "use_dynamic_bsz_balance")
     if batch["input_ids"].is_nested:
@@ -81,16 +78,22 @@ def rearrange_micro_batches(
     if force_group_size > 1:
         options["together"] = np.arange(len(lengths)) // force_group_size
     count = max(len(fewest_bins(lengths, capacity, **options)), min_num_micro_batch or 0)
+    longest = int(np.reshape(lengths, (groups, force_group_size)).sum(axis=1).max(initial=0))
     if same_micro_num_in_dp and dp_group is not None and dist.is_initialized():
         # Ranks must refuse together, or the others would wait for ever.
-        counts, supplies = zip(*Ranks.of(dp_group).gather((count, groups)), strict=True)
-        count, groups = max(counts), min(supplies)
+        shares = Ranks.of(dp_group).gather((count, groups, longest))
+        counts, supplies, totals = zip(*shares, strict=True)
+        count, groups, longest = max(counts), min(supplies), max(totals)
     count = roundup_divisible(count, num_batches_divided_by or 1)
-    insist(
-        count <= groups,
-        f"{groups} samples or groups cannot fill {count} micro-batches; raise max_token_len or the "
-        "batch size, or lower num_batches_divided_by or min_num_micro_batch",
-    )
+    if longest > max_token_len:
+        raise ValueError(
+            f"a forced group has {longest} tokens, but max_token_len is {max_token_len}; raise it"
+        )
+    if count > groups:
+        raise ValueError(
+            f"{groups} samples or groups cannot fill {count} micro-batches; raise max_token_len or "
+            "the batch size, or lower num_batches_divided_by or min_num_micro_batch"
+        )
     if not count:
         return [], []
 
