@@ -88,12 +88,12 @@ def test_lengths_are_read(columns, bins, capsys):
     [
         ({"input_ids": [[1], None]}, "", "row 1: the length 'null' is missing"),
         ({"length": [1, 99]}, "", "in.parquet, row 1: item 1 has length 99"),
-        ({"count": [2, 1]}, "", "looks like a histogram's counts"),
+        ({"count": [2, 1]}, "", "pass --column with one of: 'count'"),
         ({"messages": [[{"role": "user"}]]}, "", "holds records, not tokens"),
         ({"input_ids": [[1] * 11]}, "--output out.parquet", "set --oversize to"),
         ({"input_ids": [[1]]}, "--output=", "not a file"),
         ({"a": [1], "b": [2]}, "", "pass --column with one of: 'a', 'b'"),
-        ({"length": [1]}, "--output out.parquet", "in.parquet: there is no column 'input_ids'"),
+        ({"length": [1]}, "--output out.parquet", "in.parquet: no column holds token lists"),
         ({"input_ids": [[1]]}, "--output in.parquet", "is the input"),
     ],
 )

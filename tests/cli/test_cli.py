@@ -79,6 +79,8 @@ def test_a_histogram_packs_as_patterns(run):
     assert (report["num_bins"], report["bins"]) == (2000, [{"lengths": [4, 3, 3], "repeats": 2000}])
     assert "2,000 bins by fewest_bins" in run("pack FILE --capacity 10", text)[1]
     assert json.loads(run("compare FILE --capacity 10 --json", text)[1])["items"] == 6000
+    dropped = json.loads(run("pack FILE --capacity 3 --oversize drop --json", text)[1])
+    assert (dropped["num_bins"], len(dropped["dropped"])) == (4000, 2000)
 
 
 def test_schedule(run, tmp_path):
@@ -91,12 +93,14 @@ def test_schedule(run, tmp_path):
     assert "first-fit" in output
     assert (tmp_path / "out.png").exists()
     assert "proven impossible" in run("schedule FILE --capacity 10 --ranks 9", text)[2]
-    assert run("schedule FILE --capacity 9 --ranks 2 --shortfall empty --plot o.png", "")[0] == 0
+    assert run("schedule FILE --capacity 9 --ranks 2 --shortfall empty --plot o.png", "5")[0] == 0
 
 
-def test_no_items(run):
-    assert json.loads(run("pack FILE --capacity 10 --json", "")[1])["bins"] == []
-    assert run("compare FILE --capacity 10 --plot out.png", "")[0] == 0
+@pytest.mark.parametrize("text", ["", "length\n", "[]", "length,count\n5,0\n"])
+def test_no_items(run, text):
+    for command in ("pack", "compare", "schedule", "size --step-size 1"):
+        found = run(f"{command} FILE --capacity 10", text)
+        assert found == (1, "", "packing: error: in.txt has no items\n")
 
 
 def test_a_file_name_stays_text(run, tmp_path):
@@ -115,7 +119,7 @@ def test_a_file_name_stays_text(run, tmp_path):
         ("pack FILE --capacity 0", "5", "capacity is 0"),
         ("pack absent.txt --capacity 7", "", "absent.txt"),
         ("pack FILE --capacity 7", "length,count\n5,2\n8,1\n", "in.txt, line 3"),
-        ("pack FILE --capacity 7 --oversize drop", "length,count\n5,2\n", "is a histogram"),
+        ("pack FILE --capacity 7 --classes k", "length,count,k\n5,2,a\n", "is a histogram"),
         ("pack FILE --capacity 7 --effort fast --algorithm next_fit", "5", "is for fewest_bins"),
         ("compare FILE", "5", "give --capacity"),
         ("compare --plot out.txt", "", "end the name in one of .png"),
@@ -165,8 +169,11 @@ def test_what_a_bin_may_hold(run, flags, bins):
 @pytest.mark.parametrize(
     ("text", "flags"),
     [
-        ("[[1, 2, 3], [1, 2, 4], [1, 2, 5]]", ""),
-        ("".join(f'{{"p": [1, 2], "r": [{n}.0]}}\n' for n in (3, 4, 5)), "--column p --column r"),
+        ("[[1, 2, 3], [1, 2, 4], [1, 2, 5]]", "--lists count"),
+        (
+            "".join(f'{{"p": [1, 2], "r": [{n}.0]}}\n' for n in (3, 4, 5)),
+            "--column p --column r --lists count",
+        ),
         ("parent,shared,length\n-1,0,3\n0,2,3\n0,2,3\n", ""),
         ("parent,shared,length\n-1,0,9\n-1,0,3\n1,2,3\n1,2,3\n", "--skip 1"),
         ("step,parent,shared,length\na,-1,0,9\nb,-1,0,3\nb,0,2,3\nb,1,2,3\n", "--skip 1"),
@@ -232,7 +239,7 @@ LISTED = '{"input": 300, "output": [9000, 7000]}\n'
             "column 'prompt' plus column 'response'",
         ),
         ("4\n10\n6\n6\n4\n4\n", "--skip 2", [6, 6, 4, 4], "the file's numbers"),
-        ("4\n10\n6\n6\n4\n4\n", "", [4, 10, 6, 6, 4, 4], "pass --skip 2"),
+        ("4\n10\n6\n6\n4\n4\n", "--skip 0", [4, 10, 6, 6, 4, 4], "the file's numbers"),
         (LISTED * 2, "--column output --lists count", [2, 2], "the sizes of the lists in"),
         (
             LISTED * 2,
@@ -246,7 +253,7 @@ LISTED = '{"input": 300, "output": [9000, 7000]}\n'
             [9300, 7300],
             "plus column 'input'",
         ),
-        ("prompt,size\na,1\nb,0\n", "", [1, 0], "Lengths are column 'size'."),
+        ("uid,out_len\na,1\nb,0\n", "", [1, 0], "Lengths are column 'out_len'."),
     ],
 )
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl"])
@@ -271,10 +278,19 @@ def test_the_output_says_how_the_file_was_read(run, name, text, flags, lengths, 
         ("pack --capacity 9 --limit tiles=1", RULES, "line 2: item 0 has 2 of 'tiles'"),
         ("pack --capacity 9 --limit kind=1", RULES, "line 2: the 'kind' amount 'a' is not a"),
         ("pack --capacity 9 --classes kind", "5\n", "no column 'kind'"),
-        ("pack --capacity 9 --padded --algorithm first_fit", "5", "has no option padded"),
+        ("pack --capacity 9 --padded --algorithm first_fit", "5", "--padded is for fewest_bins"),
+        ("pack --capacity 9 --share-prefixes --algorithm first_fit", "5", "needs --algorithm"),
         ("pack --capacity 9 --share-prefixes", "5", "needs lists of token ids"),
-        ("pack --capacity 9 --share-prefixes", '[["a"], ["b"]]', "item 0 .* token ids"),
-        ("pack --capacity 9 --share-prefixes --align 2", "[[1]]", "align cannot be combined"),
+        (
+            "pack --capacity 9 --share-prefixes --lists count",
+            '[["a"], ["b"]]',
+            "item 0 .* token ids",
+        ),
+        (
+            "pack --capacity 9 --share-prefixes --align 2 --lists count",
+            "[[1]]",
+            "--align cannot be combined",
+        ),
         ("schedule --capacity 9 --max-cp 1 --padded", "5", "--padded cannot be combined"),
         ("pack --capacity 9 --share-prefixes --skip 1", TREE, "line 3: --skip leaves out its"),
         ("pack --capacity 9 --share-prefixes", f"{TREE}0,4,5\n", "line 4: .* from 0 in the file"),

@@ -96,6 +96,7 @@ def padded(tokens="input_ids", mask="attention_mask", kind=int):
 def test_padding_is_no_token(kind, rows, lengths, report):
     path = save(rows, kind)
     flags = "--column encoded.input_ids" * ("encoded" in rows[0])
+    flags += "--column output" * ("output" in rows[0])
     assert lengths(f"{path} {flags}") == [2, 3, 4]
     assert report(f"pack {path} {flags} --capacity 4 --share-prefixes")["saved_tokens"] == 5
 
@@ -155,8 +156,8 @@ SERIES = pd.Series([512, 7, 1200])
         (SERIES, False, "--skip 1"),
         (SERIES, True, ""),
         (SERIES.rename_axis("index"), True, ""),
-        (SERIES.set_axis(["a", "b", "c"]).rename_axis("uid"), True, ""),
-        (pd.DataFrame(zip("abc", SERIES, strict=True)), False, ""),
+        (SERIES.set_axis(["a", "b", "c"]).rename_axis("uid"), True, "--column 0"),
+        (pd.DataFrame(zip("abc", SERIES, strict=True)), False, "--column 2"),
         (pd.DataFrame(zip([4, 4, 9], SERIES, strict=True)), False, "--column 2"),
     ],
 )
@@ -170,7 +171,7 @@ def test_a_first_zero_can_be_kept(report, lengths):
     assert "pass --skip 0" in report("pack in.txt --capacity 9")["read"][-1]
     assert lengths("in.txt --skip 0") == [0, 5]
     Path("in.txt").write_text("0,1\n1,5\n2,6\n")
-    assert lengths("in.txt") == [1, 5, 6]
+    assert lengths("in.txt --column 2 --skip 0") == [1, 5, 6]
 
 
 @pytest.mark.parametrize("kind", NESTING)
@@ -189,14 +190,15 @@ def test_nested_fields(kind, count, lengths, fault, report):
 
 def test_a_list_in_a_nested_object(lengths):
     Path("in.json").write_text('{"run": {"name": "a", "sizes": [5, 6]}}')
-    assert lengths("in.json --column run.sizes") == [5, 6]
+    assert lengths("in.json --column run.sizes --lists lengths") == [5, 6]
 
 
 @pytest.mark.parametrize("kind", NESTING)
 @pytest.mark.parametrize("name", ["output", "output_tokens", "lengths"])
 def test_lists_that_may_be_lengths(kind, name, lengths, fault):
     path = save([{"prompt": "a", name: [310, 95, 4410]}, {"prompt": "b", name: [7]}], kind)
-    for flags in ("", f"--column {name}", "--output out.parquet"):
+    path = f"{path} --column output" if name == "output" else path
+    for flags in ("", "--share-prefixes", "--output out.parquet"):
         assert "--lists count" in fault(f"pack {path} {flags}")
     assert lengths(f"{path} --lists lengths") == [310, 95, 4410, 7]
     assert lengths(f"{path} --lists count") == [3, 1]
@@ -385,3 +387,104 @@ def test_an_array_past_the_limit_is_refused_from_its_header(opened, shape, fault
 def test_an_array_in_column_order(lengths):
     np.save("in.npy", np.array([[1, 2, 3], [4, 5, 6]]).T)
     assert lengths("in.npy --column 2") == [4, 5, 6]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("answer", ["70", 70])
+def test_a_column_is_not_taken_for_holding_numbers(kind, answer, fault, lengths):
+    path = save([{"question": "7 times 10?", "answer": answer}] * 2, kind)
+    assert "tokenize first" in fault(f"pack {path}")
+    assert lengths(f"{path} --column answer") == [70, 70]
+
+
+@pytest.mark.parametrize("name", ["char_len", "max_length", "prompt_len", "size"])
+def test_a_name_of_another_length(name, fault):
+    assert "pass --column" in fault(f"pack {save([{'text': 'a', name: 1}], 'csv')}")
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("name", ["cnt", "count_star()", "n", "how_many"])
+def test_counts_under_any_name(kind, name, fault, report):
+    path = save([{"length": 5, name: 1200}, {"length": 7, name: 300}], kind)
+    command = f"pack {path} --capacity 7"
+    if name in ("n", "how_many"):
+        assert f"--count-column '{name}'" in fault(command)
+    else:
+        assert report(command)["num_bins"] == 1500
+    assert report(f"{command} --count-column {name}")["num_bins"] == 1500
+    assert report(f"{command} --count-column none")["num_bins"] == 2
+
+
+def test_naming_the_lengths_drops_no_counts(fault, report):
+    path = save([{"size": 5, "count": 3}, {"size": 7, "count": 3}], "csv")
+    assert "--count-column 'count'" in fault(f"pack {path} --column size")
+    Path("bare").write_text("5 3\n7 3\n")
+    assert "--count-column NUMBER" in fault("pack bare")
+    for words in (f"{path} --column size", "bare --column 1"):
+        assert report(f"pack {words} --count-column 2 --capacity 7")["num_bins"] == 6
+
+
+@pytest.mark.parametrize("flags", ["", "--skip 2"])
+def test_sizes_and_demands(flags, report):
+    Path("in.txt").write_text("2\n100\n60 3\n40 3\n")
+    bins = report(f"pack in.txt --capacity 100 {flags}")["bins"]
+    assert bins == [{"lengths": [60, 40], "repeats": 3}]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("name", ["input_ids", "tokens"])
+def test_a_length_that_disagrees_with_the_tokens(kind, name, fault, lengths):
+    path = save([{"text": "hello there", "length": 11, name: [1, 2]}] * 2, kind)
+    assert f"--column '{name}' or --column 'length'" in fault(f"pack {path}")
+    assert lengths(f"{path} --column {name}") == [2, 2]
+    assert lengths(f"{path} --column length") == [11, 11]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("wrap", [list, lambda ids: [ids]])
+def test_token_lists_in_a_cell_or_a_batch_of_one(kind, wrap, lengths, report):
+    rows = [{"id": "a", **{name: wrap(ids) for name, ids in row.items()}} for row in padded()]
+    path = save(rows, kind)
+    assert lengths(path) == [2, 3, 4]
+    assert report(f"pack {path} --capacity 4 --share-prefixes")["saved_tokens"] == 5
+    if kind != "csv":
+        report(f"pack {path} --capacity 9 --algorithm next_fit --output out.parquet")
+        assert pq.read_table("out.parquet")["seq_lengths"].to_pylist() == [[2, 3, 4]]
+
+
+def test_arrays_as_numpy_prints_them(lengths, fault):
+    assert lengths(save([{"id": 1, "input_ids": np.array([1, 20, 3])}], "csv")) == [3]
+    assert "line 2" in fault(f"pack {save([{'id': 1, 'input_ids': np.arange(2000)}], 'csv')}")
+
+
+@pytest.mark.parametrize("task", ["sum", "mean", "Average"])
+def test_a_task_is_no_total(task, lengths):
+    Path("in.csv").write_text(f"task,length\nqa,512\n{task},77\nqa,99\n{task},5\n")
+    assert lengths("in.csv") == [512, 77, 99, 5]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kept"),
+    [([8, 8, 8, 1], 3), ([8, 7], 1), ([2, 8, 8, 7], 2), ([8, 9, 7, 3], 3), ([8, 9, 7, 6], 4)],
+)
+def test_part_steps_are_left_out(sizes, kept, report):
+    rows = [{"step": 10 * at, "length": 5} for at, size in enumerate(sizes) for _ in range(size)]
+    found = report(f"size {save(rows, 'csv')} --capacity 99 --ranks 4")
+    assert (found["steps"], found["results"][0]["fits"]) == (kept, True)
+    assert sum("part step" in note for note in found["read"]) == len(sizes) - kept
+
+
+def test_errors_name_flags_and_the_files_own_labels(report, fault):
+    path = save([{"step": step, "length": 5} for step in (70, 80)], "csv", "max_items")
+    reason = report(f"size {path} --capacity 9 --ranks 2")["results"][0]["reason"]
+    assert reason.startswith("in step 70, ")
+    for message in (reason, fault(f"schedule {path} --ranks 3")):
+        assert (
+            "--shortfall empty, add items, or change --capacity, --ranks, --multiple-of" in message
+        )
+    assert report(f"size {path} --capacity 9 --ranks 2 --shortfall empty")["results"][0]["fits"]
+    assert "max_items.csv: --max-items is 0" in fault(f"pack {path} --max-items 0")
+    files = " ".join(str(save([{"length": n}], "csv", n)) for n in (5, 50))
+    reason = report(f"size {files} --capacity 9")["results"][0]["reason"]
+    assert reason.startswith("in step 2 (50.csv), ")
+    assert reason.endswith("(50.csv, line 2)")

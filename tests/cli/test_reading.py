@@ -58,7 +58,7 @@ def read(tmp_path_factory):
         "sep=,\n0\n512\n0\n1200\n",
         "Report, May\n\nid,Seq Len\n1,512\n,\n2,0\n3,1200\n",
         "Rows,3\nname,length\na,512\nb,0\nc,1200\n",
-        "sep=;\nname;size\na;512,0\nb;0,0\nc;1200,0\n",
+        "sep=;\nname;length\na;512,0\nb;0,0\nc;1200,0\n",
         'text\tlength\n"Hi" she said\t512\nb\t0\nc\t1200\n',
         'text,length\n"a\n# b, 3\n\nc",512\n"#d",0\ne,1200\n',
         f"text,length\n{'a' * 200_000},512\nb,0\nc,1200\n",
@@ -67,11 +67,9 @@ def read(tmp_path_factory):
         "length,,\n512,,\n0,,\n1200,,\n",
         "text,length\na\t7,512\nb,0\nc,1200\n",
         "id|length\n1|512\n2|0\n3|1200\n",
-        "a,512\nb,0\nc,1200\n",
         ",0\n0,512\n1,0\n2,1200\n",
         ",size\n7,512\n3,0\n5,1200\n",
         "Unnamed: 0,size\n0,512\n1,0\n2,1200\n",
-        "0,512\n1,0\n2,1200\n",
         "[512, 0.0, 1.2e3]",
         '// note\n{"lengths": [512, 0, 1200], "capacity": 100}',
         '[{"id": 1, "length": 512}, {"id": 2, "length": 0}, {"id": 3, "length": "1200"}]',
@@ -97,7 +95,9 @@ def test_every_form_gives_the_same_lengths(read, content):
     assert (found.lengths.dtype, found.counts, found.labels) == (np.int64, None, None)
 
 
-@pytest.mark.parametrize("content", ["", "\n\n", "# note\n", "length\n", "a,b\n", "[]", npy([])])
+@pytest.mark.parametrize(
+    "content", ["", "\n\n", "# note\n", "length\n", "a,length\n", "[]", npy([])]
+)
 def test_no_items(read, content):
     assert read(content).lengths.size == 0
 
@@ -108,6 +108,12 @@ def test_no_items(read, content):
         (json.dumps([[7] * n for n in LENGTHS]), "lists", "count", LENGTHS),
         ("\n".join(json.dumps([7] * n) for n in LENGTHS), "lists", "count", LENGTHS),
         ('{"length": [1]}\n{"length": [2, 3]}', "lists", "lengths", [1, 2, 3]),
+        ("a,512\nb,0\nc,1200\n", "column", "2", LENGTHS),
+        ("0,512\n1,0\n2,1200\n", "column", "2", LENGTHS),
+        ("name,size\na,5\n", "column", "size", [5]),
+        ('{"length": [5, 6], "caps": [9]}', "column", "length", [5, 6]),
+        ('{"tokens": [5, 6]}', "column", "tokens", [5, 6]),
+        ('{"tokens": [5, 6]}', "lists", "count", [2]),
         ("1,200\n3,400\n", "comma", "thousands", [1200, 3400]),
         ("1,200\n3,400\n", "comma", "separator", [1, 200, 3, 400]),
         ("1,200\n3,400\n", "column", "2", [200, 400]),
@@ -152,7 +158,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("name,length\na,5\nb,6\nGesamt,11\n", "line 4: .*sum of the rows above"),
         ("length\n5\n6\n7\n8\n9\n35\n", "line 7: .*sum of the rows above"),
         ("name,length\na,5\nSubtotal,5\nb,6\n", "line 3: .*summary"),
-        ("length,count\n5,2\n6,3\nTotal,5\n", "line 4: .*summary"),
+        ("length,count\n5,2\n6,3\nTotal,5\n", "line 4: .*'Total'"),
         ('{"columns": ["length"], "index": [0], "data": [[5]]}', "orient='records'"),
         ('{"0": {"length": 5}, "1": {"length": 6}}', "orient='records'"),
         ("[1,\n\n2,\n3 4]", "line 4: not valid JSON"),
@@ -160,7 +166,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("size\noops\n6\n", "line 2: .*'oops'"),
         ('length\n5\n""\n6\n', "line 3: .*missing"),
         ("name,length\na,\nb,6\n", "line 2: .*missing"),
-        ("a,\nb,6\nc,7\n", "line 1: .*missing"),
+        ("name,length\na,4\nb,8\nMean,6\nc,1\n", "line 4: .*summary"),
         ("name,length\na,1,200\nb,6\nc,7\n", "line 2: .*3 cells"),
         ('name,length\n"a,5\nb,6\n', "line 2: .*quotes"),
         ("text,length\na,4\n# Heading,5\nb,6\n", "line 3: .*comment"),
@@ -174,7 +180,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("9" * 10_000, r"line 1: .*\.\.\.' is over"),
         ("1e999999999999999999999", "line 1"),
         ("[1,\n[2],\n3]", "item 1: .*nested"),
-        ("[[1],\n[[2]]]", "item 1: .*nested"),
+        ("[[1],\n[[2], [3]]]", "item 1: .*nested"),
         ("[1, true]", "item 1: .*'true'"),
         ('{"n": 1,\n"lengths": [1,\nnull]}', "item 1: .*missing"),
         ('{"length": 1}\n\n{"other": 2}', "line 3: .*missing"),
@@ -197,6 +203,11 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
 def test_faults_name_the_file_and_the_place(read, content, message):
     with pytest.raises(PackingError, match=f"data.*{message}"):
         read(content)
+
+
+def test_a_first_row_without_its_length_is_no_title(read):
+    with pytest.raises(PackingError, match=r"line 1: .*missing"):
+        read("a,\nb,6\nc,7\n", column="2")
 
 
 @pytest.mark.parametrize("name", ["absent.txt", ".", "a\0b"], ids=short_id)

@@ -12,10 +12,9 @@ import packing
 from packing import _plots
 from packing._cli import source
 from packing._cli.display import duration, print_json, print_table, say
-from packing._cli.pack import report_losses, report_sharing
+from packing._cli.pack import SHARING, report_losses, report_sharing
 
 SUMMARY = "Run every algorithm on the same lengths, and compare bins and runtime."
-_SHARING = ("best_fit_decreasing", "fewest_bins")
 Result = TypeVar("Result")
 
 
@@ -48,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     report.update(dropped=result.dropped.tolist(), lost_tokens=result.lost_tokens, results=rows)
     if arguments.share_prefixes:
-        shared, result = _measure(_SHARING, given.planned(), given, arguments)
+        shared, result = _measure(SHARING, given.planned(), given, arguments)
         report.update(shared=shared, saved_tokens=result.saved_tokens)
         rows = [*rows, *({**row, "algorithm": f"{row['algorithm']}, shared"} for row in shared)]
 

@@ -14,7 +14,7 @@ import numpy as np
 from packing import Packing, PackingError
 from packing._cli.display import progress_bar
 from packing._cli.reading import name_of
-from packing._cli.reading.columns import find_column, find_mask, names_token_ids
+from packing._cli.reading.columns import choose_columns, find_column, find_mask
 from packing._cli.reading.model import Flags, shown
 from packing._cli.reading.validator import require_tokens
 from packing._cli.source import limit_caps, packing_options, refuse_flags, with_flags
@@ -28,7 +28,7 @@ with needs_extra("datasets", "--output"):
 
     from packing._arrow.columns import holds_numbers, is_list
     from packing._arrow.tables import Losses, PackedTable, Request
-    from packing._cli.reading.arrow import count_zeros
+    from packing._cli.reading.arrow import count_zeros, unbatched
     from packing._cli.reading.corpora import read_corpus
 
 _FEATURES = b"huggingface"
@@ -42,7 +42,15 @@ def pack_corpus(
     source = name_of(*arguments.files)
     for path in paths:
         _check_paths(path, output)
-    unused = ("padded", "share_prefixes", "skip", "comma", "step_column", "group_column")
+    unused = (
+        "padded",
+        "share_prefixes",
+        "skip",
+        "comma",
+        "count_column",
+        "step_column",
+        "group_column",
+    )
     refuse_flags(arguments, "--output", *unused)
     if arguments.lists == "lengths":
         raise PackingError("--output writes tokens, which --lists lengths says the file has not")
@@ -51,6 +59,7 @@ def pack_corpus(
         request = _request(given, arguments, options)
         if request.column in request.sample_columns:
             raise PackingError(f"--sample-column {shown(request.column)} gives the lengths")
+        given, batches = _unbatched(given, batches, request)
         joined = request.per_token(given)
         note = f"Lengths are the sizes of the lists in {shown(request.column)}."
         mask = find_mask(joined, request.column)
@@ -76,6 +85,21 @@ def pack_corpus(
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
     return packed.plan, packed.losses, note
+
+
+def _unbatched(schema: Any, batches: Iterable[Any], request: Request) -> tuple[Any, Iterable[Any]]:
+    """If the tokens are batches of one, the lists of numbers lose that level."""
+    kind = schema.field(request.column).type
+    if not is_list(kind) or not is_list(kind.value_type):
+        return schema, batches
+    joined = {each.name for each in schema if holds_numbers(each.type)} - {*request.sample_columns}
+
+    def flat(batch: Any) -> Any:
+        return pa.record_batch(
+            {n: unbatched(batch[n], n) if n in joined else batch[n] for n in schema.names}
+        )
+
+    return flat(pa.RecordBatch.from_pylist([], schema)).schema, map(flat, batches)
 
 
 def _unpadded(
@@ -109,14 +133,18 @@ def _unpadded(
 def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]) -> Request:
     """With the columns named as for reading lengths."""
 
+    flags = Flags(name="the file", column=next(iter(arguments.column), None))
+
     def named(given: str | None, flag: str) -> Any:
-        flags = Flags(name="the file")
         return given and schema.names[find_column(schema.names, given, flag, flags)]
 
     if len(arguments.column) > 1:
         raise PackingError("--output takes one --column; join the columns' tokens first")
-    lists = [each.name for each in schema if holds_numbers(each.type)]
-    likely = [name for name in schema.names if names_token_ids(name)] or lists
+    lists = [each.name for each in schema if holds_numbers(each.type) or each.name == "input_ids"]
+    if not lists:
+        raise PackingError("no column holds token lists; tokenize first and save input_ids")
+    names = schema.names if arguments.column else lists
+    column = names[choose_columns(names, [False] * len(names), flags)["length"]]
     caps = limit_caps(arguments).items()
     by_column = {
         "classes": named(arguments.classes, "--classes"),
@@ -124,11 +152,7 @@ def _request(schema: Any, arguments: argparse.Namespace, options: dict[str, Any]
     }
     return Request(
         arguments.capacity,
-        named(arguments.column[0], "--column")
-        if arguments.column
-        else likely[0]
-        if len(likely) == 1
-        else "input_ids",
+        column,
         sample_columns=[named(name, "--sample-column") for name in arguments.sample_column],
         together=named(arguments.together, "--together"),
         options={**packing_options(arguments), **by_column, **options},

@@ -10,6 +10,7 @@ from packing._cli.display import print_json, print_table, say, shortened
 
 SUMMARY = "Pack a file of lengths and print the bins."
 SHOWN_BINS = 20
+SHARING = ("best_fit_decreasing", "fewest_bins")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.effort and arguments.algorithm not in (None, "fewest_bins"):
         raise packing.PackingError(f"--effort is for fewest_bins, not {arguments.algorithm}")
+    if arguments.padded and arguments.algorithm not in (None, "fewest_bins"):
+        raise packing.PackingError(f"--padded is for fewest_bins, not {arguments.algorithm}")
+    if arguments.share_prefixes and arguments.algorithm not in (None, *SHARING):
+        raise packing.PackingError(f"--share-prefixes needs --algorithm {' or '.join(SHARING)}")
     default = "fewest_bins" if arguments.effort or arguments.padded else "best_fit_decreasing"
     options = {"algorithm": arguments.algorithm or default, **source.effort_options(arguments)}
     if arguments.output is not None:
@@ -45,7 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
             "--sample-column needs --output; without it, no column is joined"
         )
     given = source.read_source(arguments, arguments.capacity)
-    if given.file.counts is not None:
+    # A histogram under any other option is written out, and packed item by item.
+    is_plain = arguments.oversize == "error" and not arguments.padded
+    if given.file.counts is not None and is_plain and arguments.algorithm in (None, "fewest_bins"):
         pack_histogram(given, arguments)
         return
     with given.located_errors():
@@ -90,15 +97,6 @@ def _report_corpus(arguments: argparse.Namespace, options: dict[str, Any]) -> No
 
 
 def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
-    if (
-        arguments.algorithm not in (None, "fewest_bins")
-        or arguments.oversize != "error"
-        or arguments.padded
-    ):
-        raise packing.PackingError(
-            f"{given.name} is a histogram, which fewest_bins packs with no --oversize or "
-            "--padded; to pack one item a row, pass --column"
-        )
     with given.located_errors():
         result = packing.pack_histogram(
             given.histogram(),
@@ -126,7 +124,9 @@ def pack_histogram(given: source.Source, arguments: argparse.Namespace) -> None:
 def _summarise(result: packing.Packing | packing.Patterns, bins: int, algorithm: str) -> None:
     say(
         f"{bins:,} bins by {algorithm}; lower bound {result.lower_bound:,}"
-        f"{' (optimal)' if result.is_optimal else ''}; utilization {result.utilization:.2%}"
+        f"{' (optimal)' if result.is_optimal else ''}"
+        + f"; utilization {result.utilization:.2%}"
+        * (bins > 0)
     )
 
 

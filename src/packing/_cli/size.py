@@ -57,11 +57,18 @@ def run(arguments: argparse.Namespace) -> None:
     cut = _steps(given, size)
     if arguments.max_steps is not None:
         cut = cut[: whole_number(arguments.max_steps, "--max-steps")]
-    steps, count = [(items, *given.part(items)) for items in cut], len(cut)
+    labels = [
+        given.file.steps[items[0]] if given.file.steps else at for at, items in enumerate(cut)
+    ]
+    steps = [(label, items, *given.part(items)) for label, items in zip(labels, cut, strict=True)]
+    count = len(steps)
 
     pairs = list(itertools.product(arguments.capacity, arguments.ranks))
     with progress_bar("Planning", len(pairs) * count) as advance, given.located_errors():
-        rows = [_try(steps, capacity, ranks, settings, advance) for capacity, ranks in pairs]
+        rows = [
+            _try(given.file.where, steps, capacity, ranks, settings, advance)
+            for capacity, ranks in pairs
+        ]
     base = next((row["speed"] for row in rows if row["fits"]), None)
     for row in rows:
         row["speed"] = row["speed"] and row["speed"] / base
@@ -79,16 +86,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _steps(given: source.Source, size: int | None) -> list[Int64s]:
     """The rows of each step. `size` cuts up the file's own steps, and never mixes them."""
-    logged, is_logged = source.rows_by_step(given.file), given.file.steps is not None
-    if not len(given.file.lengths):
-        raise packing.PackingError(f"{given.name} has no items")
+    by_step: dict[str, list[int]] = {}
+    for row, step in enumerate(given.file.steps or ()):
+        by_step.setdefault(step, []).append(row)
+    logged = [np.array(rows) for rows in by_step.values()] or [np.arange(len(given.file.lengths))]
+    is_logged = bool(by_step)
     if size is None:
         if not is_logged:
             raise packing.PackingError(
                 f"{given.name} marks no steps; pass --step-size or --step-column, or name a file "
                 "for each step"
             )
-        return logged
+        return _without_part_steps(logged, given)
     steps = [rows[at : at + size] for rows in logged for at in range(0, len(rows) - size + 1, size)]
     longest = max(map(len, logged))
     if not steps and is_logged:
@@ -100,6 +109,8 @@ def _steps(given: source.Source, size: int | None) -> list[Int64s]:
         raise packing.PackingError(
             f"{given.name} has {longest:,} items, less than one step; lower --step-size"
         )
+    if left := len(given.file.lengths) - size * len(steps):
+        given.file.notes.append(f"{left:,} items fill no whole step, and are left out.")
     if is_logged:
         given.file.notes.append(
             "Each logged step or file is cut alone; --step-column none mixes them."
@@ -107,8 +118,27 @@ def _steps(given: source.Source, size: int | None) -> list[Int64s]:
     return steps
 
 
+def _without_part_steps(logged: list[Int64s], given: source.Source) -> list[Int64s]:
+    """A log may begin or end within a step.
+
+    That step is smaller than the others if they are of one size, and else under half of any.
+    """
+    sizes = list(map(len, logged))
+    inner = sizes[1:-1] or [max(sizes)]
+    is_even = len(set(inner)) == 1 and inner[0] in (sizes[0], sizes[-1], *inner[1:])
+    least = inner[0] if is_even else min(inner) / 2
+    for rows in logged:
+        if len(rows) < least and given.file.steps:
+            given.file.notes.append(
+                f"Step {given.file.steps[rows[0]]} has only {len(rows):,} items, so it is left out "
+                "as a part step."
+            )
+    return [rows for rows in logged if len(rows) >= least]
+
+
 def _try(
-    steps: list[tuple[Int64s, Any, dict[str, Any]]],
+    where: Callable[[int], str],
+    steps: list[tuple[Any, Int64s, Any, dict[str, Any]]],
     capacity: int,
     ranks: int,
     settings: dict[str, Any],
@@ -116,7 +146,7 @@ def _try(
 ) -> dict[str, Any]:
     """The means over the steps. `speed` is the work that is done in a unit of time."""
     row, figures, work, time = {"capacity": capacity, "ranks": ranks}, [], 0.0, 0.0
-    for at, (items, planned, options) in enumerate(steps):
+    for at, (label, items, planned, options) in enumerate(steps):
         try:
             plan = stepping.plan_step(planned, capacity, ranks, **settings, **options)
         except packing.PackingError as error:
@@ -125,7 +155,8 @@ def _try(
             if not isinstance(error, packing.OversizeError | packing.InfeasibleError):
                 raise error from None
             advance(len(steps) - at)
-            reason = f"in step {at}, {source.with_flags(error, options['align'])}"
+            reason = f"in step {label}, {source.with_flags(error, options['align'])}"
+            reason += "" if error.index is None else f" ({where(error.index)})"
             return {**row, "fits": False, "reason": reason, **dict.fromkeys([*_MEANS, "speed"])}
         advance(1)
         figures.append([getattr(plan, name) for name in _MEANS])

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,12 @@ from packing._core.options import POLICIES, with_amounts
 from packing._core.types import Int64s
 
 GENERATED_CAPACITY = 20_480
+# An option of the library in one of its messages, with its value. Quoted text is the user's own.
+_OPTION = re.compile(
+    r"(?<!\w)'[^']*'|(?<![-\w])(max_items|multiple_of|min_microbatches|m(?:ax|in)_cp|align|"
+    r"(?:oversize|shortfall|effort)(?==)|^(?:capacity|ranks|together|padded|communication)|"
+    r"(?:capacity|ranks)(?=, (?:ranks|multiple_of)))\b(?:='?(\w+)'?)?"
+)
 
 
 def add_arguments(
@@ -83,6 +90,11 @@ def add_arguments(
         help="the lengths' column, by name or number from 1, or all; repeat it to add columns up",
     )
     reading.add_argument(
+        "--count-column",
+        metavar="COLUMN",
+        help="how often each length occurs, or none (default: a column named like count)",
+    )
+    reading.add_argument(
         "--lists",
         choices=("count", "lengths"),
         help="a list is one item's tokens, or several items' lengths",
@@ -131,10 +143,12 @@ def with_flags(error: Exception, align: int) -> str:
     """The library's message, naming the flag where it names an argument."""
     if isinstance(error, OversizeError) and error.field != "counts" and error.capacity >= align:
         alone = "'alone' or " * ("'alone'" in error._advice)  # groups of ranks do not offer it
-        return str(
-            with_context(error, advice=f"raise that cap, or set --oversize to {alone}'drop'")
-        )
-    return str(error)
+        error = with_context(error, advice=f"raise that cap, or set --oversize to {alone}'drop'")
+
+    def flag(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')} {found[2] or ''}".strip() if found[1] else found[0]
+
+    return _OPTION.sub(flag, str(error)).replace("as a sample column", "with --sample-column")
 
 
 def add_effort(parser: argparse.ArgumentParser) -> None:
@@ -216,7 +230,7 @@ def read_source(
         raise PackingError("--step-column needs --share-prefixes, or the command size")
     if not arguments.files:
         by_column = ("together", "column", "classes", "limit", "share_prefixes")
-        reading = ("skip", "lists", "comma")
+        reading = ("skip", "lists", "comma", "count_column")
         refuse_flags(arguments, "generated rollouts; name a file", *by_column, *reading)
         capacity = GENERATED_CAPACITY if capacity is None else capacity
         name = "generated rollouts"
@@ -230,6 +244,7 @@ def read_source(
         *arguments.files,
         column=next(iter(arguments.column), None),
         added=arguments.column[1:],
+        count=arguments.count_column,
         together=arguments.together,
         classes=arguments.classes,
         limits=list(caps),
@@ -242,13 +257,12 @@ def read_source(
         skip=arguments.skip and whole_number(arguments.skip, "--skip", 0, MAX_ITEMS),
     )
     name = name_of(*arguments.files)
+    if not (len(file.lengths) if file.counts is None else file.counts.any()):
+        raise PackingError(f"{name} has no items")
     if not has_steps:
         file = replace(file, steps=None)
-    if arguments.skip is None and file.is_bare:
-        for rows in rows_by_step(file):
-            _look_for_a_preamble(file, rows, capacity)
     if file.counts is not None:
-        beside = f"{name}, which is a histogram; to take one item a row, pass --column"
+        beside = f"{name}, which is a histogram; to take one item a row, pass --count-column none"
         refuse_flags(arguments, beside, "together", "classes", "limit", "share_prefixes")
     by_item = {
         "together": file.labels,
@@ -257,30 +271,6 @@ def read_source(
     }
     options.update({option: each for option, each in by_item.items() if each is not None})
     return Source(name, file, capacity, options)
-
-
-def rows_by_step(file: LengthsFile) -> list[Int64s]:
-    """In the order of their first rows. A file that marks no steps is one."""
-    if file.steps is None:
-        return [np.arange(len(file.lengths))]
-    rows: dict[str, list[int]] = {}
-    for row, step in enumerate(file.steps):
-        rows.setdefault(step, []).append(row)
-    return list(map(np.array, rows.values()))
-
-
-def _look_for_a_preamble(file: LengthsFile, rows: Int64s, capacity: int) -> None:
-    """A BPPLIB instance begins with its count of items and its capacity."""
-    numbers = file.lengths[rows]
-    if len(numbers) > 3 and numbers[0] == len(numbers) - 2 and numbers[1] >= numbers[2:].max():
-        doubt = (
-            f"{file.where(rows[0])}: begins like a BPPLIB instance, with a count of {numbers[0]} "
-            f"and a capacity of {numbers[1]}; pass --skip 2 to leave those out, or --skip 0 if "
-            "they are lengths"
-        )
-        if numbers[1] == capacity or numbers[0] >= 10:  # A few small numbers do so by chance.
-            raise PackingError(doubt)
-        file.notes.append(f"{doubt}.")
 
 
 def generated_rollouts(prompts: int = 512, responses: int = 8) -> Int64s:

@@ -85,7 +85,8 @@ def _model_cost(path: str) -> packing.Cost:
     try:
         return packing.Cost.from_config(json.loads(file.read_bytes()))
     except (ValueError, RecursionError) as error:
-        raise packing.PackingError(f"--config {file} is no model's config: {error}") from None
+        reason = str(error).replace("Cost(linear, quadratic)", "--cost A,B")
+        raise packing.PackingError(f"--config {file} is no model's config: {reason}") from None
 
 
 def plan_step(planned: Any, capacity: int, ranks: int, **settings: Any) -> Any:

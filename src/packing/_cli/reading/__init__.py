@@ -33,11 +33,13 @@ def read_file(*paths: str, **given: Any) -> LengthsFile:
         with worded_faults(own):
             parts.append(_read(path, own))
     with worded_faults(flags):
-        return validated(parts[0] if len(parts) == 1 else _joined(parts, flags), flags)
+        return validated(parts[0] if len(parts) == 1 else _joined(parts, paths, flags), flags)
 
 
-def _joined(parts: list[Columns], flags: Flags) -> Columns:
+def _joined(parts: list[Columns], paths: tuple[str, ...], flags: Flags) -> Columns:
     """The rows of all, with each one's file in the role "file"."""
+    files = [f"{at + 1} ({name_of(path)})" for at, path in enumerate(paths)]
+    files = [file for file, part in zip(files, parts, strict=True) for _ in part.cells["length"]]
     parts = [part for part in parts if len(part.cells["length"])] or parts[:1]
     first = parts[0]
     for part in parts:
@@ -48,7 +50,7 @@ def _joined(parts: list[Columns], flags: Flags) -> Columns:
                 f"{first.where(0)} ({ours or 'no names'}); save the files alike"
             )
     cells = {role: list(chain(*(part.cells[role] for part in parts))) for role in first.cells}
-    cells["file"] = [str(at) for at, part in enumerate(parts) for _ in part.cells["length"]]
+    cells["file"] = files
     starts = [0, *accumulate(len(part.cells["length"]) for part in parts[:-1])]
 
     def where(row: int) -> str:

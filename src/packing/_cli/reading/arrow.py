@@ -10,7 +10,7 @@ import numpy as np
 
 from packing import MAX_ITEMS, PackingError
 from packing._cli.reading.columns import choose_columns
-from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, shown
+from packing._cli.reading.model import LABEL_FLAGS, Columns, Flags, shown
 from packing._cli.reading.opening import open_bytes
 from packing._core.inputs import printable
 from packing._core.types import Int64s
@@ -129,20 +129,24 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
         if pa.types.is_struct(field.type):
             inner = zip(field.flatten(), field.type, strict=True)
             fields.extend((named, [*path, own.name]) for named, own in inner)
-    numeric = [holds_numbers(pa.list_(field.type)) for field, _ in fields]
+    numeric = [holds_numbers(pa.list_(each.type)) and not is_list(each.type) for each, _ in fields]
     roles = choose_columns([field.name for field, _ in fields], numeric, flags)
     chosen = {role: fields[at] for role, at in roles.items()}
     names = {role: field.name for role, (field, _) in chosen.items()}
-    listed = [role for role in chosen if role not in LABEL_ROLES and is_list(chosen[role][0].type)]
+    listed = [role for role in chosen if role not in LABEL_FLAGS and is_list(chosen[role][0].type)]
     for role in listed:
-        _check_lists(chosen[role][0], flags)
-        if role.startswith("mask") and not numeric[roles[role]]:
-            raise flags.error(f"column {shown(names[role])} is not a flat list of 0 and 1")
+        kind, name = chosen[role][0].type, shown(names[role])
+        if role.startswith("mask") and not holds_numbers(kind):
+            raise flags.error(f"column {name} is not a flat list of 0 and 1")
+        if pa.types.is_struct(kind.value_type):
+            raise flags.error(f"column {name} holds records, not tokens; tokenize first")
     parts: dict[str, list[Any]] = {role: [] for role in names}
     try:
         for batch in shards.batches(list(dict.fromkeys(path[0] for _, path in chosen.values()))):
             for role, (_, path) in chosen.items():
                 column = pc.struct_field(batch[path[0]], path[1:]) if path[1:] else batch[path[0]]
+                if role in listed:
+                    column = unbatched(column, names[role])
                 if role in listed and role.startswith("padding"):
                     column = pa.array(count_zeros(column))
                 elif role in listed and not flags.keeps_lists(role):
@@ -169,11 +173,13 @@ def _unreadable(error: Exception, flags: Flags) -> PackingError:
     return flags.error(f"cannot be read ({printable(str(error))}); save it again")
 
 
-def _check_lists(field: Any, flags: Flags) -> None:
-    if pa.types.is_struct(field.type.value_type):
-        raise flags.error(f"column {shown(field.name)} holds records, not tokens; tokenize first")
-    if is_list(field.type.value_type):
-        raise flags.error(f"column {shown(field.name)} is nested; save one flat list per row")
+def unbatched(lists: Any, name: str) -> Any:
+    """The lists, without the batch of one that a tokenizer may put around each."""
+    if not is_list(lists.type.value_type):
+        return lists
+    if is_list(lists.type.value_type.value_type) or set(lists.value_lengths().to_pylist()) - {1}:
+        raise PackingError(f"column {shown(name)} is nested, and needs one flat list per row")
+    return lists.flatten()
 
 
 def _cells(chunks: list[Any]) -> Any:

@@ -10,16 +10,18 @@ _LENGTH = re.compile(
     r"(seq|sequence|token|sample|total)?(len|lens|length|lengths)(tokens)?"
     r"|(n|num|numberof|total)tokens|tokencounts?"
 )
-_COUNT = re.compile(r"counts?|freq|frequency|frequencies|occurrences|(n|num)(samples|sequences)")
 _TOKEN_IDS = re.compile(r"inputids|tokenids")
-_SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
-_CHAT, _TEXT = re.compile(r"messages|conversations?|chat"), re.compile(r"text|prompt|chosen")
-_TOKENS = re.compile(r".*ids|tokens|labels|.*attentionmask")
-_STEP = re.compile(r"(global|train|training)?step")
-_SIZE = re.compile(r"len|size|tok|ids|total|input|output|response|completion")
-_NO_LENGTH = re.compile(
-    r"u?id|.*(idx|step|score|reward)|row|group|labels?|capacity|epoch|rank|timestamp|created"
+# A name such as `response_length`, which is taken where no other is like it.
+_QUALIFIED = re.compile(
+    r"(?!char|word|byte|max|prompt(len|tok(?!enids))).*(len|length|tokens|nids|putids)"
 )
+_TOKENS = re.compile(r".*ids|tokens|labels|.*attentionmask")
+_COUNT = re.compile(
+    r"count(s|star)?|cnt|freq(uency|uencies)?|occurrences|(n|num)(samples|sequences)"
+)
+_NO_COUNT = re.compile(r".*(id|idx|index|step|score|reward|label)")
+_SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
+_STEP = re.compile(r"(global|train|training)?step")
 
 
 def folded(name: str) -> str:
@@ -54,7 +56,7 @@ def find_mask(names: Sequence[str], tokens: str) -> int | None:
 
 
 def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) -> dict[str, int]:
-    """Each role's place among `names`. `numeric` marks the columns that could hold lengths."""
+    """Each role's place among `names`. `numeric` marks the columns of plain numbers."""
     roles = {
         role: find_column(names, name, flag, flags) for role, (flag, name) in flags.others.items()
     }
@@ -63,58 +65,59 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
     steps = [at for at, name in enumerate(names) if _STEP.fullmatch(folded(name))]
     if steps and (flags.finds_step or roles.keys() & {"parent", "group"}):
         roles.setdefault("step", min(steps, key=lambda at: folded(names[at]) != "step"))
-    roles = _with_lengths(roles, names, numeric, flags)
-    if flags.lists != "lengths" and not names_lengths(flags.column or ""):
-        masks = [find_mask(names, names[roles[r]]) for r in roles if r.startswith("length")]
-        for number, at in enumerate(dict.fromkeys(mask for mask in masks if mask is not None)):
-            roles[f"mask {number}"] = roles[f"padding {number}"] = at
+    free = {at: folded(name) for at, name in enumerate(names) if at not in roles.values()}
+    if len(names) > 1 and _SAVED_INDEX.fullmatch(folded(names[0])):
+        free.pop(0, None)
+    if flags.column is None:
+        roles = {**_named(free, names, flags), **roles}
+    else:
+        roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
+    summed = [at for role, at in roles.items() if role.startswith("length")]
+    if len(set(summed)) < len(summed):
+        raise flags.error("--column names one column twice; name each once")
+    if flags.column and names_lengths(names[summed[0]]):
+        return roles
+    # Rows that hold tokens are samples, whatever else they count.
+    if flags.count is None and not any(map(_TOKEN_IDS.fullmatch, free.values())):
+        rest = {at: name for at, name in free.items() if at not in summed}
+        roles.update(_counts(rest, numeric, flags))
+    masks = [] if flags.lists == "lengths" else [find_mask(names, names[at]) for at in summed]
+    for number, at in enumerate(dict.fromkeys(mask for mask in masks if mask is not None)):
+        roles[f"mask {number}"] = roles[f"padding {number}"] = at
     return roles
 
 
-def _with_lengths(
-    roles: dict[str, int], names: Sequence[str], numeric: Sequence[bool], flags: Flags
-) -> dict[str, int]:
-    if flags.column is not None:
-        roles = {"length": find_column(names, flags.column, "--column", flags), **roles}
-        summed = [at for role, at in roles.items() if role.startswith("length")]
-        if len(set(summed)) < len(summed):
-            raise flags.error("--column names one column twice; name each once")
-        return roles
-
-    free = {i: folded(name) for i, name in enumerate(names) if i not in roles.values()}
-    named = [i for i in free if _LENGTH.fullmatch(free[i])]
-    token_ids = [i for i in free if _TOKEN_IDS.fullmatch(free[i])]
-    # Rows that hold tokens are samples, whatever else they count.
-    counts = [i for i in free if _COUNT.fullmatch(free[i]) and not token_ids]
-    if len(named) == 1 and len(counts) <= 1:
-        return {"length": named[0], **dict(zip(["count"], counts, strict=False)), **roles}
-    if len(token_ids) == 1 and not named:
-        return {"length": token_ids[0], **roles}
-    choices = [i for i in free if numeric[i] and (i > 0 or not _SAVED_INDEX.fullmatch(free[i]))]
-    raw = [i for i in free if _CHAT.fullmatch(free[i]) or _TEXT.fullmatch(free[i])]
-    if raw and not named and not token_ids and not any(_SIZE.search(free[i]) for i in choices):
-        held = "records" if _CHAT.fullmatch(free[raw[0]]) else "text"
-        raise flags.error(
-            f"column {shown(names[raw[0]])} holds {held}, not tokens; tokenize first and save "
-            f"input_ids, or pass --column with one of: {_listed(names, range(len(names)))}"
-        )
-    if len(names) == 1:
-        choices = list(free)
-    if len(choices) == 1 and choices == counts:
-        raise flags.error(
-            f"column {shown(names[counts[0]])} looks like a histogram's counts; save the lengths "
-            "beside it in a column 'length', or pass --column if it holds lengths"
-        )
-    if len(choices) > 1:
-        choices = [
-            i for i in choices if not re.match("unnamed|.*attentionmask", free[i])
-        ] or choices
-    if len(choices) == 1 and not named and not _NO_LENGTH.fullmatch(free[choices[0]]):
-        return {"length": choices[0], **roles}
-    listing = _listed(names, choices if len(choices) > 1 else range(len(names)))
-    raise flags.error(
-        f"it is ambiguous which column holds the lengths; pass --column with one of: {listing}"
+def _named(free: dict[int, str], names: Sequence[str], flags: Flags) -> dict[str, int]:
+    """The column whose name says lengths or tokens, or else the only one."""
+    lengths, tokens, qualified = (
+        [at for at, name in free.items() if pattern.fullmatch(name)]
+        for pattern in (_LENGTH, re.compile(f"{_TOKEN_IDS.pattern}|tokens"), _QUALIFIED)
     )
+    if len(lengths) == len(tokens) == 1:
+        return {"length": tokens[0], "stated": lengths[0]}
+    alike = [at for at, name in free.items() if re.search("len|tok|ids", name)]
+    qualified = [at for at in qualified if "." not in names[at]]  # A nested one must be named.
+    only = [at for at, name in free.items() if len(free) == 1 and not _COUNT.fullmatch(name)]
+    found = [*lengths, *tokens] or (qualified and alike) or only
+    if len(found) == 1:
+        return {"length": found[0]}
+    raise flags.error(
+        f"{'several names say' if found else 'no name says'} which column holds lengths or tokens; "
+        f"{'' if found else 'tokenize first and save input_ids, or '}pass --column with one of: "
+        f"{_listed(names)}"
+    )
+
+
+def _counts(rest: dict[int, str], numeric: Sequence[bool], flags: Flags) -> dict[str, int]:
+    """A histogram's counts, or in the role "doubt" a column that could hold them."""
+    named = [at for at, name in rest.items() if _COUNT.fullmatch(name)]
+    if len(named) == 1 and flags.column is None:
+        return {"count": named[0]}
+    if not named and flags.column is None:
+        named = [at for at, name in rest.items() if not _NO_COUNT.fullmatch(name)]
+        is_alone = len(rest) == 1 and not flags.others
+        named = [at for at in named if is_alone or rest[at] in ("n", "num", "number")]
+    return dict(zip(["doubt"], (at for at in named if numeric[at]), strict=False))
 
 
 def find_column(names: Sequence[str], wanted: str, flag: str, flags: Flags) -> int:
@@ -128,10 +131,9 @@ def find_column(names: Sequence[str], wanted: str, flag: str, flags: Flags) -> i
         return found[0]
     raise flags.error(
         f"has {'more than one' if found else 'no'} column {shown(wanted)}; pass {flag} with a "
-        f"number from 1 to {len(names)} or one of: {_listed(names, range(len(names)))}"
+        f"number from 1 to {len(names)} or one of: {_listed(names)}"
     )
 
 
-def _listed(names: Sequence[str], positions: Sequence[int]) -> str:
-    listing = ", ".join(shown(names[i]) for i in positions[:20])
-    return listing + (", ..." if len(positions) > 20 else "")
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(shown, names[:20])) + ", ..." * (len(names) > 20)

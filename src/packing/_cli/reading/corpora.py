@@ -40,7 +40,7 @@ def _json_tables(path: Path, lists: str | None) -> list[Any] | None:
     """The file's records, in tables of a few. None stands for Parquet or Arrow."""
     if path.is_dir():
         return None
-    flags = Flags(name=printable(str(path)), every_column=True)
+    flags = Flags(name=printable(str(path)))
     with worded_faults(flags), open_bytes(str(path)) as stream:
         if stream.peek(8).startswith(ARROW_MAGIC):
             return None

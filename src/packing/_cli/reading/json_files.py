@@ -2,24 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain, islice, starmap
 from typing import Any
 
-import numpy as np
-
 from packing import PackingError
-from packing._cli.reading.columns import (
-    choose_columns,
-    names_lengths,
-    names_token_ids,
-    names_tokens,
-)
-from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, Where, is_comment, shown
-from packing._cli.reading.numbers import is_number
+from packing._cli.reading.columns import choose_columns, names_lengths, names_token_ids
+from packing._cli.reading.model import Columns, Flags, Where, is_comment
+from packing._cli.reading.records import collect, is_tokens
 
 _SAMPLE = 20  # records, from which the columns are chosen
-_MASK = ("mask", "padding")
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([-\d"'\[\]{.]|null|true|false|NaN|Inf|$))""")
 
 
@@ -28,7 +20,25 @@ def looks_like_json(line: str) -> bool:
 
 
 def read_json(text: Iterator[str], flags: Flags) -> Columns:
-    return _collect(*read_records(text, flags), flags)
+    records, locate = read_records(text, flags)
+    head = list(islice(records, _SAMPLE))
+    chosen: dict[str, str] = {}
+    if head and head[0][1] and isinstance(head[0][1], dict):
+        chosen = _choose([record for _, record in head], flags)
+    elif head:
+        flags.require_no_columns()
+
+    def cells(place: int, record: Any) -> tuple[int, list[Any]]:
+        found = [_field(record, name) for name in chosen.values()] or [record]
+        is_unmasked = chosen and "mask 0" not in chosen and flags.lists != "lengths"
+        mask = is_unmasked and isinstance(found[0], list) and record.get("attention_mask")
+        if isinstance(mask, list) and 0 in mask:
+            raise PackingError(
+                f"{locate(place)}: has an attention_mask, unlike the first rows; give every row one"
+            )
+        return place, found
+
+    return collect(starmap(cells, chain(head, records)), chosen, locate, flags)
 
 
 def read_records(text: Iterator[str], flags: Flags) -> tuple[Iterator[tuple[int, Any]], Where]:
@@ -58,70 +68,34 @@ def _parse(lines: list[tuple[int, str]], flags: Flags) -> Any:
 def _items(root: Any, is_jsonl: bool, flags: Flags) -> list[Any]:
     """A document's lengths, token lists or records."""
     if isinstance(root, list):
-        return [root] if is_jsonl and _is_tokens(root) else root
-    if list(root) == [str(row) for row in range(len(root))] and _is_tokens(list(root.values())):
+        return [root] if is_jsonl and is_tokens(root) else root
+    if list(root) == [str(row) for row in range(len(root))] and is_tokens(list(root.values())):
         return list(root.values())  # a pandas Series
-    asked = [name for name in (flags.column, *flags.added) if name and name not in root]
-    nested = {name: _field(root, name) for name in asked}
-    if any(value is not None for value in nested.values()):
-        root = root | nested
     # A column is a list, or an object with row numbers for keys, as pandas writes by default.
     columns = {
         name: dict(enumerate(column)) if isinstance(column, list) else column
         for name, column in root.items()
         if isinstance(column, list) or (isinstance(column, dict) and "".join(column).isdecimal())
     }
-    if {"index", "data"} <= set(columns) or (
-        not columns and {*map(type, root.values())} == {dict} and not is_jsonl
-    ):
+    is_by_row = not (columns or is_jsonl or flags.column) and {*map(type, root.values())} == {dict}
+    if is_by_row or {"index", "data"} <= set(columns):
         raise flags.error("holds no list of items; from pandas, save it with orient='records'")
-    flat = [name for name in columns if root[name] and _is_tokens(root[name])]
-    has_lengths = any(map(names_lengths, columns))
-    is_spread = flags.lists == "lengths" and len(flat) == len(columns)
-    if (
-        not columns
-        or is_spread
-        or any(map(names_token_ids, flat))
-        or (is_jsonl and not has_lengths)
-    ):
+    flat = [name for name in columns if root[name] and is_tokens(root[name])]
+    is_record = (is_jsonl and not any(map(names_lengths, columns))) or (
+        flags.lists and flat == list(columns)
+    )
+    if not columns or is_record or any(map(names_token_ids, flat)):
         return [root]
-    wrapped = [name for name, column in columns.items() if isinstance(column.get(0), dict)]
-    sizes = [len(column) for column in columns.values()]
-    is_alone = len(wrapped) == 1 and sizes.count(len(root[wrapped[0]])) == 1
-    if is_alone and not has_lengths and (flags.column or "").partition(".")[0] not in columns:
-        return list(root[wrapped[0]])
-
-    def records(rows: Iterable[Any]) -> list[Any]:
-        return [{name: column.get(row) for name, column in columns.items()} for row in rows]
-
-    first_rows = dict.fromkeys(chain(*(islice(column, _SAMPLE) for column in columns.values())))
-    fields = [] if flags.every_column else _choose(records(first_rows or [0]), flags).values()
-    used = [
-        field if field in columns else next(n for n in columns if field.startswith(f"{n}."))
-        for field in fields or columns
-    ]
-    if any(columns[name].keys() != columns[used[0]].keys() for name in used):
-        listing = " and ".join(map(shown, dict.fromkeys(used)))
-        raise flags.error(f"{listing} do not line up; give each every item")
-    if flags.column is None and names_tokens(used[0]) and used[0] in flat:
-        name = shown(used[0])
-        raise flags.error(f"{name} may be one sample; pass --column {name} if they are lengths")
-    return records(columns[used[0]])
-
-
-def _is_tokens(value: Any) -> bool:
-    if not isinstance(value, list):
-        return False
-    types = set(map(type, value))
-    if float in types and types <= {int, float}:
-        return all(token % 1 == 0 for token in value)
-    return types <= {int} or types == {str}
-
-
-def _could_be_length(value: Any) -> bool:
-    if isinstance(value, str):
-        return is_number(value)
-    return type(value) in (int, float) or _is_tokens(value)
+    (first, rows), *others = columns.items()
+    if not others and isinstance(rows.get(0), dict) and first not in (flags.column or ""):
+        return list(rows.values())  # {"data": [records]}
+    if flags.column in columns and not flags.others:
+        rows = columns[flags.column]
+    elif any(column.keys() != rows.keys() for _, column in others):
+        raise flags.error("its lists differ in size; give each every item, or pass --column alone")
+    elif "tokens" in flat and flags.column is None:
+        raise flags.error("pass --lists count if 'tokens' is one sample, or else --column tokens")
+    return [{name: column.get(row) for name, column in columns.items()} for row in rows]
 
 
 def _flat(record: Any) -> dict[str, Any]:
@@ -133,10 +107,7 @@ def _flat(record: Any) -> dict[str, Any]:
     return dict(fields)
 
 
-def _field(record: Any, name: str | None) -> Any:
-    """The record's value under `name`, or the record itself for no name."""
-    if name is None:
-        return record
+def _field(record: Any, name: str) -> Any:
     return record[name] if isinstance(record, dict) and name in record else _flat(record).get(name)
 
 
@@ -144,64 +115,5 @@ def _choose(sample: list[Any], flags: Flags) -> dict[str, str]:
     """Each role's field."""
     flat = list(map(_flat, sample))
     names = list(dict.fromkeys(chain(*(each for each in sample if isinstance(each, dict)), *flat)))
-    numeric = [any(_could_be_length(each.get(name)) for each in flat) for name in names]
+    numeric = [any(type(each.get(name)) in (int, float) for each in flat) for name in names]
     return {role: names[at] for role, at in choose_columns(names, numeric, flags).items()}
-
-
-def _collect(records: Iterator[tuple[int, Any]], locate: Where, flags: Flags) -> Columns:
-    """The chosen fields of the (place, record) pairs. `locate` words a place."""
-    head = list(islice(records, _SAMPLE))
-    sample = [record for _, record in head]
-    chosen: dict[str, str] = {}
-    if sample and sample[0] and isinstance(sample[0], dict):
-        chosen = _choose(sample, flags)
-    elif sample:
-        flags.require_no_columns()
-    cells: dict[str, list[Any]] = {role: [] for role in chosen or ["length"]}
-    # The first value decides, so a list among lengths is an error.
-    listed = []
-    for role in cells:
-        values = (_field(each, chosen.get(role)) for each in sample)
-        is_list = isinstance(next((each for each in values if each is not None), None), list)
-        if is_list and role not in LABEL_ROLES:
-            listed.append(role)
-    unmasked = bool(chosen) and "length" in listed and "mask 0" not in listed
-    unmasked &= flags.lists != "lengths"
-    places = []
-    for place, record in chain(head, records):
-        places.append(place)
-        if unmasked and 0 in _as_list(_field(record, "attention_mask")):
-            raise PackingError(
-                f"{locate(place)}: has an attention_mask, unlike the first rows; give every row one"
-            )
-        for role, column in cells.items():
-            cell = _field(record, chosen.get(role))
-            if role in listed and cell is not None:
-                if flags.lists == "lengths":
-                    cell = _as_list(cell)
-                elif role.startswith(_MASK) and not _is_mask(cell):
-                    raise PackingError(f"{locate(place)}: its mask is not a flat list of 0 and 1")
-                elif not role.startswith(_MASK) and not _is_tokens(cell):
-                    raise PackingError(
-                        f"{locate(place)}: is nested or is not a list of tokens; tokenize it "
-                        "first, and give every item one flat list"
-                    )
-                elif role.startswith("padding"):
-                    cell = cell.count(0)
-                else:
-                    cell = _compact(cell) if flags.keeps_lists(role) else len(cell)
-            column.append(cell)
-    return Columns(cells, lambda row: locate(places[row]), chosen, listed)
-
-
-def _as_list(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else [cell]
-
-
-def _is_mask(cell: Any) -> bool:
-    return isinstance(cell, list) and set(map(type, cell)) <= {bool, int, float}
-
-
-def _compact(tokens: list[Any]) -> Any:
-    ids = np.array(tokens)
-    return ids.astype(np.int64) if ids.dtype.kind == "f" else ids

@@ -11,7 +11,12 @@ from packing._core.types import Int64s
 
 Comma: TypeAlias = Literal["separator", "thousands", "decimal"]
 Where: TypeAlias = Callable[[int], str]  # a row's place: "data.csv, line 7", "data.npy, item 6"
-LABEL_ROLES = ("label", "class", "step", "group")
+LABEL_FLAGS = {
+    "label": "--together",
+    "class": "--classes",
+    "step": "--step-column",
+    "group": "--group-column",
+}
 # Spreadsheet errors such as #N/A are bad values.
 _COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 
@@ -20,6 +25,7 @@ _COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 class Columns:
     """What a reader found, by role: "length", "count", a tree's, and those of `Flags.others`.
 
+    "stated" is a length beside token ids, and "doubt" is a column that could hold counts.
     An attention mask has two roles: "mask N" is listed like tokens, and "padding N" is its zeros.
     """
 
@@ -43,7 +49,6 @@ class LengthsFile:
     amounts: dict[str, Int64s] = field(default_factory=dict)  # by limit
     tree: PrefixTree | None = None
     steps: list[str] | None = None  # from a column, or else the places of several files
-    is_bare: bool = False  # numbers with no names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,7 @@ class Flags:
     name: str
     column: str | None = None
     added: Sequence[str] = ()  # to `column`
+    count: str | None = None  # "none" says that no column holds counts
     together: str | None = None
     classes: str | None = None
     step: str | None = None
@@ -62,18 +68,14 @@ class Flags:
     lists: Literal["count", "lengths"] | None = None
     share_prefixes: bool = False
     finds_step: bool = False  # by its name, where `step` gives none
-    every_column: bool = False
     skip: int | None = None  # With a number, no first row is left out unasked.
 
     @property
     def others(self) -> dict[str, tuple[str, str]]:
         """By role: the flag and the name of each column that is asked for beside `column`."""
-        labels = {
-            "label": ("--together", self.together),
-            "class": ("--classes", self.classes),
-            "step": ("--step-column", self.step),
-            "group": ("--group-column", self.group),
-        }
+        names = (self.together, self.classes, self.step, self.group)
+        labels = dict(zip(LABEL_FLAGS, zip(LABEL_FLAGS.values(), names, strict=True), strict=True))
+        labels["count"] = ("--count-column", None if self.count == "none" else self.count)
         return {
             **{f"length {at}": ("--column", name) for at, name in enumerate(self.added, 2)},
             **{role: (flag, name) for role, (flag, name) in labels.items() if name is not None},
@@ -87,9 +89,6 @@ class Flags:
 
     def at_line(self, line: int) -> str:
         return f"{self.name}, line {line}"
-
-    def at_lines(self, lines: Sequence[int]) -> Where:
-        return lambda row: self.at_line(lines[row])
 
     def error(self, message: str, line: int | None = None) -> PackingError:
         return PackingError(f"{self.name if line is None else self.at_line(line)}: {message}")

@@ -57,6 +57,10 @@ def located_tree(where: Where, make: Callable[..., PrefixTree], *columns: Any) -
     try:
         return make(*columns)
     except PackingError as error:
-        hint = f" ({PARENT})" * (error.field in ("parents", "shared"))
+        advice = (
+            f"{error._advice} ({PARENT})"
+            if error.field in ("parents", "shared")
+            else "save token ids"
+        )
         place = f"{where(error.index or 0)}: "
-        raise with_context(error, place=place, advice=error._advice + hint) from None
+        raise with_context(error, place=place, advice=advice) from None

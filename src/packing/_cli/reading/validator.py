@@ -9,7 +9,7 @@ import numpy as np
 
 from packing import MAX_ITEMS, PackingError, PrefixTree
 from packing._cli.reading.columns import names_tokens
-from packing._cli.reading.model import LABEL_ROLES, Columns, Flags, LengthsFile, Where, shown
+from packing._cli.reading.model import LABEL_FLAGS, Columns, Flags, LengthsFile, Where, shown
 from packing._cli.reading.numbers import as_text, whole_numbers
 from packing._cli.reading.trees import PARENT, located_tree, parent_rows, tree_of_groups
 from packing._core.types import Int64s
@@ -42,10 +42,23 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
     masks = [role for role in listed if role.startswith("mask")]
     is_counted = set(summed) <= set(listed)
     padding, is_masked = _padding(columns, masks, lengths, is_counted, where, flags)
-    are_tokens = is_counted and (is_masked or (flags.share_prefixes and "parent" not in columns))
-    for role in summed if len(lengths) and not flags.lists and not are_tokens else []:
-        if role in listed:
+    if len(lengths) and not flags.lists and not (is_counted and is_masked):
+        for role in (role for role in summed if role in listed):
             require_tokens(found.names.get(role), flags)
+    if "stated" in columns:  # It may include the padding, or not.
+        stated = numbers("stated", "length")
+        for row in np.flatnonzero((stated != lengths) & (stated != lengths - padding))[:1]:
+            tokens, other = shown(found.names["length"]), shown(found.names["stated"])
+            raise PackingError(
+                f"{where(row)}: {other} says {stated[row]}, but {tokens} has {lengths[row]} "
+                f"tokens; pass --column {tokens} or --column {other}"
+            )
+    if "doubt" in columns and _could_be_counts(columns["doubt"], lengths):
+        name = shown(found.names["doubt"])
+        raise flags.error(
+            f"{name} may say how often each length occurs; pass --count-column {name} if it does, "
+            "or else --count-column none"
+        )
     if padding.any():
         lengths = lengths - padding
         marks = " and ".join(shown(found.names[role]) for role in masks)
@@ -54,12 +67,10 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
     if max(len(lengths), 0 if counts is None else counts.sum(dtype=float)) > MAX_ITEMS:
         raise flags.error(f"holds more than {MAX_ITEMS:,} items; split the file")
     labels = {
-        role: _labels(columns.get(role, []), where, flag)
-        for role, (flag, _) in flags.others.items()
-        if role in LABEL_ROLES
+        role: _labels(columns[role], where, flag)
+        for role, flag in LABEL_FLAGS.items()
+        if role in columns
     }
-    if "step" in columns and "step" not in labels:
-        labels["step"] = _labels(columns["step"], where, "--step-column")
     if "class" in labels:
         kinds = list(dict.fromkeys(labels["class"]))
         more = f" and {len(kinds) - 8:,} more" * (len(kinds) > 8)
@@ -101,8 +112,17 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
         amounts={name: numbers(f"limit {name}", f"{shown(name)} amount") for name in flags.limits},
         tree=tree,
         steps=labels.get("step", columns.get("file")),
-        is_bare=not found.names and not listed,
     )
+
+
+def _could_be_counts(cells: Any, lengths: Int64s) -> bool:
+    """A histogram lists each length once, and its counts are whole and do not number the rows."""
+    try:
+        counts = whole_numbers(cells, "count", str, "thousands")
+    except PackingError:
+        return False
+    is_index = len(counts) > 1 and counts[0] <= 1 and (np.diff(counts) == 1).all()
+    return not is_index and counts.max(initial=0) > 1 and len(np.unique(lengths)) == len(lengths)
 
 
 def _how(found: Columns, flags: Flags) -> str:
@@ -116,7 +136,7 @@ def _how(found: Columns, flags: Flags) -> str:
         return f"the numbers in {lists}" if flags.lists == "lengths" else f"the sizes of {lists}"
 
     text = "Lengths are " + " plus ".join(source(r) for r in columns if r.startswith("length"))
-    if "count" in columns:
+    if "count" in names:
         text += f", each as often as {source('count')} says"
     if "step" in names:
         text += f". Steps are {source('step')}"
