@@ -415,6 +415,14 @@ def test_counts_under_any_name(kind, name, fault, report):
     assert report(f"{command} --count-column none")["num_bins"] == 2
 
 
+def test_a_log_of_another_figure(fault):
+    assert "pass --column" in fault(f"size {save([{'step': 1, 'reward': 1}], 'csv')}")
+
+
+def test_ids_come_before_the_words(lengths):
+    assert lengths(save([{"tokens": ["a"], "input_ids": [1, 2]}] * 2, "jsonl")) == [2, 2]
+
+
 def test_naming_the_lengths_drops_no_counts(fault, report):
     path = save([{"size": 5, "count": 3}, {"size": 7, "count": 3}], "csv")
     assert "--count-column 'count'" in fault(f"pack {path} --column size")

@@ -89,16 +89,19 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
 
 def _named(free: dict[int, str], names: Sequence[str], flags: Flags) -> dict[str, int]:
     """The column whose name says lengths or tokens, or else the only one."""
-    lengths, tokens, qualified = (
-        [at for at, name in free.items() if pattern.fullmatch(name)]
-        for pattern in (_LENGTH, re.compile(f"{_TOKEN_IDS.pattern}|tokens"), _QUALIFIED)
-    )
+
+    def like(pattern: str | re.Pattern[str]) -> list[int]:
+        return [at for at, name in free.items() if re.fullmatch(pattern, name)]
+
+    lengths, tokens = like(_LENGTH), like(_TOKEN_IDS) or like("tokens")
     if len(lengths) == len(tokens) == 1:
         return {"length": tokens[0], "stated": lengths[0]}
-    alike = [at for at, name in free.items() if re.search("len|tok|ids", name)]
-    qualified = [at for at in qualified if "." not in names[at]]  # A nested one must be named.
-    only = [at for at, name in free.items() if len(free) == 1 and not _COUNT.fullmatch(name)]
-    found = [*lengths, *tokens] or (qualified and alike) or only
+    found = [*lengths, *tokens]
+    if not found and any("." not in names[at] for at in like(_QUALIFIED)):
+        found = like(".*(len|tok|ids).*")
+    is_log = any(_STEP.fullmatch(folded(name)) for name in names)  # of any figure
+    if not found and len(free) == 1 and not like(_COUNT) and not is_log:
+        found = list(free)
     if len(found) == 1:
         return {"length": found[0]}
     raise flags.error(
