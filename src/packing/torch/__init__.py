@@ -16,6 +16,7 @@ with needs_extra("torch", "packing.torch"):
         gather,
         scatter,
     )
+    from packing.torch._model import guard as _guard  # noqa: F401 (it listens for collators)
     from packing.torch._model.enabling import enable_packing, packing_stats
     from packing.torch._model.isolation import check_isolation
     from packing.torch._model.logprobs import token_logprobs

@@ -232,8 +232,12 @@ def test_a_count_of_items_and_shifted_labels_give_the_whole_batchs_loss(count):
 def test_a_sample_with_no_loss_has_no_weight():
     parts = microbatches({"attention_mask": torch.ones(3, 2)}, 4, loss_tokens=[2, 0, 1])
     counted = [len(set(rows) - {1}) / 2 for rows in parts.plan[0]]
-    with pytest.warns(UserWarning, match="no loss tokens"):
-        assert parts.loss_weights("sample") == counted
+    assert parts.loss_weights("sample") == counted
+    weight, total = min(parts.loss_weights()), torch.zeros((), requires_grad=True)
+    assert (total * weight).requires_grad and weight * (total + 1) == 0
+    for weigh in (lambda mean: mean * weight, lambda mean: weight * mean):
+        with pytest.raises(PackingError, match="no loss tokens"):
+            weigh(total / 0)
 
 
 @pytest.mark.parametrize("share", [False, True])

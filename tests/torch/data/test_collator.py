@@ -150,20 +150,6 @@ def test_packed_logits_equal_separate_ones(name, attention, options):
     assert model.training
 
 
-def test_a_mask_or_a_cache_would_turn_isolation_off():
-    model, collate = tiny_model(), PackedCollator()
-
-    def second_sample_moves(**extra):
-        first, second = (
-            model(**{**collate([[n] * 3, [4, 5]]), **extra}).logits[0, 3:] for n in (1, 2)
-        )
-        return not torch.allclose(first, second, atol=1e-5)
-
-    assert not second_sample_moves()
-    assert second_sample_moves(use_cache=True)
-    assert second_sample_moves(attention_mask=torch.ones(1, 5))
-
-
 @pytest.mark.filterwarnings("ignore:Bloom")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_check_isolation_finds_a_model_that_leaks(dtype):

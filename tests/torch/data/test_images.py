@@ -65,11 +65,13 @@ def test_text_only_samples_need_nothing_of_their_own():
     assert check_isolation(model, collator)
     with pytest.warns(UserWarning, match="vision_positions=True"):
         assert not check_isolation(model)
-    for samples in ([bare, image], [image_sample("qwen2_5_vl", None)] * 2):
-        with pytest.raises(PackingError, match=r"sample 0 is for a vision.*vision_positions=True"):
-            PackedCollator()(samples)
-        assert collator(samples)["position_ids"].ndim == 3
-    assert PackedCollator(vision_positions=False)(samples)["position_ids"].ndim == 2
+    assert PackedCollator()([bare, image])["position_ids"].ndim == 3
+    samples = [image_sample("qwen2_5_vl", None, prompt=(n, 6)) for n in (4, 5)]
+    alone = [model(**padded_images([each])).logits[0] for each in samples]
+    batch = PackedCollator()(samples)
+    torch.testing.assert_close(
+        collator.split(model(**batch).logits, batch), alone, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)

@@ -371,6 +371,26 @@ def the_trial_leaves_a_sharded_model_whole(_):
     torch.testing.assert_close(gradients(faulty), gradients(leaky(small("llama"))))
 
 
+def an_unprepared_model_keeps_samples_apart(_):
+    samples = [{"input_ids": each["input_ids"]} for each in rollouts(4)]
+    mine = samples[:1] if dist.get_rank() else samples[1:]
+
+    def sharded(model):
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    for name, wrap in itertools.product(("mamba", "llama"), (DistributedDataParallel, sharded)):
+        whole, model = tiny_model(name, "eager"), tiny_model(name, "eager")
+        for each in samples:
+            (whole(torch.tensor([each["input_ids"]])).logits.square().mean(-1).sum() / 2).backward()
+        parallel = wrap(model)
+        parallel(**PackedCollator()(mine)).logits.square().mean(-1).sum().backward()
+        found = [p.grad for p in model.parameters()]
+        found = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
+        torch.testing.assert_close(
+            found, [p.grad for p in whole.parameters()], atol=1e-4, rtol=1e-3
+        )
+
+
 def token_logprobs_through_wrappers(_):
     def sharded(units):
         def wrap(model):
@@ -433,6 +453,7 @@ CHECKS = [
     tensors_travel_as_their_own_bytes,
     a_packed_model_under_ddp_and_fsdp,
     the_trial_leaves_a_sharded_model_whole,
+    an_unprepared_model_keeps_samples_apart,
     token_logprobs_through_wrappers,
     microbatches_have_one_class_a_slot,
     streams_get_equal_counts,

@@ -11,7 +11,7 @@ from packing import PackingError
 from packing.torch._batch.names import TOKEN_KINDS
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
-_AXIS_FIELDS = frozenset(("position_ids", TOKEN_KINDS, *_GRIDS))
+_AXIS_FIELDS = frozenset(("position_ids", *_GRIDS))
 
 
 def find_rope_index(model: Any) -> Callable[..., Any] | None:
@@ -108,20 +108,7 @@ def own_axes(
     if always is False or (not always and all(map(_AXIS_FIELDS.isdisjoint, samples))):
         return None
     own = [_read_axes(sample, index, joined) for index, sample in enumerate(samples)]
-    missing = sum(each is None for each in own)
-    if not always and missing and (missing < len(own) or all(map(_is_marked_as_text, samples))):
-        index = [each is None for each in own].index(True)
-        raise PackingError(
-            f"sample {index} is for a vision model, but has no position_ids of shape [3, L], "
-            "without which Qwen2.5-VL lets the samples of a text-only row see each other; pass "
-            "vision_positions=True, or False for a model with one axis"
-        )
-    return own if always or missing < len(own) else None
-
-
-def _is_marked_as_text(sample: Mapping[str, Any]) -> bool:
-    kinds = sample.get(TOKEN_KINDS)
-    return kinds is not None and not torch.as_tensor(kinds).any()
+    return own if always or any(each is not None for each in own) else None
 
 
 def _read_axes(sample: Mapping[str, Any], index: int, joined: Sequence[str]) -> torch.Tensor | None:

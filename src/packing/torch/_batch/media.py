@@ -4,7 +4,8 @@ Processors join the media of all rows along one axis, and leave placeholders in 
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,13 @@ def _read(batch: Mapping[str, Any], real: Bools, kind: int, is_only_kind: bool) 
 
     marks = [] if by_row or not fits else list(_placeholders(batch, real, kind))
     found = [each for each in (_match(mark, sizes) for mark in marks) if each is not None]
+    if not found and fits and not by_row:
+        loose = list(_placeholders(batch, real, kind, may_stand_alone=kind == 3))
+        for options in _token_counts(fields, loose):
+            if found := [x for mark in loose for each in options for x in _fit(mark, each)]:
+                break
+        if not found and kind == 3 and len(sizes) != len(real):
+            found = [each for each in (_match(mark, sizes) for mark in loose) if each is not None]
     most = max(((each >= 0).sum() for each in found), default=0)
     found = [each for each in found if (each >= 0).sum() == most or not is_only_kind]
     rows = [np.nonzero(each >= 0)[0][np.diff(each[each >= 0], prepend=-1) > 0] for each in found]
@@ -80,23 +88,69 @@ def _read(batch: Mapping[str, Any], real: Bools, kind: int, is_only_kind: bool) 
     if fits and len(sizes) == len(real) and not is_uneven:
         each_row = np.arange(len(real))
         return Media(fields, offsets, np.broadcast_to(each_row[:, None], real.shape), each_row)
+    marked = f"the processor's {TOKEN_KINDS} too, or " * (batch.get(TOKEN_KINDS) is None)
     raise PackingError(
         f"the field {name!r} has {len(batch[name]):,} rows, and nothing tells which of the batch's "
-        f"{len(real):,} they belong to; give the processor's {TOKEN_KINDS} too, or a list with "
-        "each row's own"
+        f"{len(real):,} they belong to; give {marked}a list with each row's own"
     )
 
 
-def _placeholders(batch: Mapping[str, Any], real: Bools, kind: int) -> Iterator[Bools]:
-    """The marked tokens, or else those of each id that never stands alone."""
+def _placeholders(
+    batch: Mapping[str, Any], real: Bools, kind: int, may_stand_alone: bool = False
+) -> Iterator[Bools]:
+    """The marked tokens, or else those of each id that stands in runs."""
     if batch.get(TOKEN_KINDS) is not None:
         yield (torch.as_tensor(batch[TOKEN_KINDS]).cpu().numpy() == kind) & real
     elif batch.get("input_ids") is not None:
         ids = np.where(real, torch.as_tensor(batch["input_ids"]).cpu().numpy(), -1)
         repeats = np.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (1, 1)))
         in_a_run = repeats[:, 1:] | repeats[:, :-1]
-        for each in np.setdiff1d(ids[in_a_run & real], ids[~in_a_run]):
+        for each in np.setdiff1d(ids[in_a_run & real], [] if may_stand_alone else ids[~in_a_run]):
             yield ids == each
+
+
+def _token_counts(fields: dict[str, Any], marks: list[Bools]) -> Iterator[list[list[set[int]]]]:
+    """The tokens that each item may take, for each size of tower. The likelier rules come first."""
+    for name in fields.keys() & {"input_features_mask", "feature_attention_mask"}:
+        frames = torch.as_tensor(fields[name]).flatten(1).sum(dim=1).long().tolist()
+        yield [[{n // step, -(-n // step)} for n in frames] for step in (1, 2, 4, 8, 16, 32)]
+    if "image_sizes" in fields and fields["pixel_values"].ndim == 5 and marks:
+        tiles = torch.as_tensor(fields["pixel_values"]).flatten(2).any(dim=2).sum(dim=1).tolist()
+        images = list(zip(torch.as_tensor(fields["image_sizes"]).tolist(), tiles, strict=True))
+        sides = range(1, math.isqrt(max(int(each.sum()) for each in marks) // len(tiles)) + 1)
+        yield [[_tiled(size, side, [n - 1]) for size, n in images] for side in sides]
+        yield [[_tiled(size, side, range(n)) for size, n in images] for side in sides]
+
+
+def _tiled(size: list[int], side: int, tiles: Iterable[int]) -> set[int]:
+    """LLaVA-NeXT's tokens: an overview, and any grid of tiles less its margins, with line ends."""
+    (height, width), counts = size, set()
+    for down, across in ((d, n // d) for n in tiles for d in range(1, n + 1) if n % d == 0):
+        rows, columns = side * down, side * across
+        if width * rows > height * columns:
+            rows -= (rows - height * columns // width) // 2 * 2
+        else:
+            columns -= (columns - width * rows // height) // 2 * 2
+        counts.add(side**2 + rows * (columns + 1))
+    return counts
+
+
+def _fit(marks: Bools, options: list[set[int]]) -> Iterator[Int64s]:
+    """Each marked token's item, if each takes one of its counts. Several, if in doubt."""
+    rows, columns = np.nonzero(marks)
+    places = rows * (marks.shape[1] + 1) + columns
+    # By the tokens taken so far, and then by the rows of the items: their counts.
+    ways: dict[int, dict[tuple[int, ...], tuple[int, ...]]] = {0: {(): ()}}
+    for counts in options:
+        before, ways = ways, {}
+        for start, n in itertools.product(before, counts):
+            if 0 < n <= len(places) - start and places[start + n - 1] - places[start] == n - 1:
+                for owners, taken in itertools.islice(before[start].items(), 2):
+                    ways.setdefault(start + n, {})[(*owners, rows[start])] = (*taken, n)
+    for taken in ways.get(len(places), {}).values():
+        found = np.full(marks.shape, -1)
+        found[marks] = np.arange(len(taken)).repeat(taken)
+        yield found
 
 
 def _match(marks: Bools, sizes: Int64s) -> Int64s | None:

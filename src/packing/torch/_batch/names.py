@@ -2,6 +2,7 @@
 
 IGNORED = -100  # a label with no loss
 LABELS = ("labels", "shift_labels")
+FIRST_LABELS = "first_labels"  # those that a collator left out of `labels`, in their places
 TOKEN_KINDS = "mm_token_type_ids"
 # Where the samples of a collated row lie.
 BOUNDARY_FIELDS = (

@@ -153,6 +153,8 @@ def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
             real[:] = False
             for start, length in zip(edges, lengths[lengths > 0].tolist(), strict=False):
                 real.flat[start : start + length] = True
+    elif given.get("seq_idx") is not None and "seq_lengths" in given:  # a collated row with media
+        marks = np.diff(given["seq_idx"].cpu().numpy(), prepend=0) != 0
     elif mask is None and positions is not None and is_causal:
         marks = _position_marks(positions, real.shape)
     return Samples.of(real, marks)

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from packing import PackingError, Schedule, schedule
 from packing._core.errors import bad_argument
@@ -51,6 +51,22 @@ class _Source:
     media: list[Media]
     spans: Int64s | None  # the columns that each row needs, if parts are trimmed
     loss_tokens: Int64s | None
+
+
+class _NoWeight(float):
+    """The weight 0. It refuses the NaN of a mean over no tokens, which would spoil the step."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, float, (args, kwargs or {}))
+        if any(torch.is_tensor(each) and each.isnan().any() for each in args):
+            raise PackingError(
+                "this micro-batch has no loss tokens, so its mean is NaN, which a weight of 0 does "
+                "not remove; divide its sum by mask.sum().clamp(min=1)"
+            )
+        return function(*args, **kwargs)
 
 
 class Microbatches(Sequence[Any]):
@@ -120,14 +136,7 @@ class Microbatches(Sequence[Any]):
         if (counts := self._source.loss_tokens) is None:
             return [scale * len(rows) for rows in self._rows]
         counts = counts.clip(max=1) if by == "sample" else counts
-        weights = [scale * int(counts[rows].sum()) for rows in self._rows]
-        if not all(weights) and not any(name in list(self._source.batch.keys()) for name in LABELS):
-            warnings.warn(
-                "a micro-batch has no loss tokens, so its mean is NaN, which a weight of 0 does "
-                "not remove; divide its sum by mask.sum().clamp(min=1)",
-                stacklevel=2,
-            )
-        return weights
+        return [scale * int(counts[rows].sum()) or _NoWeight() for rows in self._rows]
 
     def restore(self, parts: Iterable[Any], *, fill: Any = NO_FILL) -> Any:
         """Join one result per micro-batch, each with one value per row, in the batch's order.

@@ -1,10 +1,18 @@
 """The collator's result: a dict that moves to a device, whole or value by value."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.types import Device
+
+# What to call when a collator or a batch is made, or a batch arrives from a loader's worker.
+ON_USE: list[Callable[[], None]] = []
+
+
+def announce() -> None:
+    for listener in ON_USE:
+        listener()
 
 
 class _Movable:
@@ -35,6 +43,7 @@ class PackedBatch(dict[str, Any]):
 
     def __init__(self, fields: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__(fields)
+        announce()
         for name, value in dict.items(self):
             if isinstance(value, _Movable):
                 self[name] = value.value

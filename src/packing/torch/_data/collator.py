@@ -11,7 +11,7 @@ import torch
 from packing import PackingError, layout
 from packing._core.inputs import read_lengths
 from packing.torch._batch.names import IGNORED, LABELS, MEDIA_FIELDS
-from packing.torch._data.batch import PackedBatch
+from packing.torch._data.batch import PackedBatch, announce
 from packing.torch._data.fields import length_of, unpack_rows
 from packing.torch._data.joining import Joiner
 from packing.torch._data.row import RowSettings, describe, lay_out
@@ -26,6 +26,9 @@ class PackedCollator:
     `completion_mask` leaves out, and each sample's first is ignored. No samples give a dummy row
     whose loss is zero. The batch is a dict with `to(device)`.
 
+    A transformers model gets a short trial at its first such row. If it would let samples see each
+    other, it gets `enable_packing`, or else the call raises `PackingError`.
+
     Args:
         align, pad_to_multiple: as in `layout`. Give the sampler or packer the same `align`.
         pad_values: padding by field. It is `pad_token_id`, -100 for labels, and otherwise 0.
@@ -36,7 +39,7 @@ class PackedCollator:
             `image_grid_thw` and their like. A sample may lack them.
         image_token_ids: placeholders, which the default labels ignore. By default they are what
             `mm_token_type_ids` marks, or else the token that a sample with media repeats.
-        vision_positions: whether `position_ids` are `[4, 1, T]`, as Qwen-VL needs. By default they
+        vision_positions: whether `position_ids` are `[4, 1, T]`, as Qwen-VL's. By default they
             are if a sample has its own of shape `[3, L]`, from `vision_position_ids`.
         fixed_shape: `(capacity, max_items)` gives every batch the same shapes, as in `layout`.
             Fields with a number per sample are padded to `max_items`, and `num_samples` are real.
@@ -75,6 +78,7 @@ class PackedCollator:
         if ids is not None:
             ids = list(ids) if isinstance(ids, Collection) else [ids]
             ids = tuple(read_lengths(ids, "image_token_ids").tolist())
+        announce()
         self._settings = RowSettings(
             pad_token_id=int(fills["input_ids"]),
             align=int(align),

@@ -12,7 +12,7 @@ import torch
 from packing import Layout, PackingError
 from packing._core.types import Int64s
 from packing.torch._batch.images import is_present, join_media, placeholder_of
-from packing.torch._batch.names import IGNORED, LABELS, TOKEN_KINDS
+from packing.torch._batch.names import FIRST_LABELS, IGNORED, LABELS, TOKEN_KINDS
 from packing.torch._data.fields import LOSS_MASKS, Sample, is_number, is_numeric_sequence, length_of
 from packing.torch._data.row import RowSettings
 
@@ -48,10 +48,10 @@ class Joiner:
                 batch[name] = (self._by_token if per_token else self._by_sample)(name, values)
         if "labels" not in batch and "label" in batch and "labels" in settings.sample_fields:
             batch["labels"] = batch.pop("label")  # as transformers' collators do
-        if "labels" not in batch:
+        if not (has_labels := "labels" in batch):
             batch["labels"] = self._default_labels(batch, self._placeholders(samples, batch))
         if "labels" not in settings.sample_fields:
-            self._ignore_first_labels(batch)
+            self._ignore_first_labels(batch, has_labels)
         return batch
 
     def _by_sample(self, name: str, values: list[Any]) -> object:
@@ -133,13 +133,17 @@ class Joiner:
                 labels = labels.masked_fill(ignored.to(labels.device), IGNORED)
         return labels
 
-    def _ignore_first_labels(self, batch: dict[str, Any]) -> None:
+    def _ignore_first_labels(self, batch: dict[str, Any], are_given: bool) -> None:
         """Ignores each sample's first label, and adds a count where the mean would be NaN."""
         labels, starts = batch["labels"][0], self.row.cu_seqlens_padded[:-1]
         if getattr(labels, "is_cpu", False):
             labels = labels.numpy()
         if self.settings.shifts_labels:
             starts = starts if starts.item(-1) < len(labels) else starts[starts < len(labels)]
+            if are_given and (labels[starts] != IGNORED).any() and _are_classes(batch):
+                firsts = torch.full_like(torch.as_tensor(batch["labels"]), IGNORED)
+                firsts[0, starts] = torch.as_tensor(labels[starts])
+                batch[FIRST_LABELS] = firsts
             labels[starts] = IGNORED
         if "shift_labels" in batch:  # the model's loss reads these, and no join is crossed
             labels = batch["shift_labels"][0]
@@ -147,6 +151,12 @@ class Joiner:
             batch["num_items_in_batch"] = torch.as_tensor((labels != IGNORED).sum()).clamp(min=1)
         elif labels[-1] == IGNORED and (labels == IGNORED).all():
             batch["num_items_in_batch"] = 1
+
+
+def _are_classes(batch: dict[str, Any]) -> bool:
+    """Whether the labels differ from the tokens, as a token classifier's do."""
+    labels, tokens = torch.as_tensor(batch["labels"]), torch.as_tensor(batch["input_ids"])
+    return bool(((labels != tokens.to(labels.device)) & (labels != IGNORED)).any())
 
 
 def _is_per_token(name: str, values: list[Any]) -> bool:

@@ -12,12 +12,12 @@ import torch
 from packing import Layout, layout
 from packing._rows import MAX_ROW
 from packing.torch._batch.images import own_axes
-from packing.torch._batch.names import BOUNDARY_FIELDS
+from packing.torch._batch.names import BOUNDARY_FIELDS, FIRST_LABELS
 from packing.torch._data.fields import Sample
 
 _MIN_POSITIONS = 32  # what any model's table of positions holds
 # What the collator adds to describe the row.
-ROW_FIELDS = (*BOUNDARY_FIELDS, "position_ids", "num_items_in_batch", "use_cache")
+ROW_FIELDS = (*BOUNDARY_FIELDS, FIRST_LABELS, "position_ids", "num_items_in_batch", "use_cache")
 
 
 @dataclass(frozen=True, kw_only=True)

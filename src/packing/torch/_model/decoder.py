@@ -21,7 +21,7 @@ from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.patching import close, patch_layer
 from packing.torch._model.planning import RowPlan, plan_call
-from packing.torch._model.row import repad
+from packing.torch._model.row import repad, select
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
 from packing.torch._model.trial import try_at_first_call
@@ -61,12 +61,13 @@ class _DecoderPass:
             self._plan(decoder, given)
             if self.plan is not None:
                 self._begin(self.plan, stack)
-            if self.call.scoring is not None:
+            if self.call.scoring is not None or self.call.pools:
                 self.arguments = {**self.arguments, "return_dict": True}
             self.stack = stack.pop_all()
 
     def _plan(self, decoder: Model, given: Arguments) -> None:
         self.call.deferral.close()
+        given, self.call.withheld = {**given, **self.call.withheld}, {}
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
         self.masks = given.get("attention_mask")
@@ -116,6 +117,11 @@ class _DecoderPass:
     def unpacked(self, output: Any) -> Any:
         if self.call.scoring is not None:
             return self._scored(self.call.scoring, output)
+        if self.call.pools and self.call.read is not None:
+            places = self.call.read.flatten().nonzero()[:, 0]
+            places = places if self.plan is None else self.plan.row.inverse[places]
+            states = select(output.last_hidden_state.flatten(0, 1), places)
+            return type(output)(last_hidden_state=states[:, None])
         if self.plan is not None:
             fields = self._fields(self.plan, output)
             if "pooler_output" in output:

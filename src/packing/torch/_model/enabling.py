@@ -66,6 +66,9 @@ def _install(model: Any, packing: Packing | None) -> None:
         return
     *outer, decoder = inspection.nested_models(inspection.outermost(model))
     forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
+    # PEFT's adaption prompt holds the model's old `forward` as its own.
+    held, wrappers = next(iter(forwards)).forward, (m for m in model.modules() if m not in forwards)
+    forwards |= {each: _wrapper_forward for each in wrappers if vars(each).get("forward") == held}
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
@@ -84,6 +87,10 @@ def _install(model: Any, packing: Packing | None) -> None:
     if outer and (head := outer[0].get_output_embeddings()) is not None:
         add_hooks(head, packing)
     packing.is_on = True
+
+
+def _wrapper_forward(wrapper: Module, /, *args: Any, **kwargs: Any) -> Any:
+    return inspection.outermost(wrapper).forward(*args, **kwargs)
 
 
 def disable_packing(model: Given) -> Given:

@@ -13,6 +13,8 @@ from packing.torch._model.patching import home_of
 from packing.torch._model.state import CACHES, NAME, ONE_THREAD
 from packing.torch._model.types import Layer, Model
 
+SEQUENCE_HEADS = ("ForSequenceClassification",)  # one score for each sample
+TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")  # a token's label is not the next one's
 _STATEFUL = ("linear", "mamba", "conv", "recurrent", "hybrid")
 _PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
 _TORCH_CONTEXT_PARALLELISM = "torch.distributed.tensor.experimental._context_parallel._attention"
@@ -36,6 +38,11 @@ def nested_models(model: Model) -> list[Any]:
     table = model.get_input_embeddings()
     models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     return [each for each in models if any(module is table for module in each.modules())]
+
+
+def has_head(model: Module, heads: tuple[str, ...]) -> bool:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return any(kind.__name__.endswith(heads) for kind in kinds)
 
 
 def attention_layers(decoder: Module) -> list[Any]:

@@ -1,5 +1,7 @@
 """`check_isolation`: the trial, for collated rows."""
 
+import contextlib
+import contextvars
 import itertools
 import warnings
 
@@ -18,16 +20,15 @@ from packing.torch._model.state import find_packing
 from packing.torch._model.trial import LEAK, Trial, distance, isolated, main_output
 from packing.torch._model.types import Arguments, Model
 
-_PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
-ADDS_TOKENS = (
-    f"the model's soft prompt would stand before a row's first sample only; {_PAD_INSTEAD}"
-)
+PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
+TRYING = contextvars.ContextVar("trying", default=False)  # whether the call is the trial's own
+ADDS_TOKENS = f"the model's soft prompt would stand before a row's first sample only; {PAD_INSTEAD}"
 
 
 def check_isolation(
     model: Module, collator: PackedCollator | None = None, *, row_length: int | None = None
 ) -> bool:
-    """Whether a transformers model keeps packed samples apart. Only a trial can tell.
+    """Whether a transformers model keeps packed samples apart as it is now, by a trial.
 
     True if nothing passes from one sample to another, and if their outputs match those of each
     sample alone. If not, a warning says why and what to do. It runs a few short rows in evaluation
@@ -69,7 +70,11 @@ def isolation_fault(model: Module, collator: PackedCollator, row_length: int | N
                 moved["logits_to_keep"] = 1
             found: list[Tensor] = []
             decoder = inspection.nested_models(inner)[-1]
-            with decoder.register_forward_hook(lambda _, __, out: found.append(main_output(out))):
+            with contextlib.ExitStack() as stack:
+                stack.callback(TRYING.reset, TRYING.set(True))
+                stack.enter_context(
+                    decoder.register_forward_hook(lambda _, __, out: found.append(main_output(out)))
+                )
                 scores = main_output(root(**moved))
             if scores.ndim < 3:
                 raise PackingError(
@@ -117,4 +122,4 @@ def _advice(model: Model, cause: str) -> str:
     way = "enable_packing(model)"
     if find_rope_index(model):
         way = "PackedCollator(vision_positions=True)"
-    return f"{type(model).__name__}{cause}; try {way}, or {_PAD_INSTEAD}"
+    return f"{type(model).__name__}{cause}; try {way}, or {PAD_INSTEAD}"

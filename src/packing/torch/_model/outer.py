@@ -45,6 +45,7 @@ def _begin(model: Model, given: Arguments) -> tuple[Arguments, contextlib.ExitSt
 
 def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: bool) -> Arguments:
     """Notes in `call` what the decoder must know, and gives the model's arguments."""
+    given, call.withheld = {**given, **call.withheld}, {}
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
         call.has_head = not hasattr(head, "_orig_mod")
@@ -55,7 +56,7 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
     if given.get("inputs_embeds") is None:
         call.given = given
     # An inner model with no head may be passed labels that it does not use.
-    uses_labels = head is not None or is_outermost
+    uses_labels = head is not None or is_outermost or call.pools
     if uses_labels and (read := _read_outputs(model, given)) is not None:
         call.read = read
     if _caches_by_default(model, given):
@@ -66,6 +67,9 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
     if builds_masks(model):
         given = _with_samples_marked(given, call)
         call.deferral.enter_context(deferring_masks(model.config.get_text_config()))
+    if call.pools and pools(model):  # its head sees one column, and the model beneath all of them
+        call.withheld = {"input_ids": given["input_ids"]}
+        given = {**given, "input_ids": given["input_ids"][call.read][:, None]}
     return given
 
 

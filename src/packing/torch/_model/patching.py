@@ -28,6 +28,15 @@ def patch(module: Layer, forward: Callable[..., Any]) -> None:
         module._argument_names = argument_names(type(module).forward)
         module.forward = functools.partial(forward, module)
         vars(module.forward)["__wrapped__"] = module._unpacked_forward  # for its signature
+        vars(module)["__getstate__"] = functools.partial(_state_of, module)
+
+
+def _state_of(module: Layer) -> dict[str, Any]:
+    """What to pickle. Accelerate's autocast around a partial is a closure, so it goes."""
+    state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+    if isinstance(state.get("forward"), types.FunctionType) and "_original_forward" in state:
+        state["forward"] = state.pop("_original_forward")
+    return state
 
 
 def patch_layer(layer: Layer, forward: Callable[..., Any]) -> None:
@@ -69,7 +78,7 @@ def unpatch(module: Any) -> None:
         if module._unpacked_forward != module.forward:
             module.forward = module._unpacked_forward
     if not _calls_ours(vars(module).get("forward"), set()):
-        for name in ("_unpacked_forward", "_argument_names"):
+        for name in ("_unpacked_forward", "_argument_names", "__getstate__"):
             vars(module).pop(name, None)
 
 

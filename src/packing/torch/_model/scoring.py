@@ -158,8 +158,8 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     core = getattr(head, "_fsdp_wrapped_module", head)
     scoring.tail = _TAILS.get(scoring.model, Tail()) if runs_in_pieces(core) else None
     with scoring.announced(), contextlib.ExitStack() as stack:
-        stack.enter_context(_standing_in(scoring.model, functools.partial(_model_forward, scoring)))
-        stack.enter_context(_standing_in(core, functools.partial(_head_forward, scoring, head)))
+        stack.enter_context(standing_in(scoring.model, functools.partial(_model_forward, scoring)))
+        stack.enter_context(standing_in(core, functools.partial(_head_forward, scoring, head)))
         if is_fsdp(head):
             stack.enter_context(
                 head.register_forward_hook(functools.partial(_swap_for_probe, scoring))
@@ -169,7 +169,7 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
 
 
 @contextlib.contextmanager
-def _standing_in(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
+def standing_in(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
     before = vars(module).get("forward")
     module.forward = functools.partial(forward, module.forward)
     try:

@@ -44,6 +44,7 @@ class Packing:
     is_on: bool = True
     veto: Callable[[], str | None] | None = None  # gives the cause, if a call must run unpacked
     needs_trial: bool = False  # it could not run yet, and runs at the first call
+    passes_text: bool | None = None  # whether the models around the decoder add nothing to text
     head_skips: bool = False  # a packed row has run, and its head is still to come
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -63,6 +64,8 @@ class PackedCall:
     thread: int = field(default_factory=threading.get_ident)
     # What the caller, and the models around the decoder, tell the decoder.
     scoring: "Scoring | None" = None  # set if the caller wants log-probabilities only
+    pools: bool = False  # the caller wants a classifier's scores only
+    withheld: dict[str, Any] = field(default_factory=dict)  # for the model beneath that head
     read: torch.Tensor | None = None  # `[B, T]`: the outputs that a loss or a pooling reads
     given: dict[str, Any] = field(default_factory=dict)  # the arguments that had the ids
     boundaries: dict[str, Any] = field(default_factory=dict)  # a collated row's `BOUNDARY_FIELDS`

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from packing._core.types import Int64s
 from packing.torch._model.inspection import outermost
+from packing.torch._model.pooling import pooled_logits
 from packing.torch._model.routers import router_loss, router_totals
 from packing.torch._model.scoring import Scoring, score
 from packing.torch._model.state import find_packing, reading
@@ -61,7 +62,7 @@ class ScoreHead(Head):
         return rows
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
-        return {"logits": self.model(**batch, use_cache=False).logits}
+        return {"logits": pooled_logits(self.model, batch)}
 
     def answer(self, call: Call, values: Values) -> Any:
         from transformers.modeling_outputs import SequenceClassifierOutput

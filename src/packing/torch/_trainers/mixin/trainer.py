@@ -10,6 +10,8 @@ from packing._core.inputs import whole_number
 from packing.torch._data.accelerate import without_sharding
 from packing.torch._data.collator import PackedCollator
 from packing.torch._data.sampler import PackedBatchSampler, config_of
+from packing.torch._model.guard import trust
+from packing.torch._model.state import find_packing
 from packing.torch._trainers.hooks import require_hooks
 from packing.torch._trainers.mixin.evaluation import PaddedEvaluation
 from packing.torch._trainers.mixin.fitting import fitted, for_model, lowered, new_sampler
@@ -111,6 +113,8 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         if self._checks and not self._is_checked and isinstance(self.data_collator, PackedCollator):
             capacity = self.batch_sampler.plan.capacity
             self._is_checked = check_model(model, self.data_collator, capacity, can_wait=can_wait)
+        if not self._checks and find_packing(model) is None:
+            trust(model)
 
     def training_step(self, model: nn.Module, *args: object, **kwargs: object) -> object:
         self._check(model, can_wait=False)

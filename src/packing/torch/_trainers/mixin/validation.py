@@ -1,6 +1,5 @@
 """Refuses batches over the cap, and makes sure that a model trains rightly on packed rows."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,11 +14,11 @@ from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.fields import Collate, Fields, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, config_of
 from packing.torch._model.enabling import enable_packing
-from packing.torch._model.inspection import adds_tokens, outermost
+from packing.torch._model.inspection import SEQUENCE_HEADS, adds_tokens, has_head, outermost
 from packing.torch._model.isolation import ADDS_TOKENS, isolation_fault
 from packing.torch._model.sharding import CannotRun
 from packing.torch._model.state import find_packing
-from packing.torch._trainers.mixin.weighting import SEQUENCE_HEADS, has_head, token_labels
+from packing.torch._trainers.mixin.weighting import token_labels
 
 
 class CappedCollator:
@@ -104,7 +103,6 @@ def check_model(
                 "it; batch it with PackedBatchSampler(padded=True) and a padding collator"
             )
         model = inner.base_model
-    counts = packing.counts.copy() if packing else Counter()
     try:
         fault = isolation_fault(model, collator, row_length)
     except CannotRun as error:  # the weights are sharded, or not loaded
@@ -113,8 +111,6 @@ def check_model(
         if packing is None:
             raise _unchecked(error) from error
         packing.needs_trial, fault = True, None  # that one runs within the real call
-    if packing:
-        packing.counts = counts  # `packing_stats` is of the user's calls
     if fault:
         raise PackingError(fault)
     return True

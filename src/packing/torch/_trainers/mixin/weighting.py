@@ -8,15 +8,10 @@ from torch import Tensor, nn
 
 from packing.torch._batch.names import IGNORED
 from packing.torch._data.fields import Fields
+from packing.torch._model.inspection import SEQUENCE_HEADS, TOKEN_HEADS, has_head
 from packing.torch._trainers.hooks import TrainerPart
 
-SEQUENCE_HEADS = ("ForSequenceClassification",)  # one score for each sample
-TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")  # a token's label is not the next one's
 _MEANS = ("entropy", "mean_token_accuracy")  # TRL logs the mean of each batch's mean
-
-
-def has_head(model: nn.Module, heads: tuple[str, ...]) -> bool:
-    return any(type(module).__name__.endswith(heads) for module in model.modules())
 
 
 def token_labels(batch: Fields) -> Tensor | None:
