@@ -231,7 +231,7 @@ def test_check_isolation_gives_a_verdict():
 def test_gemma_4_with_shared_keys():
     changes = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     model = small("gemma4_text", num_kv_shared_layers=2, **changes)
-    check_alike(model, padded_batch(), share=True)
+    check_alike(model.double(), padded_batch(), share=True)  # its float32 error nears the tolerance
     assert model(**padded_batch(), logits_to_keep=3).logits.shape[:2] == (8, 3)
 
 
