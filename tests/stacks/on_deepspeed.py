@@ -12,7 +12,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from tests.support import trainers
 from tests.support.sizes import tiny
 from tests.support.trainers import compare, dpo, grpo, plain, sft
-from tests.torch.trainers.two_ranks import SPLIT, own_losses
+from tests.torch.trainers.two_ranks import (
+    SPLIT,
+    idle_rows_leave_the_ranks_level,
+    media_move_and_every_rank_runs_each_tower,
+    own_losses,
+)
 
 
 def zero(stage, **options):
@@ -26,6 +31,7 @@ def stage_2():
     compare(grpo, beta=0.1, **SPLIT, **zero(2))
     compare(dpo, {"capacity": 50}, **zero(2))
     own_losses(**zero(2))
+    media_move_and_every_rank_runs_each_tower(**zero(2))
 
 
 def stage_2_with_offload():
@@ -43,6 +49,8 @@ def stage_3():
     for make in (plain, sft, dpo):
         compare(make, {"capacity": 50}, max_steps=2, **sharded)
     own_losses(**sharded)
+    media_move_and_every_rank_runs_each_tower(**sharded)
+    idle_rows_leave_the_ranks_level(**sharded)
     # One rank gets the rows that share a prompt, and would run its mixers in another way.
     rows = [{"input_ids": [*range(3, 43), 3 + at]} for at in range(4)]
     rows += [{"input_ids": list(range(4 + at, 15 + at))} for at in range(4)]

@@ -27,7 +27,7 @@ from packing.torch._trainers.kinds import KINDS
 from tests.loopback import ROOT, on_two_ranks
 from tests.support.architectures import image_sample, leaky, padded_images, small
 from tests.support.comparing import traces
-from tests.support.models import IMAGE, tiny_vision_model
+from tests.support.models import VIDEO, tiny_vision_model
 from tests.support.sizes import tiny
 from tests.support.trainers import (
     PAIRS,
@@ -185,7 +185,7 @@ def test_a_second_pass_has_every_devices_dropout():
 def image_rows(name, images):
     def collate(samples):
         batch = padded_images(samples)
-        ignored = (batch["attention_mask"] == 0) | (batch["input_ids"] == IMAGE)
+        ignored = (batch["attention_mask"] == 0) | (batch["input_ids"] >= VIDEO)
         return {**batch, "labels": batch["input_ids"].masked_fill(ignored, -100)}
 
     rows = [image_sample(name, each, [5, 6] * 40, [7 + at] * 2) for at, each in enumerate(images)]

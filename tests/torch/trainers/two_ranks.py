@@ -16,8 +16,23 @@ from datasets import Dataset
 
 from packing import PackingError
 from packing.torch import pack_trainer
-from tests.support.trainers import PROMPTS, build, compare, dpo, grpo, kto, plain, reward, sft, text
-from tests.torch.trainers.test_own_code import penalty, with_loss
+from tests.support.architectures import image_sample
+from tests.support.models import IMAGE, VIDEO
+from tests.support.trainers import (
+    PROMPTS,
+    build,
+    compare,
+    dpo,
+    grpo,
+    kto,
+    plain,
+    reward,
+    sft,
+    text,
+    tokens_with_gradients,
+)
+from tests.torch.trainers.test_computing_less import rewarded
+from tests.torch.trainers.test_own_code import penalty, prepared, with_loss
 from tests.torch.trainers.test_pack_trainer import MOE, image_rows
 
 # Three groups of four on two ranks, so one is split. The prompts' widths differ between ranks.
@@ -54,6 +69,42 @@ def a_weight_that_only_the_loss_reads():
         return stock() * trainer.model.scale + penalty(model)
 
     compare(make, kind=with_loss(sft, scaled), ddp_find_unused_parameters=False)
+
+
+def media_move_and_every_rank_runs_each_tower(**settings):
+    """Few rows have an image or a video, but each of the trainer's micro-batches has both."""
+    rows = []
+    for at in range(16):
+        rows.append(image_sample("qwen2_5_vl", 1 + at % 2, [5, 6] * 9, [7 + at] * (1 + at)))
+        if at % 2:
+            ids = [VIDEO if each == IMAGE else each for each in rows[-1]["input_ids"]]
+            rows[-1] = {
+                "input_ids": ids,
+                "mm_token_type_ids": [2 * (each == VIDEO) for each in ids],
+                "pixel_values_videos": rows[-1]["pixel_values"],
+                "video_grid_thw": rows[-1]["image_grid_thw"],
+            }
+    given = image_rows("qwen2_5_vl", [])
+    given["given"]["train_dataset"] = rows
+    settings.update(train_sampling_strategy="sequential", remove_unused_columns=False)
+    for options in ({}, {"capacity": 70}):
+        _, stats = compare(plain, options, **given, **settings)
+        assert stats["computed_tokens"] < stats["real_tokens"] or options
+
+
+def idle_rows_leave_the_ranks_level(**settings):
+    """Rank 0's group has equal rewards."""
+
+    def reward(**_):
+        return [at**0.5 * dist.get_rank() for at in range(8)]
+
+    counts, long = [], {"num_generations": 8, "max_completion_length": 40, "max_steps": 1}
+    make = prepared(rewarded(reward), lambda x: counts.append(tokens_with_gradients(x)))
+    compare(make, **long, **settings)
+    both = [0, 0]
+    dist.all_gather_object(both, sum(counts[1]))
+    assert max(both) < 1.3 * min(both) and max(both) < 0.7 * sum(counts[0]), (both, counts)
+    compare(rewarded(lambda **_: [1.0] * 8), least_move=0, max_steps=1, **settings)
 
 
 def ranks_get_equal_work():
@@ -112,6 +163,7 @@ def under_fsdp1():
         assert type(trainer.model).__name__ == "FullyShardedDataParallel"
         compare(plain, {"capacity": 50}, **fsdp)
         own_losses(**fsdp)
+        media_move_and_every_rank_runs_each_tower(**fsdp)
 
 
 def under_fsdp():
@@ -123,11 +175,15 @@ def under_fsdp():
         compare(dpo, {"capacity": 50}, **fsdp)
         compare(plain, **fsdp)
         own_losses(**fsdp)
+        media_move_and_every_rank_runs_each_tower(**fsdp)
+        idle_rows_leave_the_ranks_level(**fsdp)
 
 
 CHECKS = [
     under_ddp,
     own_losses,
+    media_move_and_every_rank_runs_each_tower,
+    idle_rows_leave_the_ranks_level,
     a_weight_that_only_the_loss_reads,
     ranks_get_equal_work,
     a_rank_may_have_no_rows,

@@ -9,7 +9,7 @@ import torch
 
 from packing._core.types import Int64s
 
-_PIECE = 2**18  # values hashed at a time
+_PIECE = 2**16  # words hashed at a time
 _HASHED_FEATURES = 64
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -43,9 +43,14 @@ def _factors(device: torch.device) -> torch.Tensor:
 
 def fingerprint(value: object) -> int:
     """A hash of all the contents of an image, in any form, or of a nest of images."""
+    if isinstance(value, torch.Tensor) and not value.numel():
+        return hash(value.shape)
     if isinstance(value, torch.Tensor):  # on its own device, since a video is slow to copy
-        bits = value.detach().flatten().contiguous().view(_INTEGERS[value.element_size()])
-        sums = [(x * _factors(x.device)[: len(x)]).sum() for x in bits.split(_PIECE)]  # type: ignore[no-untyped-call]
+        flat, size = value.detach().flatten().contiguous(), value.element_size()
+        if len(flat) * size % 8 or flat.storage_offset() * size % 8:  # it is read in whole words
+            flat = torch.cat([flat, flat.new_zeros(-len(flat) % (8 // size))])
+        pieces = flat.view(torch.int64).split(_PIECE)  # type: ignore[no-untyped-call]
+        sums = [(x >> 29).bitwise_xor_(x).mul_(_factors(x.device)[: len(x)]).sum() for x in pieces]
         return hash((*value.shape, *torch.stack(sums).tolist()))
     if hasattr(value, "items"):
         return fingerprint(list(value.items()))

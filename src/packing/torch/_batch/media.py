@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from packing import PackingError
+from packing._core.lazy import cached
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.hashing import fingerprint
 from packing.torch._batch.names import MEDIA_KINDS, TOKEN_KINDS
@@ -27,25 +28,36 @@ class Media:
     items: Int64s  # `[B, T]`: the item that a token stands for, or -1
     rows: Int64s  # by item
 
+    @property
+    def name(self) -> str:
+        """Of the field with the values."""
+        return next(iter(self.fields))
+
     def take(self, rows: list[int]) -> dict[str, Any]:
         """The fields for these rows. As from a processor, there are none for no items."""
         items = [item for row in rows for item in np.flatnonzero(self.rows == row)]
         taken = {}
         for name, value in self.fields.items() if items else ():
             at = np.concatenate([np.arange(*self.offsets[name][i : i + 2]) for i in items])
-            taken[name] = [value[i] for i in at] if isinstance(value, list) else value[at]
+            if (np.diff(at) == 1).all() and len(at):
+                taken[name] = value[at[0] : at[-1] + 1]  # a view
+            else:
+                taken[name] = [value[i] for i in at] if isinstance(value, list) else value[at]
         return taken
 
-    def origins(self) -> torch.Tensor:
-        """`[B, T]`: the fingerprint of the item that each token stands for, and 0 for text."""
+    @cached
+    def fingerprints(self) -> list[int]:
+        """By item. Equal values with gradients of their own are different items."""
         found = []
         for item in range(len(self.rows)):
             parts = [x[slice(*self.offsets[k][item : item + 2])] for k, x in self.fields.items()]
-            # Equal values with gradients of their own are different items.
-            found.append(
-                item + 1 if getattr(parts[0], "requires_grad", False) else fingerprint(parts)
-            )
-        return torch.tensor([*found, 0], device="cpu")[torch.tensor(self.items, device="cpu")]
+            is_tracked = getattr(parts[0], "requires_grad", False)
+            found.append(item + 1 if is_tracked else fingerprint(parts))
+        return found
+
+    def origins(self) -> torch.Tensor:
+        """`[B, T]`: the fingerprint of the item that each token stands for, and 0 for text."""
+        return torch.from_numpy(np.array([*self.fingerprints, 0], np.int64)[self.items])
 
 
 def find_media(batch: Mapping[str, Any], real: Bools) -> list[Media]:

@@ -23,6 +23,7 @@ from packing.torch._model.patching import close, patch_layer
 from packing.torch._model.planning import RowPlan, plan_call
 from packing.torch._model.row import repad, select
 from packing.torch._model.scoring import Scoring
+from packing.torch._model.shifting import ignores_left_padding
 from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
 from packing.torch._model.trial import try_at_first_call
 from packing.torch._model.types import Arguments, Model
@@ -70,6 +71,9 @@ class _DecoderPass:
         given, self.call.withheld = {**given, **self.call.withheld}, {}
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
+        if decoder._packing.ignores_left_padding is None and decoder._packing.share_prefixes:
+            found = ignores_left_padding(decoder, tokens_of(given).device)
+            decoder._packing.ignores_left_padding = found
         self.masks = given.get("attention_mask")
         padding = padding_of(self.masks, decoder.config._attn_implementation)
         given = given if padding is self.masks else {**given, "attention_mask": padding}

@@ -1,4 +1,4 @@
-"""`enable_packing`, `disable_packing` and `packing_stats`."""
+"""`enable_packing` and `disable_packing`, for a model."""
 
 from typing import Any, TypeVar, cast
 
@@ -30,8 +30,8 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
     as before. A model that cannot be run exactly raises `PackingError`, and stays as it was.
 
     Args:
-        share_prefixes: also compute once the tokens with which several rows begin, at the same
-            positions.
+        share_prefixes: also compute once the tokens with which several rows begin. Their
+            left padding may differ, unless the model's outputs depend on it.
         check: compare a short trial with the untouched model. If that cannot run yet, as when its
             weights are not loaded, the trial runs at the first call.
     """
@@ -103,17 +103,3 @@ def disable_packing(model: Given) -> Given:
                 del module._packing
                 unpatch(module)
     return model
-
-
-def packing_stats(model: Module, *, reset: bool = False) -> dict[str, float]:
-    """The tokens in the calls since `enable_packing` or the last `reset`, generation aside.
-
-    `padded_tokens` is what the model was given, `real_tokens` leaves out the padding, and
-    `computed_tokens` is what its decoder ran. `saved_tokens` is the first less the last.
-    """
-    if (packing := find_packing(model)) is None:
-        raise PackingError("this model does not pack; call enable_packing on it first")
-    stats = {f"{name}_tokens": packing.counts[name] for name in ("padded", "real", "computed")}
-    if reset:
-        packing.counts.clear()
-    return {**stats, "saved_tokens": stats["padded_tokens"] - stats["computed_tokens"]}

@@ -1,18 +1,16 @@
 """Reads one call of a decoder: which tokens are real, and what stands at each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from packing import PackingError
-from packing.torch._batch.media import find_media
 from packing.torch._batch.names import BOUNDARY_FIELDS
 from packing.torch._batch.samples import Samples, read_samples, token_keys, tokens_of
 from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
 from packing.torch._model.row import PackedRow
-from packing.torch._model.state import CACHES
+from packing.torch._model.state import CACHES, PackedCall
 from packing.torch._model.types import Model
 
 
@@ -24,25 +22,32 @@ class Inputs:
     by_image_token: list[torch.Tensor]
     others: dict[str, Any]
 
-    def keys(self, outer: dict[str, Any]) -> list[torch.Tensor]:
+    def from_position_zero(self) -> "Inputs":
+        """Each sample's positions, less its first. Padding keeps its own."""
+        samples, flat = self.samples, self.positions.flatten(0, 1)
+        firsts = samples.as_key(samples.indices[samples.offsets[:-1]].repeat(samples.lengths) + 1)
+        shifts = torch.cat([flat.new_zeros(1), flat if flat.ndim == 1 else flat[:, 0]])
+        shifts = shifts[firsts.to(flat.device, non_blocking=True)]
+        return replace(
+            self, positions=self.positions - shifts.view(*shifts.shape, *[1] * (flat.ndim - 1))
+        )
+
+    def keys(self, call: PackedCall) -> list[torch.Tensor]:
         spread = {str(at): self._spread(each) for at, each in enumerate(self.by_image_token)}
         given = {**self.by_token, **spread, "position_ids": self.positions}
-        return token_keys(given, self._origins(outer))
+        return token_keys(given, self._origins(call))
 
-    def _origins(self, outer: dict[str, Any]) -> list[torch.Tensor]:
+    def _origins(self, call: PackedCall) -> list[torch.Tensor]:
         """The ids and media from which embeddings with a gradient were made, if that is known."""
-        embeddings, ids = self.by_token.get("inputs_embeds"), outer.get("input_ids")
+        embeddings, ids = self.by_token.get("inputs_embeds"), call.given.get("input_ids")
         if ids is None and embeddings is not None:
             is_lookup = type(embeddings.grad_fn).__name__ == "EmbeddingBackward0"
             ids = embeddings.grad_fn._saved_indices if is_lookup else None  # type: ignore[union-attr]
         if embeddings is None or not embeddings.requires_grad or ids is None:
             return []
-        if ids.shape != self.samples.shape:
+        if ids.shape != self.samples.shape or (call.given and call.media is None):
             return []
-        try:
-            return [ids, *(each.origins() for each in find_media(outer, self.samples.real))]
-        except PackingError:
-            return []
+        return [ids, *(each.origins() for each in call.media or ())]
 
     def _spread(self, values: torch.Tensor) -> torch.Tensor:
         spread = values.new_zeros(*self.samples.shape, values.shape[-1])

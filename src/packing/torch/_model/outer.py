@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from packing import PackingError
-from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED
+from packing.torch._batch.media import Media, find_media
+from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, MEDIA_FIELDS
 from packing.torch._batch.samples import predicting, read_samples, tokens_of
 from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import deferring_masks
 from packing.torch._model.inspection import builds_masks
 from packing.torch._model.patching import close
 from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
+from packing.torch._model.towers import encoding_once
 from packing.torch._model.types import Arguments, Model
 
 
@@ -40,7 +42,10 @@ def _begin(model: Model, given: Arguments) -> tuple[Arguments, contextlib.ExitSt
     with contextlib.ExitStack() as stack:
         is_outermost = model._packing.call is None
         call = stack.enter_context(open_call(model._packing))
-        return _prepare(model, given, call, is_outermost), stack.pop_all()
+        given = _prepare(model, given, call, is_outermost)
+        if call.media:
+            stack.enter_context(encoding_once(model, call.media))
+        return given, stack.pop_all()
 
 
 def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: bool) -> Arguments:
@@ -54,6 +59,7 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
     if head is not None and _routes(model, given):
         given = _without_padding_for_routers(given)
     if given.get("inputs_embeds") is None:
+        call.media = call.media if call.given else _media_of(given)
         call.given = given
     # An inner model with no head may be passed labels that it does not use.
     uses_labels = head is not None or is_outermost or call.pools
@@ -71,6 +77,17 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
         call.withheld = {"input_ids": given["input_ids"]}
         given = {**given, "input_ids": given["input_ids"][call.read][:, None]}
     return given
+
+
+def _media_of(given: Arguments) -> list[Media] | None:
+    if all(given.get(name) is None for name in MEDIA_FIELDS):
+        return []
+    mask, ids = given.get("attention_mask"), given["input_ids"]
+    is_padding = torch.is_tensor(mask) and mask.shape == ids.shape
+    try:
+        return find_media(given, ((mask if is_padding else ids + 1) != 0).cpu().numpy())
+    except PackingError:
+        return None
 
 
 def _with_samples_marked(given: Arguments, call: PackedCall) -> Arguments:

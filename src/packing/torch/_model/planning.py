@@ -12,11 +12,11 @@ from packing.torch._batch.caps import check_cap
 from packing.torch._batch.samples import Samples, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import Seen, read_spans, read_window
-from packing.torch._model.families import family_of, scales_by_width
+from packing.torch._model.families import scales_by_width
 from packing.torch._model.inputs import Inputs, odd_argument, read_inputs
 from packing.torch._model.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
-from packing.torch._model.mixers.switch import reads_left_padding
 from packing.torch._model.row import PackedRow, plan_row
+from packing.torch._model.shifting import reads_columns
 from packing.torch._model.state import PackedCall, Packing, has_several_samples
 from packing.torch._model.types import Model
 
@@ -48,7 +48,9 @@ def plan_call(
         return None
     if len(samples.indices):
         seen = {each: _seen(each, samples) for each in requests}
-        keys = inputs.keys(call.given) if packing.share_prefixes and is_causal else []
+        if packing.ignores_left_padding and is_causal:
+            inputs = inputs.from_position_zero()
+        keys = inputs.keys(call) if packing.share_prefixes and is_causal else []
         keys += _other_keys(decoder, samples, keys, seen) if keys else []
         unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
@@ -63,8 +65,13 @@ def plan_call(
     lengths = given.get("seq_lengths", torch.from_numpy(samples.lengths))
     unplanned = len(unread) + max(len(samples.indices) - int(lengths.sum()), 0)
     check_cap(_signatures(given, call, lengths), computed - unplanned, why)
-    packing.counts.update(padded=samples.size, real=len(samples.indices), computed=computed)
+    _count(packing, samples.size, len(samples.indices), computed)
     return None if row is None else RowPlan(inputs, row, seen)
+
+
+def _count(packing: Packing, padded: int, real: int, computed: int) -> None:
+    trained = computed * torch.is_grad_enabled()
+    packing.counts.update(padded=padded, real=real, computed=computed, trained=trained)
 
 
 def _seen(request: MaskRequest, samples: Samples) -> Seen:
@@ -79,9 +86,7 @@ def _other_keys(
     """What else a token's outputs depend on: the rest of its image, and its left padding."""
     found = [samples.ahead(keys, each[1]) for each in seen.values() if not isinstance(each, tuple)]
     padding = samples.indices[samples.offsets[:-1]] - samples.starts
-    packing = decoder._packing
-    by_column = packing.attends_by_paths or family_of(decoder).query_scales
-    if padding.any() and (by_column or any(map(reads_left_padding, packing.mixers))):
+    if padding.any() and reads_columns(decoder):
         found.append(samples.as_key(padding.repeat(samples.lengths)))
     return found
 
@@ -98,7 +103,7 @@ def _as_it_is(packing: Packing, given: dict[str, Any], call: PackedCall, cause: 
     check_cap(
         _signatures(given, call), size, f"it has {cause}; change that, or plan with padded=True"
     )
-    packing.counts.update(padded=size, real=real, computed=size)
+    _count(packing, size, real, size)
     warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from packing import PackingError
+from packing.torch._batch.media import Media
 from packing.torch._model.row import PackedRow
 from packing.torch._model.types import Config, Layer
 
@@ -41,6 +42,7 @@ class Packing:
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
     call: "PackedCall | None" = None
     layout: "MixerLayout | None" = None  # for the mixers, while a packed row runs
+    ignores_left_padding: bool | None = None  # tried at the first call that shares prefixes
     is_on: bool = True
     veto: Callable[[], str | None] | None = None  # gives the cause, if a call must run unpacked
     needs_trial: bool = False  # it could not run yet, and runs at the first call
@@ -69,6 +71,7 @@ class PackedCall:
     read: torch.Tensor | None = None  # `[B, T]`: the outputs that a loss or a pooling reads
     given: dict[str, Any] = field(default_factory=dict)  # the arguments that had the ids
     boundaries: dict[str, Any] = field(default_factory=dict)  # a collated row's `BOUNDARY_FIELDS`
+    media: list[Media] | None = None  # those of `given`, if their rows are known
     logits_to_keep: int | torch.Tensor = 0
     has_head: bool = False
     caches: bool = False  # the outer config's `use_cache`, which the decoder does not see

@@ -141,13 +141,17 @@ class GradientCache:
     def replay(self, pending: set[int], syncs: bool) -> None:
         """Backward passes for all ranks' `pending` slots. The last slot's is always made."""
         last = len(self.rows.plan.slots) - 1
-        order = [last, *sorted(pending - {last})]
-        for slot in order:
+        order, first = [last, *sorted(pending - {last}, reverse=True)], self.rows.plan.idle
+        if order[-1] not in (first, last) and self.rows.plan.has_media:
+            order.append(first)  # the plan has both ends of the active slots reach every tower
+        for at, slot in enumerate(order, 1):
             values, self._last = self._last, None
             if values is None:
                 with self._backend.unsynced(), drawing_from(self._states[slot]):
                     values = self._run(slot)
-            self._push(values, self.rows.hand_out(slot, self._real), syncs and slot == order[-1])
+            self._push(values, self.rows.hand_out(slot, self._real), syncs and at == len(order))
+            for name, each in self._real.items():
+                each[self.rows.indices(name, slot)] = 0
 
     def _push(self, values: Values, gradients: Values, syncs: bool) -> None:
         names = [name for name in gradients if values[name].requires_grad]
@@ -188,12 +192,12 @@ class _Cached(torch.autograd.Function):
 
 
 class _Push(torch.autograd.Function):
-    """A loss of 1 that gives `values` these gradients, and a stand-in's values zeros."""
+    """A loss of 1 that gives `values` these gradients, and zeros to those of stand-ins."""
 
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *values: Tensor) -> Tensor:
         ctx.gradients = [
-            each.to(value) if each.shape == value.shape else torch.zeros_like(value)
+            torch.cat([each.to(value), value.new_zeros(len(value) - len(each), *value.shape[1:])])
             for each, value in zip(gradients, values, strict=True)
         ]
         return gradients[0].new_ones((), dtype=torch.float32)

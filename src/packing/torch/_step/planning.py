@@ -1,19 +1,22 @@
 """Plans all ranks' rows at once. Each rank works out the same plan."""
 
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from packing import Cost, PackingError, PrefixTree, schedule
-from packing._core.types import Int64s
-from packing.torch._step.rows import Row, Unsupported, forms
+from packing._core.types import Bools, Int64s
+from packing.torch._step.rows import Row, Unsupported
 
 _CALL_TOKENS = 64  # what a call of the model costs by itself, in tokens
 _FORWARD_SHARE = 1 / 3  # of the cost of a forward and a backward pass
 _LEAST_GAIN = 1.02
+_MOST_EMBEDDED = 8  # caps; a multimodal model embeds every row whole, before its decoder
+_MUCH_RECOMPUTING = 1.3
 
 
 class Place(NamedTuple):
@@ -24,139 +27,227 @@ class Place(NamedTuple):
     row: int
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Offer:
-    """What one rank tells the others of its calls. Each list is by call, and then by row."""
+class Entry(NamedTuple):
+    """What all ranks know of a row, or of a pair that stays together."""
 
-    hashes: list[list[Int64s]]
-    blind: list[list[int]]
-    media: list[list[int]]
-    forms: set[tuple[str, Any]]
+    places: list[Place]
+    hashes: Int64s
+    unattended: int
+    prompt: int  # the tokens before its first target
+    is_idle: bool  # it is expected to have no gradient
+    kinds: frozenset[str]  # of media
+    media: int  # their size
+    media_key: int  # equal for equal media
+    lent: int  # its tokens when it stands in for its media
+
+
+def entry_of(row: Row, place: Place, is_idle: bool) -> Entry:
+    real = row.columns["attention_mask"] != 0
+    return Entry(
+        places=[place],
+        hashes=row.hashes(),
+        unattended=row.unattended(),
+        prompt=int(real[: row.sources[0] + 1 if len(row.sources) else None].sum()),
+        is_idle=is_idle,
+        kinds=row.kinds,
+        media=row.media_size,
+        media_key=row.media_key,
+        lent=len(row.for_media().hashes()) if row.media else 0,
+    )
+
+
+class Offer(NamedTuple):
+    """What one rank tells the others of its calls."""
+
+    entries: list[list[Entry]]  # by call, and then by row
+    forms: set[tuple[str, object]]
     largest: int
-    most_rows: int
-
-    @classmethod
-    def of(cls, calls: Sequence[Sequence[Row]], planner: "Planner") -> "Offer":
-        return cls(
-            hashes=[[row.hashes() for row in rows] for rows in calls],
-            blind=[[row.unattended() for row in rows] for rows in calls],
-            media=[[row.media_size for row in rows] for rows in calls],
-            forms=forms([row for rows in calls for row in rows]),
-            largest=planner.largest,
-            most_rows=planner.most_rows,
-        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepPlan:
     slots: list[list[list[Place]]]  # by slot, and then by the rank that runs them
-    idle: int = 0  # how many of the first slots are expected to have no gradient
+    lent: list[list[list[Place]]]  # the same, for rows that run only so that a tower does
+    idle: int  # how many of the first slots are expected to have no gradient
+    has_media: bool
     capacity: int
     is_one_pass: bool
     is_needed: bool  # the trainer's own micro-batches pass the cap
     is_faster: bool  # than those
+    better_capacity: Callable[[], int | None]  # one that avoids much recomputing, if there is any
+
+
+Slots = list[list[list[int]]]  # by slot and rank: indices of entries
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
     capacity: int | None
     largest: int  # the most rows times width that this rank's trainer has made
-    most_rows: int  # in one of its batches
     shares: bool
     cost: Cost
+    is_multimodal: bool = False
+    is_collective: bool = False  # all ranks must run the same towers in each slot
+    trains: bool = False
     in_pairs: bool = False  # the loss reads row `i` of a call's first half with that of its second
     is_additive: bool = True  # a row's or a pair's gradient can be predicted from its own outputs
 
     def plan(self, offers: Sequence[Offer]) -> StepPlan:
-        in_pairs, is_additive = self.in_pairs, self.is_additive
         found = set.union(*(offer.forms for offer in offers))
         if differing := [name for name, form in found if dict(found)[name] != form]:
             raise Unsupported(f"its batches differ in their {min(differing)}")
         capacity = self.capacity or max(offer.largest for offer in offers)
-        units, tree = self._units(offers, in_pairs)
-        if in_pairs and tree.lengths.max() > capacity:
-            units, tree, is_additive = *self._units(offers, False), False
-        media = [sum(offers[rank].media[call][row] for rank, call, row in unit) for unit in units]
-        made = schedule(
-            tree if self.shares else tree.lengths,
-            capacity,
-            ranks=len(offers),
-            cost=self.cost,
-            shortfall="empty",
-            oversize="alone",
-            **(_media_rules(offers, units, media, capacity) if any(media) else {}),
-        )
-        slots = [[made[rank][at] for rank in range(len(offers))] for at in range(len(made[0]))]
-        has_media = {any(media[unit] for unit in each) for slot in slots for each in slot}
-        if len(offers) > 1 and len(has_media) > 1:  # a tower that ran on some would hang the rest
-            raise Unsupported("too few of its rows have images for every rank to run some")
+        rows, is_additive = _Rows(self, offers, self.in_pairs), self.is_additive
+        if self.in_pairs and rows.tree.lengths.max() > capacity:
+            rows, is_additive = _Rows(self, offers, False), False
+        slots, idle = rows.schedule(capacity)
+        lent = rows.lend(slots, idle)
+        if any(each for slot in lent for each in slot):
+            room = capacity - sum(rows.entries[at].lent for at in set(rows.lenders.values()))
+            slots, idle = rows.schedule(max(room, capacity // 2, 1))
+            lent = rows.lend(slots, idle)
 
-        calls = max(len(offer.hashes) for offer in offers)
-        own: list[list[list[int]]] = [[[] for _ in offers] for _ in range(calls)]
-        for at, (first, *_) in enumerate(units):
-            own[first.call][first.rank].append(at)
-        ours, (theirs, load) = self._measure(tree, slots)[0], self._measure(tree, own)
-        time = ours.sum() + (0 if is_additive else _FORWARD_SHARE * ours[:-1].sum())
+        own: Slots = [[[] for _ in offers] for _ in range(max(len(x.entries) for x in offers))]
+        for at, entry in enumerate(rows.entries):
+            own[entry.places[0].call][entry.places[0].rank].append(at)
+        ours, (theirs, load) = rows.measure(slots)[0], rows.measure(own)
+        again = 0 if is_additive else ours[idle:-1].sum()
+        time = ours[idle:].sum() + _FORWARD_SHARE * (ours[:idle].sum() + again)
         return StepPlan(
-            slots=[
-                [sorted(at for unit in each for at in units[unit]) for each in slot]
-                for slot in slots
-            ],
+            slots=[[sorted(rows.places(each)) for each in slot] for slot in slots],
+            lent=[[[rows.entries[at].places[0] for at in each] for each in slot] for slot in lent],
+            idle=idle,
+            has_media=bool(rows.lenders),
             capacity=capacity,
             is_one_pass=is_additive,
             is_needed=load > capacity,
             is_faster=time * _LEAST_GAIN < theirs.sum(),
+            better_capacity=lambda: rows.better_capacity(capacity, slots),
         )
 
-    def _units(self, offers: Sequence[Offer], in_pairs: bool) -> tuple[list[Any], PrefixTree]:
-        """The rows that stay together, in an order that no shuffle changes, and their tokens."""
-        found = []
-        for rank, offer in enumerate(offers):
-            for call, rows in enumerate(offer.hashes):
-                count = len(rows) // 2 if in_pairs else len(rows)
-                for unit in (range(first, len(rows), count) for first in range(count)):
-                    tokens = self._joined([rows[at] for at in unit])
-                    blind = sum(offer.blind[call][at] for at in unit)
-                    key = len(tokens), int(tokens.sum())
-                    found.append((key, tokens, blind, [Place(rank, call, at) for at in unit]))
-        found.sort(key=lambda each: each[0])
+
+class _Rows:
+    """All ranks' entries, in an order that no shuffle changes, and their tree."""
+
+    def __init__(self, planner: Planner, offers: Sequence[Offer], in_pairs: bool) -> None:
+        self.planner, self.ranks = planner, len(offers)
+        calls = [each for offer in offers for each in offer.entries]
+        entries = [each for call in calls for each in call]
+        if in_pairs:
+            pairs = (zip(x[: len(x) // 2], x[len(x) // 2 :], strict=True) for x in calls)
+            entries = [self._paired(*pair) for each in pairs for pair in each]
+        self.entries = sorted(entries, key=lambda each: (len(each.hashes), int(each.hashes.sum())))
         # No two rows share the padding that they read.
-        paths = [np.append(each[1], np.full(each[2], at)) for at, each in enumerate(found)]
-        return [each[3] for each in found], PrefixTree(paths)
+        self.tree = PrefixTree(
+            [np.append(x.hashes, np.full(x.unattended, at)) for at, x in enumerate(self.entries)]
+        )
+        self.most_media = max(sum(each.media for each in call) for call in calls)
+        self.largest = max(offer.largest for offer in offers)
+        by_size = sorted(enumerate(self.entries), key=lambda each: -each[1].lent)
+        self.lenders = {kind: at for at, each in by_size for kind in sorted(each.kinds)}
 
-    def _joined(self, rows: list[Int64s]) -> Int64s:
+    def _paired(self, first: Entry, second: Entry) -> Entry:
         """A row's tokens, and then those of the other in its pair that it does not share."""
-        if len(rows) == 1:
-            return rows[0]
-        shared = len(rows[0]) + len(rows[1]) - PrefixTree(rows).tokens() if self.shares else 0
-        return np.append(rows[0], rows[1][shared:])
+        both, shared = [first.hashes, second.hashes], 0
+        if self.planner.shares:
+            shared = sum(map(len, both)) - PrefixTree(both).tokens()
+        return first._replace(
+            places=first.places + second.places,
+            hashes=np.append(first.hashes, second.hashes[shared:]),
+            unattended=first.unattended + second.unattended,
+            is_idle=first.is_idle and second.is_idle,
+            media=first.media + second.media * (first.media_key != second.media_key),
+        )
 
-    def _measure(self, tree: PrefixTree, slots: list[list[list[int]]]) -> tuple[Any, int]:
+    def places(self, chosen: list[int]) -> list[Place]:
+        return [place for at in chosen for place in self.entries[at].places]
+
+    def schedule(self, capacity: int) -> tuple[Slots, int]:
+        """The slots, and how many at their start are idle. The last never is."""
+        idle = self._idle()
+        first = self._schedule(np.flatnonzero(idle), capacity) if idle.any() else []
+        last = self._schedule(np.flatnonzero(~idle), capacity) if not idle.all() else None
+        return first + (last or [[[] for _ in range(self.ranks)]]), len(first)
+
+    def _idle(self) -> Bools:
+        """Idle rows stay with an active one if computing their prompt again would cost more."""
+        prompts = [int(each.hashes[: each.prompt].sum()) for each in self.entries]
+        pairs, saved = list(zip(self.entries, prompts, strict=True)), Counter[int]()
+        active = {prompt for each, prompt in pairs if not each.is_idle and self.planner.shares}
+        for each, prompt in pairs:
+            saved[prompt] += (len(each.hashes) - each.prompt) * each.is_idle
+        stays = (x in active and 2 * saved[x] < each.prompt for each, x in pairs)
+        return np.array([each.is_idle for each in self.entries]) & ~np.array(list(stays))
+
+    def _schedule(self, chosen: Int64s, capacity: int) -> Slots:
+        made = schedule(
+            self.tree if self.planner.shares else self.tree.lengths,
+            capacity,
+            ranks=self.ranks,
+            cost=self.planner.cost,
+            shortfall="empty",
+            oversize="alone",
+            subset=None if len(chosen) == len(self.entries) else chosen,
+            limits=self._limits(capacity),
+        )
+        return [[made[rank][at] for rank in range(self.ranks)] for at in range(len(made[0]))]
+
+    def _limits(self, capacity: int) -> dict[str, Any] | None:
+        """A tower gets no more than it did. Rows with the same media each pay a part of them."""
+        limits = {}
+        if self.lenders:
+            copies = Counter(each.media_key for each in self.entries)
+            sizes = [each.media // copies[each.media_key] for each in self.entries]
+            limits["media"] = sizes, int(self.most_media * max(capacity / self.largest, 1))
+        if self.planner.is_multimodal and self.planner.shares:
+            most = max(_MOST_EMBEDDED * capacity, int(self.tree.lengths.max()))
+            limits["embedded"] = self.tree.lengths.tolist(), most
+        return {name: each for name, each in limits.items() if sum(each[0]) > each[1]} or None
+
+    def lend(self, slots: Slots, idle: int) -> Slots:
+        """The entries that each rank must borrow, so that it runs the towers that it has to.
+
+        Either end of the active slots may have the backward pass that reduces the gradients.
+        """
+        kinds = [[self._kinds(each) for each in slot] for slot in slots]
+        trained = set[str]().union(*(each for slot in kinds[idle:] for each in slot))
+        ends = {idle, len(slots) - 1} if self.ranks > 1 else set()
+        ends |= {len(slots) - 1} if trained != self.lenders.keys() else set()
+        lent = []
+        for at, slot in enumerate(kinds):
+            needed = set[str]().union(*slot) if self.planner.is_collective else set()
+            needed = set(self.lenders) if self.planner.trains and at in ends else needed
+            lent.append([sorted({self.lenders[kind] for kind in needed - each}) for each in slot])
+        return lent
+
+    def _kinds(self, chosen: list[int]) -> set[str]:
+        return {kind for at in chosen for kind in self.entries[at].kinds}
+
+    def measure(self, slots: Slots) -> tuple[Any, int]:
         """Each slot's cost on its busiest rank, and the most tokens in a micro-batch."""
-        costs, load = np.zeros(len(slots)), 0
-        for at, units in ((at, each) for at, slot in enumerate(slots) for each in slot if each):
-            added = lengths = tree.lengths[units]
-            if self.shares:
-                layout = tree.layout(units)
+        costs, load, cost = np.zeros(len(slots)), 0, self.planner.cost
+        for at, chosen in ((at, each) for at, slot in enumerate(slots) for each in slot if each):
+            added = lengths = self.tree.lengths[chosen]
+            if self.planner.shares:
+                layout = self.tree.layout(chosen)
                 added, lengths = np.diff(layout.cu_seqlens_q), np.diff(layout.cu_seqlens_k)
-            costs[at] = max(costs[at], (self.cost(lengths) - self.cost(lengths - added)).sum())
+            costs[at] = max(costs[at], (cost(lengths) - cost(lengths - added)).sum())
             load = max(load, int(added.sum()))
-        return costs + _CALL_TOKENS * self.cost.linear, load
+        return costs + _CALL_TOKENS * cost.linear, load
 
+    def better_capacity(self, capacity: int, slots: Slots) -> int | None:
+        def computed(slots: Slots) -> int:
+            return sum(self.tree.tokens(each) for slot in slots for each in slot if each)
 
-def _media_rules(
-    offers: Sequence[Offer], units: list[list[Place]], media: list[int], capacity: int
-) -> dict[str, Any]:
-    """Images stay on their ranks. A tower sees every row's, so batches get no more than before."""
-    scale = max(capacity / max(offer.largest for offer in offers), 1)
-    most_rows = int(max(offer.most_rows for offer in offers) * scale)
-    by_call = (sorted(rows) for offer in offers for rows in offer.media)
-    most = max(*media, *(int(sum(rows[-most_rows:]) * scale) for rows in by_call))
-    return {
-        "owners": [unit[0].rank for unit in units],
-        "max_items": max(most_rows // len(units[0]), 1),
-        "limits": {"media": (media, most)},
-    }
+        now, least = computed(slots), self.tree.tokens()
+        if not self.planner.shares or now <= _MUCH_RECOMPUTING * least:
+            return None
+        least = computed(self.schedule(least)[0])  # each rank needs its own copy of a prefix
+        if now <= _MUCH_RECOMPUTING * least:
+            return None
+        while capacity < least and computed(self.schedule(capacity)[0]) > 1.05 * least:
+            capacity = -(-int(capacity * 1.15) // 32) * 32 + 32
+        return capacity
 
 
 def cost_of(config: Any) -> Cost:

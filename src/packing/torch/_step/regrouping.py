@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +14,8 @@ from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing
 from packing.torch._step.heads import BY_ROW, Call, Head, Values
-from packing.torch._step.planning import Offer, Place, Planner
-from packing.torch._step.rows import Row, Unsupported, join
+from packing.torch._step.planning import Entry, Offer, Place, Planner, entry_of
+from packing.torch._step.rows import Row, Unsupported, forms, join
 
 
 class Regrouping:
@@ -25,12 +27,22 @@ class Regrouping:
         values: what has come back so far, for this rank's own calls end to end.
     """
 
-    def __init__(self, head: Head, calls: Sequence[Call], ranks: Ranks, planner: Planner) -> None:
+    def __init__(
+        self,
+        head: Head,
+        calls: Sequence[Call],
+        ranks: Ranks,
+        planner: Planner,
+        idle: Sequence[Sequence[bool]] = (),
+    ) -> None:
+        """`idle`: by call and row, whether it is expected to have no gradient."""
         self.head, self.calls, self.ranks = head, calls, ranks
+        self._media: dict[int, dict[str, Any]] = {}
         offer: Offer | Unsupported
         try:
-            self.rows = [head.rows(call) for call in calls]
-            offer = Offer.of(self.rows, planner)
+            self.rows = [list(map(self._shared, head.rows(call))) for call in calls]
+            entries = [self._entries(at, idle[at] if idle else ()) for at in range(len(calls))]
+            offer = Offer(entries, forms([x for each in self.rows for x in each]), planner.largest)
         except Unsupported as cause:
             offer = cause
         offers = ranks.gather(offer)
@@ -44,6 +56,19 @@ class Regrouping:
         self._first_targets = np.cumsum([0, *(len(x.sources) for each in self.rows for x in each)])
         self._dealt: dict[Place, Row] = {}
 
+    def _shared(self, row: Row) -> Row:
+        """The row in the form in which it shares most. Equal media are kept, and sent, once."""
+        packing = find_packing(self.head.inner)
+        row = row.unpadded() if packing and packing.ignores_left_padding else row
+        return replace(row, media=self._media.setdefault(row.media_key, row.media))
+
+    def _entries(self, call: int, idle: Sequence[bool]) -> list[Entry]:
+        rows = self.rows[call]
+        idle = idle if len(idle) == len(rows) else [False] * len(rows)
+        return [
+            entry_of(row, Place(self.ranks.rank, call, at), idle[at]) for at, row in enumerate(rows)
+        ]
+
     def infer(self) -> None:
         """Fills `values`, without gradients."""
         self.deal()
@@ -53,9 +78,10 @@ class Regrouping:
     def deal(self) -> None:
         """Sends each row to the rank that runs it."""
         messages: list[dict[Place, Row]] = [{} for _ in range(self.ranks.count)]
-        for slot in range(len(self.plan.slots)):
-            for message, places in zip(messages, self._own(slot), strict=True):
-                message.update({at: self.rows[at.call][at.row] for at in places})
+        for slot in (*self.plan.slots, *self.plan.lent):
+            for message, places in zip(messages, slot, strict=True):
+                own = (at for at in places if at.rank == self.ranks.rank)
+                message.update({at: self.rows[at.call][at.row] for at in own})
         for message in self.ranks.exchange(messages):
             self._dealt.update(message)
         self._count(
@@ -65,9 +91,11 @@ class Regrouping:
 
     def run(self, slot: int) -> Values:
         """This rank's forward pass."""
-        rows = [self._dealt[place] for place in self._held(slot)] or [self.rows[0][0].stand_in()]
+        rows = [self._dealt[place] for place in self._held(slot)]
+        lent = [self._dealt[at].for_media() for at in self.plan.lent[slot][self.ranks.rank]]
+        rows = rows + lent or [self.rows[0][0].stand_in()]
         batch = join(rows, self.head.pad_id, self.ranks.device)
-        if self._checks_cap and len(rows) > 1:
+        if self._checks_cap and len(rows) > 1 and not lent:
             note_cap(batch["input_ids"], self.plan.capacity)
         real = sum(int(row.columns["attention_mask"].sum()) for row in rows)
         self._count(padded=-batch["input_ids"].numel(), real=-real)

@@ -1,7 +1,7 @@
 """Takes a call of a model apart into rows that can move, and joins rows into a new call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,13 @@ from packing import PackingError
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.hashing import mixed
 from packing.torch._batch.media import find_media
-from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, MEDIA_FIELDS, TOKEN_KINDS
+from packing.torch._batch.names import (
+    BOUNDARY_FIELDS,
+    IGNORED,
+    MEDIA_FIELDS,
+    MEDIA_KINDS,
+    TOKEN_KINDS,
+)
 from packing.torch._batch.samples import read_samples
 from packing.torch._distributed.exchange import CommonFault
 
@@ -30,7 +36,7 @@ class Unsupported(CommonFault):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Row:
-    """One sample. It keeps its left padding, on which its positions may depend."""
+    """One sample. Its positions may depend on its left padding."""
 
     columns: dict[str, Int64s]  # each `[width]`
     sources: Int64s  # the columns from which its targets are predicted
@@ -41,6 +47,43 @@ class Row:
     @property
     def media_size(self) -> int:
         return sum(each.numel() for each in self.media.values() if torch.is_tensor(each))
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset(names[0] for names in MEDIA_KINDS.values() if names[0] in self.media)
+
+    @property
+    def media_key(self) -> int:
+        """Equal for rows with equal media."""
+        origins = np.empty(0, np.int64) if self.origins is None else self.origins[self.origins != 0]
+        return int(mixed(np.arange(len(origins)), [origins]).sum()) + self.media_size
+
+    def cut(self, start: int, stop: int | None) -> "Row":
+        """Some of its columns, with their targets and all of its media."""
+        kept = (self.sources >= start) & (stop is None or self.sources < stop)
+        return Row(
+            columns={name: each[start:stop] for name, each in self.columns.items()},
+            sources=self.sources[kept] - start,
+            targets={name: each[kept] for name, each in self.targets.items()},
+            media=self.media,
+            origins=None if self.origins is None else self.origins[start:stop],
+        )
+
+    def unpadded(self) -> "Row":
+        """Without its left padding, and with positions that start at 0, unless that is read."""
+        if self.unattended():
+            return self
+        row = self.cut(int(self.columns["attention_mask"].argmax()), None)
+        if (positions := row.columns.get("position_ids")) is not None:
+            row.columns["position_ids"] = positions - positions[0]
+        return row
+
+    def for_media(self) -> "Row":
+        """As little of it as makes its towers run, with no targets."""
+        assert self.origins is not None
+        row = self.cut(0, int(np.flatnonzero(self.origins)[-1]) + 2)
+        targets = {name: each[:0] for name, each in row.targets.items()}
+        return replace(row, sources=row.sources[:0], targets=targets)
 
     def hashes(self) -> Int64s:
         """One for each token to compute. Rows share the tokens with which these begin alike."""
@@ -132,8 +175,18 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
     for name in dict.fromkeys(name for row in rows for name in row.media):
         parts = [row.media[name] for row in rows if name in row.media]
         is_tensor = torch.is_tensor(parts[0])
-        batch[name] = torch.cat(parts) if is_tensor else [each for part in parts for each in part]
+        flat = [each.to(device) for each in parts] if is_tensor else [x for y in parts for x in y]
+        batch[name] = torch.cat(flat) if is_tensor else flat
     return batch
+
+
+def origins_of(rows: Sequence[Row]) -> torch.Tensor:
+    """`[B, T]`, for the rows as `join` lays them out."""
+    found = np.zeros((len(rows), max(len(row.columns["input_ids"]) for row in rows)), np.int64)
+    for line, row in zip(found, rows, strict=True):
+        if row.origins is not None:
+            line[: len(row.origins)] = row.origins
+    return torch.from_numpy(found)
 
 
 def forms(rows: Sequence[Row]) -> set[tuple[str, object]]:

@@ -110,18 +110,21 @@ class Step:
     def calls(self, number: int) -> list[Call]:
         return [x.call for each in self.predictions for x in each if x.number == number]
 
-    def plan(self, planner: Planner) -> bool:
+    def plan(self, planner: Planner, idle: Sequence[Sequence[bool]] = ()) -> bool:
         """Whether regrouping is faster, or the cap needs it. Passes on equal rows get one plan,
         so that rounding leaves equal models' outputs equal.
+
+        `idle`: by micro-batch and row, whether it is expected to have no gradient.
         """
         firsts = {each.number: each for each in reversed(self.predictions[0])}
         main = (self.trained or firsts[0]).number
         trains = [each.conditions.trains for each in firsts.values()]
         if sum(trains) > 1 or self._head(firsts[main].module).routes(firsts[main].call):
-            planner = dataclasses.replace(planner, is_additive=not any(trains))
+            planner, idle = dataclasses.replace(planner, is_additive=not any(trains)), ()
         for number, first in sorted(firsts.items()):
             head = self._head(first.module)
-            self.passes.append(Regrouping(head, self.calls(number), self.ranks, planner))
+            calls = self.calls(number)
+            self.passes.append(Regrouping(head, calls, self.ranks, planner, idle))
         return self.passes[main].plan.is_faster or any(x.plan.is_needed for x in self.passes)
 
     def forward(self, backend: Backend | None = None) -> None:
@@ -234,7 +237,9 @@ class Step:
         slots, counts = zip(*self.ranks.gather(own), strict=True)
         pending, total = set[int]().union(*slots), sum(counts, Counter[str]())
         self.has_missed = 2 * total["served"] < total["calls"]
-        self.has_mispredicted = plan.is_one_pass and bool(pending - {len(plan.slots) - 1})
+        self.has_mispredicted = plan.is_one_pass and bool(
+            pending & set(range(plan.idle, len(plan.slots) - 1))
+        )
         with first.conditions.again():
             self.cache.replay(pending, syncs)
 

@@ -6,7 +6,6 @@ Each check returns its objection, or None. None leaves a trace.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,14 +56,11 @@ def real_rows(rows: Sequence[Row], capacity: int, pad_id: int, device: torch.dev
     chosen = sorted(rows, key=lambda row: (-len(row.media), len(row.columns["input_ids"])))[:2]
     if any(row.media for row in chosen):
         return join(chosen[: 1 + (2 * _width(chosen) <= capacity)], pad_id, device)
-    cut = []
-    for row in chosen:
-        start = int(row.columns["attention_mask"].argmax())
-        start, width = max(start - capacity // 8, 0), max(capacity // len(chosen), 4)
-        cut.append(
-            replace(row, columns={k: v[start : start + width] for k, v in row.columns.items()})
-        )
-    return join(cut, pad_id, device)
+    width = max(capacity // len(chosen), 4)
+    starts = (max(int(x.columns["attention_mask"].argmax()) - width // 4, 0) for x in chosen)
+    return join(
+        [x.cut(at, at + width) for x, at in zip(chosen, starts, strict=True)], pad_id, device
+    )
 
 
 def _width(rows: Sequence[Row]) -> int:

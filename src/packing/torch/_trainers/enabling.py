@@ -12,7 +12,13 @@ from packing._core.inputs import flag, whole_number
 from packing.torch._model import enabling
 from packing.torch._model.state import find_packing
 from packing.torch._trainers.hooks import TrainerPart, require_hooks
-from packing.torch._trainers.kinds import LOG_PROBS, models_of, refuse_parallelism, stock_class
+from packing.torch._trainers.kinds import (
+    LOG_PROBS,
+    helpers_of,
+    models_of,
+    refuse_parallelism,
+    stock_class,
+)
 from packing.torch._trainers.packer import Packer
 
 if TYPE_CHECKING:
@@ -33,13 +39,13 @@ def pack_trainer(
 
     Within each optimizer step, rows are regrouped so that shared prefixes are computed once, no
     padding is computed, and all ranks have equal work. The loss, the metrics and the checkpoints
-    stay the trainer's own. The log gains `packing/saved_share`. The first step checks itself. A
+    stay the trainer's own. The log gains `packing/saved_share` and `packing/computed_over_distinct`. The first step checks itself. A
     trainer that cannot be regrouped exactly keeps its own micro-batches, and warns once.
 
     Args:
         capacity: the most tokens to compute at a time. A longer row runs alone. By default, the
             most rows times width that the trainer's own batches have had.
-        share_prefixes: as in `enable_packing`, for the model and any reference model.
+        share_prefixes: as in `enable_packing`, for every model that the trainer holds.
         check: compare a trial, and a few real rows at the first step, with the untouched model.
     """
     given = trainer
@@ -62,7 +68,7 @@ def pack_trainer(
 
 
 def _pack(trainer: "Trainer", packer: Packer) -> None:
-    unpacked = [model for model in models_of(trainer) if find_packing(model) is None]
+    unpacked = [x for x in (*models_of(trainer), *helpers_of(trainer)) if find_packing(x) is None]
     try:
         packer.enable(trainer)
         packer.find_obstacle(trainer, models_of(trainer)[0])
@@ -80,9 +86,24 @@ def disable_packing(model: Target) -> Target:
         return enabling.disable_packing(model)
     if (packer := vars(trainer).pop("_packer", None)) is not None:
         trainer.__class__ = packer.original
-    for each in models_of(trainer):
+    for each in (*models_of(trainer), *helpers_of(trainer)):
         enabling.disable_packing(each)
     return model
+
+
+def packing_stats(model: Any, *, reset: bool = False) -> dict[str, float]:
+    """The tokens in the calls since packing was enabled or last `reset`, generation aside.
+
+    `model` may be a trainer, which stands for its model. `padded_tokens` is what the model was
+    given, `real_tokens` leaves out the padding, and `computed_tokens` is what its decoder ran.
+    `saved_tokens` is the first less the last.
+    """
+    if (packing := find_packing(model.model if _is_trainer(model) else model)) is None:
+        raise PackingError("this model does not pack; call enable_packing on it first")
+    stats = {f"{name}_tokens": packing.counts[name] for name in ("padded", "real", "computed")}
+    if reset:
+        packing.counts.clear()
+    return {**stats, "saved_tokens": stats["padded_tokens"] - stats["computed_tokens"]}
 
 
 def _is_trainer(value: object) -> TypeGuard["Trainer"]:
@@ -142,7 +163,8 @@ def _packed_class(kind: type) -> type:
             return self._packer.training_step(self, model, inputs, num_items_in_batch)
 
         def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            logs.update(self._packer.metrics() if "loss" in logs else {})
+            if "loss" in logs or "train_loss" in logs:
+                logs.update(self._packer.tally.metrics(of_the_run="loss" not in logs))
             super().log(logs, *args, **kwargs)
 
     before = _BeforeOnline if hasattr(stock_class(kind), LOG_PROBS) else _Before

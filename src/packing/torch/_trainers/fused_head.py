@@ -12,7 +12,7 @@ from packing.torch._batch.samples import read_samples
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import find_packing
 from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
-from packing.torch._step.rows import TARGETS, Row, join
+from packing.torch._step.rows import TARGETS, Row, join, origins_of
 
 _FUSED = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
@@ -54,11 +54,10 @@ class FusedHead(LanguageHead):
     ) -> tuple[Any, Any]:
         """The first of each set of equal targets, and each target's place among those."""
         packing = find_packing(self.inner)
-        if not (packing and packing.share_prefixes) or any(
-            row.media or row.unattended() for row in rows
-        ):
+        if not (packing and packing.share_prefixes) or any(map(Row.unattended, rows)):
             return slice(None), slice(None)
         keys = [batch[name] for name in rows[0].columns]
+        keys.append(origins_of(rows))
         if "position_ids" not in batch:
             keys.append(torch.arange(keys[0].shape[1]).expand(keys[0].shape))
         samples = read_samples(batch, is_causal=True)

@@ -1,5 +1,6 @@
 """What we know of particular trainers, and what keeps one from being regrouped."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,16 +32,21 @@ class Kind:
         in_pairs: its loss reads each row of a batch's first half with that of the second.
         is_additive: whether a row's or a pair's gradient needs no other row's outputs. This only
             saves time: a step that finds otherwise corrects itself.
+        follows_advantages: whether a row whose advantage is 0 has no gradient. So does this.
     """
 
     head: type[Head] = FusedHead
     in_pairs: bool = False
     is_additive: Callable[[Any], bool] = lambda trainer: True
+    follows_advantages: Callable[[Any], bool] = lambda trainer: False
 
 
 KINDS = {
-    "GRPOTrainer": Kind(is_additive=lambda trainer: trainer.top_entropy_quantile >= 1),
-    "RLOOTrainer": Kind(),
+    "GRPOTrainer": Kind(
+        is_additive=lambda trainer: trainer.top_entropy_quantile >= 1,
+        follows_advantages=lambda trainer: not (trainer.beta or trainer._entropy_bonus_enabled),
+    ),
+    "RLOOTrainer": Kind(follows_advantages=lambda trainer: True),
     "DPOTrainer": Kind(
         in_pairs=True,
         is_additive=lambda trainer: not any("aot" in each for each in trainer.loss_types),
@@ -66,6 +72,19 @@ def models_of(trainer: "Trainer") -> list[nn.Module]:
     """The policy, and any reference."""
     found = trainer.model, getattr(trainer, "ref_model", None)
     return [each for each in found if each is not None]
+
+
+def helpers_of(trainer: "Trainer") -> list[nn.Module]:
+    """The other transformers models that it holds, such as reward models and teachers."""
+    found, seen = [], {outermost(each) for each in models_of(trainer)}
+    for value in vars(trainer).values():
+        value = list(value.values()) if isinstance(value, dict) else value
+        for each in value[:64] if isinstance(value, list | tuple) else [value]:
+            with contextlib.suppress(PackingError):
+                if isinstance(each, nn.Module) and outermost(each) not in seen:
+                    seen.add(outermost(each))
+                    found.append(each)
+    return found
 
 
 def refuse_parallelism(trainer: "Trainer") -> None:

@@ -10,32 +10,36 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from packing import PackingError
 from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
-from packing.torch._model.enabling import enable_packing
+from packing.torch._model.enabling import disable_packing, enable_packing
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._model.outer import pools
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing, reading, switched_off
+from packing.torch._model.trial import isolated
 from packing.torch._step.backend import find_ddp
 from packing.torch._step.calls import answering
 from packing.torch._step.heads import Call, CausalHead
-from packing.torch._step.planning import Planner, cost_of
+from packing.torch._step.planning import Planner, StepPlan, cost_of
 from packing.torch._step.rows import Unsupported
 from packing.torch._step.step import Step
+from packing.torch._step.tally import Tally
+from packing.torch._step.verify import trial_rows
 from packing.torch._trainers.backend import TrainerBackend, stock_step
 from packing.torch._trainers.checks import Checks
 from packing.torch._trainers.fused_head import FusedHead
 from packing.torch._trainers.kinds import (
     KINDS,
     LOG_PROBS,
+    helpers_of,
     model_obstacle,
     models_of,
     own_loss,
@@ -90,7 +94,8 @@ class Packer:
         self._window: _Window | None = None
         self._is_in_step = self._is_in_loss = False
         self._told: set[bool] = set()
-        self._counted, self._unlogged = Counter[str](), Counter[str]()
+        self._has_advised, self._helpers = False, list[nn.Module]()
+        self.tally = Tally(self.ranks)
 
     def enable(self, trainer: "Trainer") -> None:
         """Enables packing. Ranks try the models at their first call, when all have the weights."""
@@ -100,6 +105,20 @@ class Packer:
             enable_packing(model, share_prefixes=shares, check=self.check and self.ranks.count == 1)
             if (packing := find_packing(model)) and self.check and self.ranks.count > 1:
                 packing.needs_trial = True
+        self._helpers = helpers_of(trainer)
+        for model in self._helpers:
+            with self._leaving_alone(model):
+                shares = self.shares and is_causal(nested_models(outermost(model))[-1])
+                enable_packing(model, share_prefixes=shares, check=self.check)
+
+    @contextlib.contextmanager
+    def _leaving_alone(self, model: nn.Module) -> Iterator[None]:
+        try:
+            yield
+        except (PackingError, NotImplementedError) as error:  # it may have no token embeddings
+            disable_packing(model)
+            name, cause = type(outermost(model)).__name__, str(error).rpartition("; to batch")[0]
+            warnings.warn(f"the trainer's {name} is left as it is: {cause or error}", stacklevel=2)
 
     def find_obstacle(self, trainer: "Trainer", model: nn.Module) -> str | None:
         self._has_own_loss = bool(own_loss(trainer, self.stock))
@@ -123,9 +142,13 @@ class Packer:
         if outermost(trainer.model) is not self.model:
             self.enable(trainer)
         self.checks.engine = model
+        for helper in self._helpers:
+            if (packing := find_packing(helper)) and packing.needs_trial:
+                with self._leaving_alone(helper), isolated(helper):
+                    helper(**trial_rows(helper, self.ranks.device))
         with self.ranks.guard():
             causes = self.ranks.gather(self.find_obstacle(trainer, model))
-            self.checks.check_models(models_of(trainer), self._has_own_loss)
+            self.checks.check_models(models_of(trainer) + self._helpers, self._has_own_loss)
         self._obstacle = self.checks.fault or next(filter(None, causes), None)  # type: ignore[assignment]
         self._tell(self._obstacle)
 
@@ -140,26 +163,25 @@ class Packer:
         """Stands around the whole of `training_step`, with any code of the user's."""
         if self._run.state is not trainer.state:
             self._run, self._window, self._is_in_step = _Run(state=trainer.state), None, False
+            self.tally = Tally(self.ranks)
         is_next = bool(self.upcoming) and self.upcoming[0] is inputs
         self.upcoming = self.upcoming[1:] if is_next else []
         if not self._is_in_step:
             self._examine(trainer, model)
-        packing, self._is_in_step = find_packing(trainer.model), True
-        before = packing.counts.copy() if packing else Counter()
+        self._is_in_step = True
         try:
-            with self._as_checked(trainer, inputs):
+            with self.tally.counting(models_of(trainer)[0]), self._as_checked(trainer, inputs):
                 yield
         except BaseException:
             self._window, self._is_in_step = None, False
             raise
-        self._counted.update(packing.counts - before if packing else {})
         if trainer.accelerator.sync_gradients:
-            self._unlogged += sum(self.ranks.gather(self._counted), Counter())
-            self._counted, self._is_in_step = Counter(), False
+            self.tally.end_step()
+            self._is_in_step = False
 
     @contextlib.contextmanager
     def _as_checked(self, trainer: "Trainer", inputs: Any) -> Iterator[None]:
-        with self.checks.applied(models_of(trainer), self._has_own_loss):  # noqa: SIM117
+        with self.checks.applied(models_of(trainer) + self._helpers, self._has_own_loss):  # noqa: SIM117
             with reading(predicting(inputs) if isinstance(inputs, Mapping) else None):
                 yield
 
@@ -176,7 +198,9 @@ class Packer:
         if window:
             model.train()
         inputs = trainer._prepare_inputs(inputs)
+        self.tally.is_listening = False
         self._window = window = window or self._open(trainer, model, inputs, count, backend)
+        self.tally.is_listening = not window.is_regrouped
         step, at, window.done = window.step, window.done, window.done + 1
         run = functools.partial(stock_step, trainer, model, inputs, count, trainer.compute_loss)
         if step is not None and window.is_regrouped:
@@ -217,14 +241,35 @@ class Packer:
                 planner = dataclasses.replace(
                     planner, in_pairs=self.kind.in_pairs, is_additive=is_additive
                 )
-                if step.plan(planner):
+                planner = dataclasses.replace(
+                    planner, trains=True, is_collective=backend.is_collective
+                )
+                is_worth_it = step.plan(planner, self._idle(trainer, batches))
+                self._advise(step.passes[step.trained.number].plan)
+                if is_worth_it:
                     self.checks.check_step(models_of(trainer)[0], step)
                     step.forward(backend)
+                    self.tally.add(step.passes[step.trained.number].rows)
                     window.is_regrouped = True
         except Unsupported as cause:
             window.step = None
             self._tell(cause)
         return window
+
+    def _idle(self, trainer: "Trainer", batches: list[Any]) -> list[list[bool]]:
+        if not self.kind.follows_advantages(trainer):
+            return []
+        found = [each["advantages"].reshape(len(each["advantages"]), -1).any(1) for each in batches]
+        return [each.tolist() for each in (~torch.cat(found)).cpu().split(list(map(len, found)))]  # type: ignore[no-untyped-call]
+
+    def _advise(self, plan: StepPlan) -> None:
+        if not self._has_advised and (capacity := plan.better_capacity()):
+            self._has_advised = True
+            warnings.warn(
+                f"under a cap of {plan.capacity:,} tokens, shared prefixes are computed many times; "
+                f"pack_trainer(trainer, capacity={capacity}) would avoid that, if memory allows",
+                stacklevel=2,
+            )
 
     def _look_ahead(self, trainer: "Trainer") -> Iterator[Any]:
         """The step's later micro-batches, up to the first for which a trainer must generate."""
@@ -265,7 +310,8 @@ class Packer:
         return Planner(
             capacity=self.capacity,
             largest=largest,
-            most_rows=max(shape[0] for shape in shapes),
+            is_multimodal=self.model.config.get_text_config() is not self.model.config,
+            is_collective=is_sharded(self.model),
             shares=all(each and each.share_prefixes for each in packings),
             cost=cost_of(self.model.config),
         )
@@ -322,7 +368,7 @@ class Packer:
         """Stands around `prediction_step`."""
         self._has_own_loss, models = bool(own_loss(trainer, self.stock)), models_of(trainer)
         if self.ranks.count == 1 and self._has_own_loss:
-            self.checks.check_models(models, self._has_own_loss)
+            self.checks.check_models(models + self._helpers, self._has_own_loss)
         is_online = hasattr(trainer, LOG_PROBS)
         is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
         with contextlib.ExitStack() as stack:
@@ -359,10 +405,3 @@ class Packer:
                     step.forward()
                     return step.serving(0)
         return contextlib.nullcontext()
-
-    def metrics(self) -> dict[str, float]:
-        """For the steps of all ranks since the last call."""
-        counts, self._unlogged = self._unlogged, Counter()
-        if not counts["padded"]:
-            return {}
-        return {"packing/saved_share": 1 - counts["computed"] / counts["padded"]}

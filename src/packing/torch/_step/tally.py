@@ -1,0 +1,94 @@
+"""Counts what a run's steps saved, over all ranks."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from packing import PrefixTree
+from packing._core.types import Int64s
+from packing.torch._batch.hashing import hash_by_token
+from packing.torch._batch.samples import read_samples, tokens_of
+from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.attention.deferred import padding_of
+from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.state import find_packing
+from packing.torch._step.rows import Row
+
+
+class Tally:
+    """One run's counts.
+
+    Attributes:
+        is_listening: the step's samples are those that the decoder gets, not those from `add`.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self.is_listening = ranks, True
+        self._samples: list[Int64s] = []
+        self._step, self._unlogged, self._run = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, calls: Sequence[Sequence[Row]]) -> None:
+        for row in (each for rows in calls for each in rows):
+            ids, real = row.columns["input_ids"], row.columns["attention_mask"] != 0
+            self._samples.append((ids if row.origins is None else ids + row.origins)[real])
+
+    @contextlib.contextmanager
+    def counting(self, model: nn.Module) -> Iterator[None]:
+        """Stands around a micro-batch."""
+        packing, self.is_listening = find_packing(model), True
+        if packing is None:
+            yield
+            return
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def listen(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            given = {**dict(zip(decoder._argument_names, args, strict=False)), **kwargs}
+            if packing.counts is counts and torch.is_grad_enabled():  # a trial has other counts
+                size = tokens_of(given).shape[:2].numel() * (not packing.is_on)
+                self._step.update(padded=size, computed=size, trained=size)
+                self._samples += _samples_in(given) if self.is_listening else []
+
+        counts, before = packing.counts, packing.counts.copy()
+        with nested_models(outermost(model))[-1].register_forward_pre_hook(
+            listen, with_kwargs=True
+        ):
+            yield
+        self._step.update({name: counts[name] - before[name] for name in counts})
+
+    def end_step(self) -> None:
+        """Rank 0 finds the distinct tokens."""
+        messages = [self._samples if rank == 0 else [] for rank in range(self._ranks.count)]
+        if samples := [each for part in self._ranks.exchange(messages) for each in part]:
+            self._step["distinct"] = PrefixTree(samples).tokens()
+        for each in self._ranks.gather(self._step):
+            self._unlogged.update(each)
+            self._run.update(each)
+        self._samples, self._step = [], Counter()
+
+    def metrics(self, of_the_run: bool = False) -> dict[str, float]:
+        """Of the steps since the last call, or of all."""
+        counts, self._unlogged = self._run if of_the_run else self._unlogged, Counter()
+        if counts["padded"] <= 0 or not counts["distinct"]:
+            return {}
+        return {
+            "packing/saved_share": 1 - counts["computed"] / counts["padded"],
+            "packing/computed_over_distinct": counts["trained"] / counts["distinct"],
+        }
+
+
+def _samples_in(given: dict[str, Any]) -> list[Int64s]:
+    """A decoder's samples, as hashes of their ids or embeddings."""
+    tokens, mask = tokens_of(given), padding_of(given.get("attention_mask"), None)
+    mask = mask if torch.is_tensor(mask) and mask.shape == tokens.shape[:2] else None
+    fields = {
+        "input_ids": tokens,
+        "attention_mask": mask,
+        "position_ids": given.get("position_ids"),
+    }
+    samples = read_samples(fields, is_causal=True)
+    return np.split(hash_by_token(tokens)[samples.indices], samples.offsets[1:-1])
