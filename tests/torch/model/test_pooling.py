@@ -57,5 +57,4 @@ def test_padded_pairs_with_a_long_shared_prompt_take_no_more_memory_than_untouch
             reward, given={"train_dataset": Dataset.from_list(rows)}, max_length=None, **sizes
         )
 
-    # The first step's check runs the untouched model, and has a peak of its own.
-    assert peak_bytes(pack_trainer(trainer(32), check=False)) <= peak_bytes(trainer(2))
+    assert peak_bytes(pack_trainer(trainer(32))) <= peak_bytes(trainer(2))

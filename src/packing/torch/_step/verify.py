@@ -52,11 +52,11 @@ def trial_rows(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
 
 
 def real_rows(rows: Sequence[Row], capacity: int, pad_id: int, device: torch.device) -> Call:
-    """Two of these rows, or one if no more fit, with any media. Text is cut to the cap."""
+    """Two of these rows, or one if no more fit, with any media. Text is cut to half the cap."""
     chosen = sorted(rows, key=lambda row: (-len(row.media), len(row.columns["input_ids"])))[:2]
     if any(row.media for row in chosen):
         return join(chosen[: 1 + (2 * _width(chosen) <= capacity)], pad_id, device)
-    width = max(capacity // len(chosen), 4)
+    width = max(capacity // 4, 4)
     starts = (max(int(x.columns["attention_mask"].argmax()) - width // 4, 0) for x in chosen)
     return join(
         [x.cut(at, at + width) for x, at in zip(chosen, starts, strict=True)], pad_id, device
