@@ -1,0 +1,3 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run

@@ -21,7 +21,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset, disable_progress_bars
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from bench.training.memory import watch_memory
 from bench.training.models import DEVICE, VOCABULARY, make_model
@@ -49,7 +49,7 @@ def generated(prompt, response, groups=8):
     ]
 
 
-def _arguments(rows, batch):
+def arguments(rows, batch):
     return {
         "output_dir": tempfile.mkdtemp(dir=_FOLDER.name),
         "per_device_train_batch_size": batch,
@@ -69,8 +69,9 @@ def _arguments(rows, batch):
 _FOLDER = tempfile.TemporaryDirectory()
 
 
-def _tokenizer():
+def tokenizer():
     words = Tokenizer(models.WordLevel({str(at): at for at in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="0", eos_token="1"
     )
@@ -86,7 +87,7 @@ class GRPO(trl.GRPOTrainer):
         return batch
 
 
-def grpo(model, groups, batch=8, kind=GRPO):
+def grpo(model, groups, batch=8, kind=GRPO, reward=None):
     def recorded(prompts, _):
         rows = [(groups[int(each)], at % GROUP) for at, each in enumerate(prompts)]
         return {
@@ -95,16 +96,15 @@ def grpo(model, groups, batch=8, kind=GRPO):
             "logprobs": None,
         }
 
-    def reward(completion_ids, **_):
-        return [float(sum(each) % 7) for each in completion_ids]
+    def drawn(completion_ids, **_):
+        return [sum(each) % 97 / 97 for each in completion_ids]
 
-    config = trl.GRPOConfig(num_generations=GROUP, **_arguments(GROUP * len(groups), batch))
+    config = trl.GRPOConfig(num_generations=GROUP, **arguments(GROUP * len(groups), batch))
     prompts = Dataset.from_dict({"prompt": list(map(str, range(len(groups))))})
+    tokenizers = {"processing_class": tokenizer(), "reward_processing_classes": tokenizer()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        return kind(
-            model, reward, config, prompts, processing_class=_tokenizer(), rollout_func=recorded
-        )
+        return kind(model, reward or drawn, config, prompts, rollout_func=recorded, **tokenizers)
 
 
 def sft(model, groups, batch=8, **settings):
@@ -114,9 +114,9 @@ def sft(model, groups, batch=8, **settings):
         for prompt, responses in groups
         for each in responses
     ]
-    config = trl.SFTConfig(max_length=None, **_arguments(len(rows), batch), **settings)
+    config = trl.SFTConfig(max_length=None, **arguments(len(rows), batch), **settings)
     return trl.SFTTrainer(
-        model, config, train_dataset=Dataset.from_list(rows), processing_class=_tokenizer()
+        model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer()
     )
 
 

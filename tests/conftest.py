@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run
 EXAMPLES = int(os.environ.get("PACKING_EXAMPLES", 200))
 settings.register_profile(
     "seeded",

@@ -31,7 +31,7 @@ def run_closed(*arguments, timeout=900, **variables):
     done = subprocess.run(
         [*unshare, sys.executable, __file__, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, **variables},
+        env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", **variables},
         capture_output=True,
         text=True,
         timeout=timeout,

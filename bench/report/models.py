@@ -1,6 +1,7 @@
 """The sections on trainers and models. They show the device that the run had."""
 
 from bench.report.results import Results, duration, section, table, times
+from bench.test_less import IMAGES, TRAINERS, WORKLOADS
 from bench.test_memory import ROWS as SHARING_ROWS
 from bench.test_memory import SHAPES
 from bench.test_models import BATCHES, ROWS
@@ -38,6 +39,24 @@ def command(results: Results) -> str:
             rows.append([case.trainer, way, case.prompt, case.response, *figures])
     header = ["Prompt", "Response", "Speed", "Peak memory", "Gradient difference"]
     return table(["Trainer", "Batches", *header], rows, 2)
+
+
+@section
+def less(results: Results) -> str:
+    rows = []
+    for name in WORKLOADS:
+        case = results.one("less", workload=name)
+        ratios = (f"{case.tokens[way]:.2f}" for way in ("padded", "ours"))
+        rows.append([name, *ratios, _speed(case, "ours")])
+    header = ["Work", "Tokens over distinct, untouched", "With `pack_trainer`", "Speed"]
+    images, idle = results.one("less", workload=IMAGES), results.one("idle")
+    peaks = ", ".join(f"{x} {results.one('allocated', trainer=x).ratio:.2f}" for x in TRAINERS)
+    return (
+        f"{table(header, rows)}\n\nThe tower runs {images.runs['ours']:g} time for each distinct "
+        f"image, and {images.runs['padded']:g} times when untouched. On `rl_dapo`, equal rewards in "
+        f"half of the groups make the packed step {_speed(idle, 'ours')} as fast as it is with "
+        f"unequal ones. Peak allocated memory over the untouched trainer's is: {peaks}."
+    )
 
 
 @section

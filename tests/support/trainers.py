@@ -151,6 +151,17 @@ def tokens_with_gradients(trainer):
     return seen
 
 
+def peak_bytes(trainer):
+    """The most that tensors take up at once in its training, beyond those that it had."""
+    with torch.profiler.profile(profile_memory=True) as recorded:
+        trainer.train()
+    events = (
+        each for each in recorded.profiler.kineto_results.events() if each.name() == "[memory]"
+    )
+    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
 def logs(trainer):
     return [
         {name: value for name, value in each.items() if not any(x in name for x in NOT_COMPARED)}

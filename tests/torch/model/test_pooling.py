@@ -3,13 +3,12 @@
 import pytest
 import torch
 from datasets import Dataset
-from torch.profiler import profile
 from transformers import AutoModelForSequenceClassification
 
 from packing.torch import enable_packing, pack_trainer
 from packing.torch._model.pooling import pooled_logits
 from tests.support.architectures import padded_batch, small
-from tests.support.trainers import build, reward
+from tests.support.trainers import build, peak_bytes, reward
 from tests.torch.model.test_hybrids import gemma_with_images
 
 
@@ -33,16 +32,6 @@ def test_the_same_scores_and_gradients_from_the_pooled_states(name):
     torch.testing.assert_close(
         (found, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-3
     )
-
-
-def peak_bytes(trainer):
-    with profile(profile_memory=True) as recorded:
-        trainer.train()
-    events = (
-        each for each in recorded.profiler.kineto_results.events() if each.name() == "[memory]"
-    )
-    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
 
 
 def test_padded_pairs_with_a_long_shared_prompt_take_no_more_memory_than_untouched():

@@ -83,9 +83,10 @@ def _media_of(given: Arguments) -> list[Media] | None:
     if all(given.get(name) is None for name in MEDIA_FIELDS):
         return []
     mask, ids = given.get("attention_mask"), given["input_ids"]
-    is_padding = torch.is_tensor(mask) and mask.shape == ids.shape
+    if not torch.is_tensor(mask) or mask.shape != ids.shape:
+        mask = torch.ones(ids.shape, device="cpu")
     try:
-        return find_media(given, ((mask if is_padding else ids + 1) != 0).cpu().numpy())
+        return find_media(given, (mask != 0).cpu().numpy())
     except PackingError:
         return None
 

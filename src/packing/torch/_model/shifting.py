@@ -24,10 +24,10 @@ def reads_columns(decoder: Model) -> bool:
 
 
 def ignores_left_padding(decoder: Model, device: torch.device) -> bool:
-    """Tries a short sample at other positions. With rotary embeddings, only their differences count.
+    """Tries a short sample at other positions. Rotary embeddings read only their differences.
 
-    Far positions round badly, so there the rotary embeddings keep the first positions. Whatever then
-    changes comes from another use of them.
+    Far positions round badly, so there the rotary embeddings keep the first positions. Whatever
+    then changes comes from another use of them.
     """
     if reads_columns(decoder) or scales_by_width(decoder.config):
         return False

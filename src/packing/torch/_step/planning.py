@@ -177,7 +177,7 @@ class _Rows:
         for each, prompt in pairs:
             saved[prompt] += (len(each.hashes) - each.prompt) * each.is_idle
         stays = (x in active and 2 * saved[x] < each.prompt for each, x in pairs)
-        return np.array([each.is_idle for each in self.entries]) & ~np.array(list(stays))
+        return np.array([x.is_idle and not y for x, y in zip(self.entries, stays, strict=True)])
 
     def _schedule(self, chosen: Int64s, capacity: int) -> Slots:
         made = schedule(

@@ -39,8 +39,9 @@ def pack_trainer(
 
     Within each optimizer step, rows are regrouped so that shared prefixes are computed once, no
     padding is computed, and all ranks have equal work. The loss, the metrics and the checkpoints
-    stay the trainer's own. The log gains `packing/saved_share` and `packing/computed_over_distinct`. The first step checks itself. A
-    trainer that cannot be regrouped exactly keeps its own micro-batches, and warns once.
+    stay the trainer's own. The log gains `packing/saved_share` and
+    `packing/computed_over_distinct`. The first step checks itself. A trainer that cannot be
+    regrouped exactly keeps its own micro-batches, and warns once.
 
     Args:
         capacity: the most tokens to compute at a time. A longer row runs alone. By default, the

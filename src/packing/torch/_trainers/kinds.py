@@ -151,7 +151,7 @@ def _drops_gradients(engine: nn.Module) -> bool:
     if not getattr(getattr(engine, "optimizer", None), "cpu_offload", False):
         return False
     zero = sys.modules["deepspeed"]
-    return (zero.__version_major__, zero.__version_minor__, zero.__version_patch__) < (0, 20, 4)  # type: ignore[no-any-return]
+    return (zero.__version_major__, zero.__version_minor__, zero.__version_patch__) < (0, 20, 4)
 
 
 def own_loss(trainer: "Trainer", stock: type) -> list[Any]:

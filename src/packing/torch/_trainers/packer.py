@@ -266,8 +266,8 @@ class Packer:
         if not self._has_advised and (capacity := plan.better_capacity()):
             self._has_advised = True
             warnings.warn(
-                f"under a cap of {plan.capacity:,} tokens, shared prefixes are computed many times; "
-                f"pack_trainer(trainer, capacity={capacity}) would avoid that, if memory allows",
+                f"under a cap of {plan.capacity:,} tokens, shared prefixes are computed many "
+                f"times; pack_trainer(trainer, capacity={capacity}) avoids that, if memory allows",
                 stacklevel=2,
             )
 
