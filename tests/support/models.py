@@ -89,6 +89,17 @@ def tiny_vision_model(name, attention="sdpa"):
     return AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
 
 
+def images_encoded(model):
+    """A list that gets the number of patches or images in each forward pass of the tower."""
+    seen, tower = [], getattr(model.model, "visual", None) or model.model.vision_tower
+
+    def note(_, arguments, options):
+        seen.append(len(arguments[0] if arguments else options["pixel_values"]))
+
+    tower.register_forward_pre_hook(note, with_kwargs=True)
+    return seen
+
+
 def rollouts(count, longest=24, seed=0):
     """Samples whose labels leave out a prompt. `loss_tokens` counts the labels that are left."""
     generator = torch.Generator().manual_seed(seed)

@@ -6,9 +6,8 @@ import torch
 from packing.torch import enable_packing, packing_stats
 from tests.support.architectures import image_sample, padded_images, small
 from tests.support.comparing import check_alike, moved
-from tests.support.models import VISION_MODELS, tiny_vision_model
+from tests.support.models import VISION_MODELS, images_encoded, tiny_vision_model
 from tests.support.sizes import tiny
-from tests.torch.trainers.test_computing_less import images_encoded
 
 
 def staggered():

@@ -13,7 +13,7 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from packing.torch import disable_packing, pack_trainer, packing_stats
 from tests.support.architectures import small
-from tests.support.models import tiny_tokenizer, tiny_vision_model
+from tests.support.models import images_encoded, tiny_tokenizer, tiny_vision_model
 from tests.support.trainers import (
     PROMPTS,
     SETTINGS,
@@ -78,17 +78,6 @@ def test_an_idle_row_gets_the_gradient_that_a_loss_of_ones_own_gives_it():
         return stock({**inputs, "advantages": inputs["advantages"] + 0.5})
 
     compare(rewarded(lambda **_: [0.0] * 4 + [0, 1, 2, 4]), kind=with_loss(grpo, shifted))
-
-
-def images_encoded(model):
-    """A list that gets the number of patches or images in each forward pass of the tower."""
-    seen, tower = [], getattr(model.model, "visual", None) or model.model.vision_tower
-
-    def note(_, arguments, options):
-        seen.append(len(arguments[0] if arguments else options["pixel_values"]))
-
-    tower.register_forward_pre_hook(note, with_kwargs=True)
-    return seen
 
 
 @pytest.mark.parametrize(("name", "size"), [("llava", 1), ("qwen2_5_vl", 24), ("qwen3_vl", 24)])

@@ -30,16 +30,23 @@ def _after(packing: Packing, _: object, args: object, logits: Tensor) -> Tensor 
     return _spread(packing, logits) if packing.head_skips else None
 
 
+def _kept(tokens: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+    """The entries of `[B, T]` that the model gives its head."""
+    if isinstance(logits_to_keep, int):
+        return tokens[:, -logits_to_keep:]
+    if logits_to_keep.ndim < 2:
+        return tokens[:, logits_to_keep]
+    is_mask = logits_to_keep.dtype == torch.bool
+    return tokens[logits_to_keep] if is_mask else tokens.take_along_dim(logits_to_keep, dim=1)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
     """`[B, kept, hidden]` to `[1, distinct, hidden]`. None if that saves nothing, or differs."""
-    from transformers.modeling_utils import slice_logits_to_keep
-
     if (call := packing.call) is None or call.row is None or not call.is_this_thread:
         return None
     row, call.row = call.row, None
-    tokens = row.inverse.view(*row.samples.shape, 1)
-    tokens = slice_logits_to_keep(tokens, call.logits_to_keep)[..., 0].to(hidden.device)
+    tokens = _kept(row.inverse.view(*row.samples.shape), call.logits_to_keep).to(hidden.device)
     if tokens.shape != hidden.shape[:-1]:
         return None
     distinct, inverse = tokens.flatten().unique(return_inverse=True)  # type: ignore[no-untyped-call]
