@@ -54,7 +54,7 @@ class Given(GRPO):
         return batch | ({"num_images": [1] * len(self.rows)} if "pixel_values" in batch else {})
 
 
-def on_rows(rows, batch, load=partial(make_model, "padded"), identities=None):
+def on_rows(rows, batch, load=lambda: make_model("padded"), identities=None):
     def make():
         trainer = grpo(load(), [None] * (len(rows) // GROUP), batch, Given)
         trainer.rows = rows
@@ -112,9 +112,7 @@ def text(ids):
 
 
 def reward_model():
-    groups = [([x + 2 for x in prompt], rest) for prompt, rest in generated(256, 48)]
-    groups = [([min(x, IMAGE) for x in prompt], rest) for prompt, rest in groups]
-    seen = []
+    groups, seen = generated(256, 48), []
 
     def make():
         config = make_model("padded", pad_token_id=0, num_labels=1).config
@@ -124,13 +122,13 @@ def reward_model():
 
         def on_whole_prompts(inputs, prompts, completions, ids):
             prompts = [text(groups[int(each)][0]) + " " for each in prompts]
-            seen[:] = [(x + y).split() for x, y in zip(prompts, completions, strict=True)]
+            seen[:] = tokenizer()(list(map(str.__add__, prompts, completions))).input_ids
             return score(inputs, prompts, completions, ids)
 
         trainer._calculate_rewards = on_whole_prompts
         return trainer, model
 
-    return make, lambda: PrefixTree([list(map(int, each)) for each in seen]).tokens()
+    return make, lambda: PrefixTree(seen).tokens()
 
 
 class Distilling(trl.DistillationTrainer):
