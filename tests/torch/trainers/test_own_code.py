@@ -89,6 +89,14 @@ def test_a_loss_of_ones_own_is_regrouped_and_runs_once_for_each_microbatch(make)
     assert sum(counts[1]) <= 1.3 * sum(counts[0]) and trainer.state.global_step == 3
 
 
+def test_a_log_of_ones_own_is_no_loss_of_ones_own():
+    class Mine(trl.DPOTrainer):
+        def log(self, *arguments):
+            super().log(*arguments)
+
+    assert compare(dpo, kind=Mine)[1] == compare(dpo)[1]
+
+
 def test_gmpo_computes_each_prompt_once():
     make = functools.partial(online, GMPOConfig, GMPOTrainer)
     compare(make, beta=0.1, num_iterations=2)

@@ -169,7 +169,7 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
     inner, head, ddp = outermost(model), KINDS[stock.__name__].head, find_ddp(model)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
     own = own_loss(trainer, stock)
-    names = {name for function in own for name in names_in(function)}
+    names = {name for each in own if hasattr(each, "__code__") for name in names_in(each.__code__)}
     substeps = (each.on_substep_end for each in trainer.callback_handler.callbacks)
     causes = {
         "it has its own training_step": own_code(trainer, stock, "training_step", follows=False),

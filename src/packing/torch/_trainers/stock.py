@@ -1,11 +1,12 @@
 """A trainer's stock loss, apart from whatever users have overridden or patched."""
 
 import copy
+import dis
 import functools
 import importlib.util
 import inspect
+import itertools
 from collections import deque
-from collections.abc import Iterator
 from types import CellType, CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +101,7 @@ def _copied(value: Any) -> Any:
 
 
 def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -> list[Any]:
-    """The functions that are not the stock trainer's, among a method and those that it names."""
+    """The functions that are not the stock trainer's, among a method and all that it calls."""
     classes = [each for each in type(trainer).__mro__ if not vars(each).get("_is_packing")]
     found, names, seen = [], [name], set[object]()
 
@@ -112,26 +113,33 @@ def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -
         is_own = is_own or is_foreign(function)
         found.extend([function] * is_own)
         visit(getattr(function, "__wrapped__", None), False)
-        for each in names_in(function) if follows else ():
-            names.extend([each] * (each not in names))
         if follows and inspect.isfunction(function):
-            helpers = [function.__globals__.get(each) for each in names_in(function)]
+            code = function.__code__
+            names.extend(set(names_in(code) if is_own else _names_on_self(code)) - set(names))
+            helpers = [function.__globals__.get(each) for each in names_in(code)]
             helpers += [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
             for helper in filter(is_foreign, filter(inspect.isfunction, helpers)):
                 visit(helper, True)
 
     for each in names:
-        for kind in classes:
-            visit(vars(kind).get(each), kind not in stock.__mro__)
+        for kind in (kind for kind in classes if each in vars(kind)):
+            visit(vars(kind)[each], kind not in stock.__mro__)
         if each in _methods(stock) or inspect.isfunction(vars(trainer).get(each)):
             visit(vars(trainer).get(each), each in _methods(stock))
     return found
 
 
-def names_in(function: object) -> Iterator[str]:
-    """The attributes and globals that a function's code names."""
-    code = getattr(function, "__code__", function)
-    if isinstance(code, CodeType):
-        yield from code.co_names
-        for each in code.co_consts:
-            yield from names_in(each) if isinstance(each, CodeType) else ()
+@functools.cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """The attributes and globals that some code names."""
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@functools.cache
+def _names_on_self(code: CodeType) -> frozenset[str]:
+    """Those that it reads from `self`, so that `math.log` is not taken for `Trainer.log`."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    own = (now.argval for then, now in itertools.pairwise(steps) if "self" in then.argrepr)
+    inner = (_names_on_self(each) for each in code.co_consts if isinstance(each, CodeType))
+    return names_in(code) & frozenset(filter(code.co_names.__contains__, own)).union(*inner)
