@@ -53,8 +53,8 @@ def less(results: Results) -> str:
     peaks = ", ".join(f"{x} {results.one('allocated', trainer=x).ratio:.2f}" for x in TRAINERS)
     return (
         f"{table(header, rows)}\n\nThe tower runs {images.runs['ours']:g} time for each distinct "
-        f"image, and {images.runs['padded']:g} times when untouched. On `rl_dapo`, equal rewards in "
-        f"half of the groups make the packed step {_speed(idle, 'ours')} as fast as it is with "
+        f"image, and {images.runs['padded']:g} times when untouched. On `rl_dapo`, equal rewards "
+        f"in half of the groups make the packed step {_speed(idle, 'ours')} as fast as it is with "
         f"unequal ones. Peak allocated memory over the untouched trainer's is: {peaks}."
     )
 
