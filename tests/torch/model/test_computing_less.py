@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from packing.torch import enable_packing, packing_stats
+from packing.torch._model.inspection import transformers_is_before
 from tests.support.architectures import image_sample, padded_images, small
 from tests.support.comparing import check_alike, moved
 from tests.support.models import VISION_MODELS, images_encoded, tiny_vision_model
@@ -19,6 +20,8 @@ def staggered():
 
 @pytest.mark.parametrize("name", ["llama", "olmo2", "gemma3_text", "qwen3_5_text", "lfm2", "gptj"])
 def test_relative_positions_share_across_left_padding(name):
+    if name == "gptj" and transformers_is_before(5, 27):
+        pytest.skip("its attention does not go through AttentionInterface there")
     assert check_alike(tiny(name), staggered(), share=True)["computed_tokens"] == 12 + 14
 
 

@@ -20,6 +20,12 @@ _PLAIN_ATTENTION = ("sdpa_attention", "flash_attention", "flex_attention")
 _TORCH_CONTEXT_PARALLELISM = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
+def transformers_is_before(*release: int) -> bool:
+    from transformers import __version__ as version
+
+    return tuple(map(int, version.split(".")[:2])) < release
+
+
 def outermost(model: object) -> Any:
     """The transformers model inside any wrappers, such as PEFT's or DDP's."""
     from transformers import PreTrainedModel

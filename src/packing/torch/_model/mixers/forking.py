@@ -1,8 +1,9 @@
 """The fast way to run a mixer: on the packed row itself, with its state forked at each branch.
 
 transformers sends these layers through functions of their module, which in turn call any kernels
-from flash-linear-attention, causal-conv1d and mamba-ssm. Ours stand in for those functions, and
-call them on plain batches. Gradients pass through the initial and final states, as all allow.
+from flash-linear-attention, causal-conv1d and mamba-ssm. In older versions a layer holds them as
+attributes. Ours stand in for those functions, and call them on plain batches. Gradients pass
+through the initial and final states, as all allow.
 """
 
 import functools
@@ -26,15 +27,15 @@ _SWAPPING = threading.RLock()
 def _convolve(
     function: Kernel,
     layout: MixerLayout,
-    states: Tensor,
+    x: Tensor,
     weight: Tensor,
     *args: Any,
     **options: Any,
 ) -> Tensor:
-    """`states` are `[1, channels, tokens]`."""
+    """`x` is `[1, channels, tokens]`."""
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
-    tokens, places = layout.get("with_history", states.device, reach)
-    output: Tensor = function(gather(states.mT, tokens[None]).mT, weight, *args, **options)
+    tokens, places = layout.get("with_history", x.device, reach)
+    output: Tensor = function(gather(x.mT, tokens[None]).mT, weight, *args, **options)
     return output.mT.index_select(1, places).mT
 
 
@@ -95,12 +96,19 @@ def _declined(*_: object, **__: object) -> None:
     """A layer then calls the convolution and the scan one by one, as without this kernel."""
 
 
+def _own_convolution(mixer: Layer, x: Tensor, *_: object, **__: object) -> Tensor:
+    """What a layer computes where its attribute for the kernel is None."""
+    return torch.nn.functional.silu(mixer.conv1d(x)[..., : x.shape[-1]])
+
+
+_CONVOLUTION, _FUSED = "causal_conv1d_fn", "mamba2_split_conv1d_scan_combined"
 _STAND_INS: dict[str, Kernel] = {
-    "causal_conv1d_fn": _convolve,
+    _CONVOLUTION: _convolve,
+    "chunk_gated_delta_rule": _delta_rule,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
-    "mamba2_split_conv1d_scan_combined": _declined,
+    _FUSED: _declined,
 }
 
 
@@ -119,11 +127,20 @@ def ignores_left_padding(mixer: Layer) -> bool:
     )
 
 
+def _kernels(mixer: Layer) -> tuple[dict[str, Any], dict[str, Kernel]]:
+    """The namespace in which the mixer looks its functions up, and those that we stand in for."""
+    names = vars(mixer) if _CONVOLUTION in vars(mixer) else _globals(mixer)
+    found = {name: names[name] for name in _STAND_INS if names.get(name) is not None}
+    if names is vars(mixer):
+        found.setdefault(_CONVOLUTION, functools.partial(_own_convolution, mixer))
+    else:
+        found.pop("chunk_gated_delta_rule", None)  # an import, which no `forward` calls by name
+    return names, found
+
+
 def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
-    """The mixer's output, or None if it went around our functions, as kernels from the Hub may."""
-    names, called = _globals(mixer), set[str]()
-    expected = names.keys() & _STAND_INS.keys() - {"mamba2_split_conv1d_scan_combined"}
-    thread = threading.get_ident()
+    """The mixer's output, or None if it goes around our functions, as kernels from the Hub may."""
+    thread, called = threading.get_ident(), set[str]()
 
     def stand_in(name: str, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
@@ -132,16 +149,18 @@ def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
         return _STAND_INS[name](function, layout, *args, **kwargs)
 
     with _SWAPPING:
-        before = {name: names[name] for name in _STAND_INS if name in names}
-        names.update(
-            {name: functools.partial(stand_in, name, each) for name, each in before.items()}
-        )
-        try:
-            output = mixer._unpacked_forward(**given)
-        finally:
-            names.update(before)
-    if expected and expected <= called:
-        return output
+        names, kernels = _kernels(mixer)
+        expected = kernels.keys() - {_FUSED}
+        scans = any(hasattr(each, "A_log") for each in mixer.modules())  # the state's decay
+        if _CONVOLUTION in expected and len(expected) > scans:
+            before = {name: names[name] for name in kernels}
+            names.update({k: functools.partial(stand_in, k, v) for k, v in kernels.items()})
+            try:
+                output = mixer._unpacked_forward(**given)
+            finally:
+                names.update(before)
+            if expected <= called:
+                return output
     warn_slow(
         f"{type(mixer).__name__} runs each sample's whole path, which is slower, because it goes "
         "around transformers' own scan and convolution functions"

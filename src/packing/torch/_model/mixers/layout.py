@@ -52,8 +52,11 @@ class MixerLayout:
                 self._made[key] = getattr(self, f"_{name}")(device, *options)
         return self._made[key]
 
-    def _paths(self, device: torch.device, most: int, same_width: bool) -> Batches:
-        """Each sample with its own padding and holes, in batches of about `most` tokens."""
+    def _paths(self, device: torch.device, most: int, same_width: bool, doubles: bool) -> Batches:
+        """Each sample with its own padding and holes, in batches of about `most` tokens.
+
+        With `doubles`, a batch of one row that needs its mask has that row twice.
+        """
         row, samples, paths = self.row, self.row.samples, []
         inverse = row.inverse.cpu().numpy()
         for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
@@ -67,6 +70,8 @@ class MixerLayout:
         while paths:
             count = max(most // max(len(paths[0]), least), 1)
             grids.append(_padded(paths[:count], len(row), least))
+            if doubles and len(grids[-1]) == 1 and grids[-1].max() >= len(row.distinct):
+                grids[-1] = grids[-1].repeat(2, axis=0)
             del paths[:count]
         batches = [Batch(*_on(device, grid, grid < len(row.distinct))) for grid in grids]
         return Batches(batches, *_on(device, _places(grids, len(row))))

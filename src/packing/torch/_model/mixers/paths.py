@@ -13,6 +13,7 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
+from packing.torch._model.inspection import transformers_is_before
 from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
 from packing.torch._model.patching import argument_names
@@ -31,6 +32,11 @@ def by_name(mixer: Layer, args: tuple[Any, ...], kwargs: Arguments) -> Arguments
 def masked(mixer: Layer, given: Arguments, real: Tensor) -> Arguments:
     """The arguments, with `real` as any padding mask that the mixer takes."""
     return given | {name: real for name in _MASKS if name in argument_names(type(mixer).forward)}
+
+
+def ignores_one_rows_mask() -> bool:
+    """Whether the mixers of this transformers may apply a mask only to several rows."""
+    return transformers_is_before(5, 19)
 
 
 def by_paths(
@@ -59,7 +65,7 @@ def by_paths(
     # Where a call gathers weights, each rank must make one, whatever its own rows are.
     is_free = runs_in_pieces(mixer)
     most = count if is_free else 2**62
-    made = layout.get("paths", tensors[0].device, most, same_width)
+    made = layout.get("paths", tensors[0].device, most, same_width, ignores_one_rows_mask())
     is_large = sum(each.tokens.numel() for each in made.batches) > 1.5 * count
     if is_free and is_large and torch.is_grad_enabled():
         # Autograd would save the padding, and a shared prefix once for each of its samples.

@@ -7,7 +7,8 @@ import torch
 from packing.torch._model.mixers.forking import by_forking, ignores_left_padding
 from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.mixers.layout import MixerLayout
-from packing.torch._model.mixers.paths import by_name, by_paths, masked
+from packing.torch._model.mixers.paths import by_name, by_paths, ignores_one_rows_mask, masked
+from packing.torch._model.patching import argument_names, home_of
 from packing.torch._model.state import LAYOUT
 from packing.torch._model.types import Arguments, Layer
 
@@ -27,9 +28,12 @@ def reads_left_padding(mixer: Layer) -> bool:
 def _run(mixer: Layer, layout: MixerLayout, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     given, unattended = by_name(mixer, args, kwargs), layout.row.unattended
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
-    is_own = getattr(mixer._unpacked_forward, "__module__", None) == type(mixer).__module__
+    is_own = home_of(mixer._unpacked_forward) == home_of(type(mixer).forward)
     if mixer._packing.forks and is_plain and is_own:  # and not a whole layer from the Hub
         inputs = given if unattended is None else masked(mixer, given, ~unattended[None])
+        if unattended is not None and ignores_one_rows_mask():
+            name = argument_names(type(mixer).forward)[0]
+            inputs[name] = inputs[name].masked_fill(unattended[:, None], 0)
         if (output := by_forking(mixer, layout, inputs)) is not None:
             return output
     return by_paths(mixer, layout, given, lambda inputs, _: mixer._unpacked_forward(**inputs))
