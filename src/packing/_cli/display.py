@@ -21,6 +21,10 @@ def say(text: str) -> None:
     _console().print(printable(text), soft_wrap=True)
 
 
+def tell(kind: str, message: str) -> None:
+    print(f"packing: {kind}: {printable(message)}", file=sys.stderr)
+
+
 def print_json(report: Mapping[str, object], notes: Sequence[str]) -> None:
     """`notes` say how the file was read."""
     print(json.dumps({**report, "read": notes}))

@@ -9,10 +9,17 @@ from collections.abc import Sequence
 
 import packing
 from packing import _plots
-from packing._cli import compare, pack, schedule, size, warmup
-from packing._core.inputs import printable
+from packing._cli import compare, pack, run, schedule, size, warmup
+from packing._cli.display import tell
 
-COMMANDS = {"pack": pack, "compare": compare, "schedule": schedule, "size": size, "warmup": warmup}
+COMMANDS = {
+    "pack": pack,
+    "compare": compare,
+    "schedule": schedule,
+    "size": size,
+    "run": run,
+    "warmup": warmup,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -33,6 +40,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if arguments.run is run.run:  # a script's output, warnings and errors stay its own
+        run.run(arguments)
+        return 0
     if sys.stdout is None:
         return _fail("standard output is closed; send it to a file, or to /dev/null")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -41,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(arguments, "plot", None):
             _plots.check_path(arguments.plot)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _tell("warning", str(message))
+            warnings.showwarning = lambda message, *_: tell("warning", str(message))
             arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -66,9 +76,5 @@ def _drop_output() -> None:
 
 
 def _fail(message: str) -> int:
-    _tell("error", message)
+    tell("error", message)
     return 1
-
-
-def _tell(kind: str, message: str) -> None:
-    print(f"packing: {kind}: {printable(message)}", file=sys.stderr)
