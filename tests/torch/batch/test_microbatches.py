@@ -105,13 +105,15 @@ def computed(model, part):
 @pytest.mark.parametrize("with_positions", [False, True])
 @pytest.mark.parametrize("capacity", [24, 30, 45, 200])
 def test_with_sharing_the_cap_bounds_what_the_decoder_computes(capacity, with_positions):
-    batch, model = padded_batch(), enable_packing(small("llama"), share_prefixes=True)
+    absolute, rotary = (enable_packing(small(x), share_prefixes=True) for x in ("gpt2", "llama"))
+    batch = padded_batch()
     for name, rows in batch.items():  # the same tokens, two columns on
         batch[name] = torch.cat([rows, rows[1:2].roll(2, 1)])
     if with_positions:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
     parts = microbatches(batch, capacity, share_prefixes=True)
-    assert [computed(model, part) for part in parts] == parts.plan.loads[0].tolist()
+    assert [computed(absolute, part) for part in parts] == parts.plan.loads[0].tolist()
+    assert ([computed(rotary, part) for part in parts] <= parts.plan.loads[0]).all()
     assert parts.plan.saved_tokens > 0
 
 

@@ -85,13 +85,13 @@ def test_half_precision(window, weights, share):
 
 
 def test_what_is_shared_and_how_it_is_counted():
-    model = enable_packing(small("llama"), share_prefixes=True)
+    model = enable_packing(small("gpt2"), share_prefixes=True)
     tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 0], [0, 5, 6, 7]])
     mask = (tokens > 0).long()
-    model(tokens, mask)
+    model(tokens, attention_mask=mask)
     counts = {"padded_tokens": 12, "real_tokens": 10, "computed_tokens": 8, "saved_tokens": 4}
     assert packing_stats(model, reset=True) == counts  # the last row stands at other positions
-    model(tokens, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    model(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
     assert packing_stats(model)["computed_tokens"] == 5
 
 

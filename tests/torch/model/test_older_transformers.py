@@ -93,6 +93,15 @@ def test_other_recurrent_layers_are_exact(name, rows):
     check_alike(model, batch, share=True, use_cache=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*whole path")
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("name", ["mamba2", "falcon_h1"])
+def test_a_checkpointed_layer_that_is_passed_no_keywords(name, reentrant):
+    model = tiny(name).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check_alike(model, without_holes(), share=True, use_cache=False)
+
+
 @pytest.mark.skipif(not transformers_is_before(5, 27), reason="needs an older transformers")
 def test_the_trainers_name_the_version_that_they_need(tmp_path):
     class Packed(PackedTrainerMixin, transformers.Trainer):

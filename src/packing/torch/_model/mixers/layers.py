@@ -27,6 +27,23 @@ def laid_out(packing: Packing, layout: MixerLayout | None) -> Iterator[None]:
         packing.layout = before
 
 
+@contextlib.contextmanager
+def checkpoints_laid_out(packing: Packing, layout: MixerLayout) -> Iterator[None]:
+    """An older transformers checkpoints a layer in `__call__`, before our `forward` can act."""
+    before = {
+        layer: vars(layer)[_CHECKPOINT]
+        for layer in packing.layers
+        if _CHECKPOINT in vars(layer) and type(layer).__call__ is not torch.nn.Module.__call__
+    }
+    for layer, checkpoint in before.items():
+        vars(layer)[_CHECKPOINT] = functools.partial(_checkpoint, checkpoint, layer, layout)
+    try:
+        yield
+    finally:
+        for layer, checkpoint in before.items():
+            vars(layer)[_CHECKPOINT] = checkpoint
+
+
 def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     """Brings the layout to the layer's mixers, also when a checkpoint runs it again."""
     if (layout := layout_for(layer, kwargs.get(LAYOUT))) is None:

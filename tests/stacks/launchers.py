@@ -1,4 +1,7 @@
-"""`packing run` on TRL's own scripts and a YAML config, under both launchers on two ranks."""
+"""`packing run` on TRL's own scripts and a YAML config, under both launchers on two ranks.
+
+It is too slow for CI, so pytest runs this file only when it is named.
+"""
 
 import os
 
