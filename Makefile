@@ -19,7 +19,7 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 	tests/torch/trainers/test_mixin.py::test_the_gradient_does_not_depend_on_the_split \
 	tests/torch/trainers/test_mixin.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 
-.PHONY: demo check test test-stacks lint bench bench-quick report clean
+.PHONY: demo check test test-verl test-stacks lint bench bench-verl bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
@@ -32,6 +32,11 @@ check: lint
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
+	$(MAKE) test-verl
+
+# verl needs an older transformers than TRL does.
+test-verl: .venv-verl/.done
+	.venv-verl/bin/pytest -q tests/verl
 
 # Other versions and optional libraries, which do not fit CI's time. Each part is a target too.
 ON_OLD_TORCH := $(patsubst %,tests/torch/model/test_%.py,attention logprobs trial) \
@@ -74,6 +79,11 @@ bench: $(VENV)/.test
 	mkdir -p .benchmarks
 	$(BIN)/pytest bench --benchmark-json=.benchmarks/latest.json $(ARGS)
 
+bench-verl: .venv-verl/.done $(VENV)/.test
+	mkdir -p .benchmarks
+	.venv-verl/bin/pytest bench/test_verl.py --slow --benchmark-json=.benchmarks/verl.json
+	$(BIN)/python -m bench.report .benchmarks/verl.json
+
 bench-quick: $(VENV)/.test
 	$(BIN)/pytest -q bench/test_packers.py -m quick --benchmark-quiet
 
@@ -94,6 +104,12 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 $(VENV)/.test: pyproject.toml tests/requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable . --requirement tests/requirements.txt
+	touch $@
+
+.venv-verl/.done: pyproject.toml tests/verl/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable '.[verl]' --requirement tests/verl/requirements.txt
 	touch $@
 
 # An overlay is a folder of packages that go before those in $(VENV).

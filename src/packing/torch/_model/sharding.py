@@ -49,6 +49,8 @@ def entry_point(model: Module, otherwise: Module) -> Iterator[Any]:
     finally:
         if hasattr(root, "reset_iter_state"):
             root.reset_iter_state()
+        elif is_fsdp1(root):  # an error leaves it in the middle of a pass
+            root.training_state = type(root.training_state).IDLE
         for module in root.modules():
             if is_fsdp(module) and hasattr(type(module), "reshard"):
                 module.reshard()

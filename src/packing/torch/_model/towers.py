@@ -27,7 +27,7 @@ def encoding_once(model: Model, found: list[Media]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for media in found:
             _, firsts, copies = np.unique(media.fingerprints, True, True)
-            name = next((x for x in _ENCODERS[media.name] if hasattr(model, x)), None)
+            name = _encoder_of(model, media)
             if name is None or len(firsts) == len(copies) or _mixes_items(model):
                 continue
             holder = model
@@ -40,6 +40,19 @@ def encoding_once(model: Model, found: list[Media]) -> Iterator[None]:
                 stack.callback(vars(holder).pop, name)
             vars(holder)[name] = encode
         yield
+
+
+def _encoder_of(model: Model, media: Media) -> str | None:
+    """verl's `forward` goes around the methods, straight to the tower."""
+    is_direct = type(model).forward.__module__.startswith("verl.") and _grid_of(media) is not None
+    return next(
+        (x for x in (("visual",) if is_direct else _ENCODERS[media.name]) if hasattr(model, x)),
+        None,
+    )
+
+
+def _grid_of(media: Media) -> Tensor | None:
+    return next((each for name, each in media.fields.items() if name.endswith("grid_thw")), None)
 
 
 def _mixes_items(model: Model) -> bool:
@@ -62,6 +75,8 @@ def _encode(
     values = [*args, *kwargs.values()]
     if not any(torch.is_tensor(x) and x.ndim and len(x) == patches[-1] for x in values):
         return encode(*args, **kwargs)  # the model has rearranged them
+    if kwargs.get("grid_thw", grid := _grid_of(media)) is not grid:
+        return encode(*args, **kwargs)  # one tower takes both images and videos
 
     def distinct(value: Any) -> Any:
         for offsets in (np.arange(len(copies) + 1), patches) if _is_listed(value) else ():

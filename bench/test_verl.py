@@ -1,0 +1,126 @@
+"""verl's own worker on two ranks, with and without `packing.verl`. See `make bench-verl`."""
+
+import json
+import re
+import sys
+import time
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from bench.measure import run_once
+from bench.workloads import load_tree, make_sequences
+from packing import PrefixTree
+from tests.loopback import on_two_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("verl"), reason="needs verl")]
+NO_GAIN = "nothing shared"
+CASES = [("rl_video", "Qwen2"), ("rl_video", "Qwen3.5"), ("rl_dapo", "Qwen2"), (NO_GAIN, "Qwen2")]
+GROUPS, GROUP, SHRINK, VOCABULARY = 4, 8, 8, 1024
+
+
+def real_samples(name):
+    """The first rows of step 0's first groups. What they all share is their prompt."""
+    random = np.random.default_rng(0)
+    if name == NO_GAIN:
+        rows = random.integers(VOCABULARY, size=(GROUPS * GROUP, 256)).tolist()
+        pairs = [([at], row) for at, row in enumerate(rows)]
+    else:
+        tree, pairs = load_tree(name), []
+        sequences = make_sequences(tree, VOCABULARY, SHRINK)
+        for rows in (np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(GROUPS)):
+            cut = max(int(tree["shared"][rows[1:]].min()) // SHRINK, 1)
+            pairs += [(sequences[at][:cut].tolist(), sequences[at][cut:].tolist()) for at in rows]
+    samples = [{"prompt": x, "response": y, "advantage": random.normal()} for x, y in pairs]
+    # `make_batch` deals them in turn. Each rank's rows are shuffled, as balancing leaves them.
+    order = [random.permutation(len(samples) // 2) * 2 + rank for rank in range(2)]
+    return [samples[at] for at in np.stack(order).T.flatten()]
+
+
+def load_model(family):
+    """verl patches Qwen3.5 only in its form with a vision tower."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    from bench.training.models import make_model
+
+    if family == "Qwen2":
+        return make_model("padded")
+    text = make_model("padded", "qwen3_5_text").config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": text["hidden_size"]}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def attend_by_sample(module, query, key, value, mask, position_ids, scaling, **_):
+    """Stands for verl's FlashAttention. Under a mask, its whole row would cost quadratic time."""
+    import torch
+
+    starts = (position_ids[0] == 0).nonzero()[1:, 0].tolist()
+    sizes = np.diff([0, *starts, query.shape[2]]).tolist()
+    samples = zip(*(each.split(sizes, dim=2) for each in (query, key, value)), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    parts = [attend(*each, is_causal=True, scale=scaling, enable_gqa=True) for each in samples]
+    return torch.cat(parts, dim=2).transpose(1, 2), None
+
+
+def measure(name, family, turns):
+    """On each rank. The first turn has our checks, and is not timed."""
+    import torch
+    import torch.distributed as dist
+    from transformers import AttentionInterface
+
+    from tests.verl.workers import counting, make_batch, make_worker, policy_loss
+
+    samples, model = real_samples(name), load_model(family)
+    settings = {"enable_gradient_checkpointing": False}
+    workers = {
+        x: make_worker(model, x == "ours", settings, strategy="fsdp2") for x in ("verl", "ours")
+    }
+    AttentionInterface.register("by_sample", attend_by_sample)
+    workers["verl"].engine.module.config.get_text_config()._attn_implementation = "by_sample"
+    least = {kind: dict.fromkeys(workers, np.inf) for kind in ("infer_batch", "train_batch")}
+    distinct = PrefixTree([each["prompt"] + each["response"] for each in samples]).tokens()
+    excess, split = {}, {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": GROUP}
+    for turn in range(1 + turns):
+        for kind in least:
+            for way, worker in workers.items():
+                if not turn and way == "verl":
+                    continue
+                worker.set_loss_fn(policy_loss("gpg"))
+                data = make_batch(samples, compute_loss=False, **split)
+                dist.barrier()
+                with counting(worker) as tokens:
+                    start = time.perf_counter()
+                    getattr(worker, kind)(data)
+                    found = torch.tensor([time.perf_counter() - start, sum(tokens)])
+                dist.all_reduce(found, dist.ReduceOp.MAX)
+                least[kind][way] = min(least[kind][way], found[0].item()) if turn else np.inf
+                excess[way] = found[1].item() / (distinct / 2)
+    theirs, ours = (each.gradient for each in workers.values())
+    return {
+        "least": least,
+        "excess": excess,
+        "gap": ((ours - theirs).norm() / theirs.norm()).item(),
+    }
+
+
+@pytest.mark.parametrize(("name", "family"), CASES)
+def test_two_ranks(benchmark, name, family):
+    real_samples(name)  # skips here if the data is absent
+    command = "-m", "bench.test_verl", name, family, 2 if name == "rl_video" else 5
+    info = {"kind": "verl", "workload": name, "family": family}
+    output = run_once(benchmark, lambda: on_two_ranks(*command), **info)
+    benchmark.extra_info.update(json.loads(re.search(r"found (.*)", output)[1]))
+    assert benchmark.extra_info["gap"] < 1e-3
+
+
+if __name__ == "__main__":
+    from torch import distributed
+
+    distributed.init_process_group("gloo")
+    figures = measure(*sys.argv[1:3], int(sys.argv[3]))
+    if distributed.get_rank() == 0:
+        print("found", json.dumps(figures), flush=True)
+    distributed.destroy_process_group()

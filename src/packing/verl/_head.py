@@ -1,0 +1,162 @@
+"""Reads verl's micro-batches as rows, and runs verl's own head on regrouped ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from verl.utils import tensordict_utils as tu
+from verl.utils.model import extract_multi_modal_inputs
+
+from packing._core.types import Int64s
+from packing.torch._batch.names import TOKEN_KINDS
+from packing.torch._model.row import PackedRow
+from packing.torch._model.scoring import Scoring
+from packing.torch._step.heads import Call, Head, Values, flat_targets
+from packing.torch._step.rows import TARGETS, Row, Unsupported, join, read_rows
+
+_POSITIONS = ("position_ids", "time", "height", "width")  # verl's axes, for a model with images
+_UNUSED = ("images_seqlens", TOKEN_KINDS)  # verl's own `forward` reads neither
+_TEMPERATURE = "temperature"  # a target's, as the bits of a float64
+_OUTPUTS = ("calculate_entropy", "calculate_sum_pi_squared", "use_fused_kernels")
+
+
+def setting(data: Call, name: str, default: Any = False) -> Any:
+    return tu.get_non_tensor_data(data=data, key=name, default=default)
+
+
+@dataclass(kw_only=True, eq=False)
+class _Distinct(Scoring):
+    """Hands the head each distinct pair of a packed token and its target once."""
+
+    keys: Int64s  # `[fields, targets]`
+    labels: Tensor  # filled when the pairs are known, before a fused head reads it
+    kept: Any = None
+    copies: Any = None
+
+    def choose(self, hidden: Tensor, row: PackedRow | None = None) -> Tensor:
+        tokens = self.sources if row is None else row.inverse.cpu().numpy()[self.sources]
+        order = np.lexsort([*self.keys, tokens])
+        is_first = np.diff(np.vstack([self.keys, tokens])[:, order], prepend=-1).any(axis=0)
+        self.kept, self.copies = order[is_first], np.empty_like(order)
+        self.copies[order] = is_first.cumsum() - 1
+        self.sources = self.sources[self.kept]
+        self.labels.set_(self.targets[self.kept][None])  # type: ignore[call-overload]
+        return super().choose(hidden, row)
+
+
+class VerlHead(Head):
+    """For one batch, `data`. A call is one of verl's micro-batches.
+
+    Args:
+        reads: the indices of a micro-batch's tokens whose outputs are needed. None is for all.
+    """
+
+    def __init__(self, engine: Any, data: Call, reads: Callable[[Call], Tensor] | None) -> None:
+        super().__init__(engine.module)
+        self._engine, self._reads = engine, reads
+        self._settings = {name: setting(data, name) for name in _OUTPUTS}
+        self._temperature = None if torch.is_tensor(data[_TEMPERATURE]) else data[_TEMPERATURE]
+        # verl patches the `forward` of the models whose images are laid out as Qwen's are.
+        is_patched = type(self.inner.base_model).forward.__module__.startswith("verl.")
+        names = ("image_token_id", "video_token_id") if is_patched else ()
+        self._placeholders = [getattr(self.inner.config, name, None) for name in names]
+
+    def rows(self, call: Call) -> list[Row]:
+        ids, edges = call["input_ids"].values().cpu(), call["input_ids"].offsets().tolist()
+        positions = call["position_ids"].values().cpu().long().numpy()
+        if positions.shape not in ((len(ids),), (len(_POSITIONS), len(ids))):
+            raise Unsupported("its position_ids have a shape that we do not know")
+        positions = positions.reshape(-1, len(ids))
+        labels, read = (
+            self._labels(call, ids.long().numpy(), np.array(edges)),
+            self._read(call).numpy(),
+        )
+        temperatures = np.broadcast_to(torch.as_tensor(call[_TEMPERATURE]).cpu(), len(call))
+        media, rows = list(call.get("multi_modal_inputs", [None] * len(call))), []
+        for at, span in enumerate(map(slice, edges, edges[1:])):
+            (row,) = read_rows(self._call_of(ids[None, span], media[at]), {})
+            sources = read[slice(*read.searchsorted([span.start, span.stop]))] - span.start
+            temperature = np.full(len(sources), temperatures[at], np.float64).view(np.int64)
+            columns = row.columns | dict(zip(_POSITIONS, positions[:, span], strict=False))
+            targets = {TARGETS: labels[span][sources], _TEMPERATURE: temperature}
+            rows.append(replace(row, columns=columns, sources=sources, targets=targets))
+        return rows
+
+    def _labels(self, call: Call, ids: Int64s, edges: Int64s) -> Int64s:
+        """verl rolls its ids, so that a row's last token has a label too."""
+        labels, lengths = np.roll(ids, -1), np.diff(edges)
+        if self._settings["use_fused_kernels"] and not setting(call, "use_remove_padding", True):
+            pad_id = setting(call, "pad_token_id", 0)  # it rolls each padded row by itself
+            labels[edges[1:] - 1] = np.where(lengths == lengths.max(), ids[edges[:-1]], pad_id)
+        return labels
+
+    def _read(self, call: Call) -> Tensor:
+        if self._reads is None:
+            return torch.arange(len(call["input_ids"].values()))
+        return self._reads(call).cpu()
+
+    def _call_of(self, ids: Tensor, media: object) -> dict[str, Any]:
+        call = {"input_ids": ids, **extract_multi_modal_inputs([media])}
+        if self._placeholders:
+            call = {name: each for name, each in call.items() if name not in _UNUSED}
+            kinds = (kind * (ids == each) for kind, each in enumerate(self._placeholders, 1))
+            call[TOKEN_KINDS] = sum(kinds)
+        return call
+
+    def arguments(self, batch: Call) -> dict[str, Any]:
+        """The model's arguments, for joined rows."""
+        given = {name: each for name, each in batch.items() if name not in _POSITIONS[1:]}
+        if _POSITIONS[-1] in batch:
+            given["position_ids"] = torch.stack([batch[name] for name in _POSITIONS])
+        if self._settings["use_fused_kernels"]:
+            given |= {_TEMPERATURE: self._temperature, "return_dict": True}
+        return given
+
+    def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
+        ids, given = batch["input_ids"], self.arguments(batch)
+        sources, targets = flat_targets(rows, ids.shape[1])
+        scoring = _Distinct(
+            model=self.inner,
+            shape=ids.shape,
+            sources=sources,
+            targets=torch.from_numpy(targets[TARGETS]).to(ids.device),
+            by_target=True,
+            keys=np.stack(list(targets.values())),
+            labels=ids.new_empty(0),
+        )
+        given |= {TARGETS: scoring.labels} if self._settings["use_fused_kernels"] else {}
+        with scoring.announced():
+            output = self.model(**given, use_cache=False)
+
+        temperatures = targets[_TEMPERATURE][scoring.kept].view(np.float64)
+        temperatures = temperatures if any(len(row.sources) for row in rows) else np.ones(1)
+        described = {
+            "input_ids_rmpad_rolled": scoring.labels[0],
+            "temperature_rmpad": torch.from_numpy(temperatures).float().to(ids.device),
+            "temperature_is_one": bool((temperatures == 1).all()),
+            "pad_size": 0,
+        }
+        edges = ids.new_tensor([0, len(temperatures)])
+        one_row = {"input_ids": torch.nested.nested_tensor_from_jagged(scoring.labels[0], edges)}
+        data = tu.get_tensordict(one_row, self._settings)
+        found = self._engine.prepare_model_outputs(output, described, data, None)
+        copies = torch.from_numpy(scoring.copies).to(ids.device)
+        return {name: each.values()[copies] for name, each in found.items()}
+
+    def alone(self, call: Call, device: torch.device) -> Values:
+        """The values for one micro-batch, run by itself."""
+        rows = self.rows(call)
+        found = self.run(join(rows, self.pad_id, device), rows, False)
+        return {name: each[: sum(len(x.sources) for x in rows)] for name, each in found.items()}
+
+    def answer(self, call: Call, values: Values) -> Values:
+        """The nested outputs that verl's losses take. Those that are not needed are zeros."""
+        ids = call["input_ids"]
+        if self._reads is not None:
+            read, size = self._read(call).to(ids.device), len(ids.values())
+            values = {k: v.new_zeros(size).index_copy(0, read, v) for k, v in values.items()}
+        nested = torch.nested.nested_tensor_from_jagged
+        return {name: nested(each, ids.offsets()) for name, each in values.items()}
