@@ -75,10 +75,14 @@ def by_logits(model, input_ids, attention_mask, mask=None, temperature=1.0, entr
 
 def saved_bytes(model, function):
     """What autograd keeps for the backward pass of `function()`, weights aside."""
-    storages, weights = {}, {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def storage(tensor):
+        return getattr(tensor, "held", tensor).untyped_storage()  # `held` on the simulated GPU
+
+    storages, weights = {}, {storage(each).data_ptr() for each in model.parameters()}
 
     def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        storages[storage(tensor).data_ptr()] = storage(tensor)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

@@ -1,11 +1,11 @@
-"""CPU copies of CUDA attention kernels, for the libraries' real code to call."""
+"""A copy of the flash-attn package's kernel in plain torch, for transformers' real code to call."""
 
 import itertools
 
 import torch
 from transformers import modeling_flash_attention_utils as flash_utils
 
-CALLS = []  # of either kernel: the shapes of the queries and the keys
+CALLS = []  # the shapes of the queries and the keys
 
 
 def by_sequence(query, key, value, ends_q, ends_k, scale, window, softcap=0.0, sinks=None):
@@ -15,7 +15,7 @@ def by_sequence(query, key, value, ends_q, ends_k, scale, window, softcap=0.0, s
     assert (ends_q[-1], ends_k[-1]) == (len(query), len(key))
     CALLS.append((query.shape, key.shape))
     back, ahead = (len(key) if side < 0 else side for side in window)
-    outputs, sums = [], []
+    outputs = []
     for rows, keys in zip(*(itertools.pairwise(x.tolist()) for x in (ends_q, ends_k)), strict=True):
         q = query[slice(*rows)].double().transpose(0, 1)
         k, v = (
@@ -24,14 +24,14 @@ def by_sequence(query, key, value, ends_q, ends_k, scale, window, softcap=0.0, s
         )
         scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
         scores = softcap * (scores / softcap).tanh() if softcap else scores
-        gaps = torch.arange(k.shape[1])[k.shape[1] - q.shape[1] :, None] - torch.arange(k.shape[1])
+        places = torch.arange(k.shape[1], device=k.device)
+        gaps = places[k.shape[1] - q.shape[1] :, None] - places
         scores = scores.masked_fill((gaps > back) | (gaps < -ahead), -torch.inf)
         lse = scores.logsumexp(-1)
         lse = lse if sinks is None else torch.logaddexp(lse, sinks.double()[:, None])
         outputs.append((scores - lse[..., None]).exp() @ v)
-        sums.append(lse)
     output = torch.cat(outputs, 1).transpose(0, 1).contiguous()
-    return output.to(query.dtype), torch.cat(sums, 1).float()
+    return output.to(query.dtype)
 
 
 def flash_varlen(
@@ -52,7 +52,7 @@ def flash_varlen(
     assert max_seqlen_q >= cu_seqlens_q.diff().max()
     window = window_size[0], 0 if causal else window_size[1]
     ends = cu_seqlens_q.int(), cu_seqlens_k.int()
-    return by_sequence(q, k, v, *ends, softmax_scale, window, softcap, s_aux)[0]
+    return by_sequence(q, k, v, *ends, softmax_scale, window, softcap, s_aux)
 
 
 def flash(q, k, v, **options):
@@ -68,29 +68,3 @@ def with_flash(model, monkeypatch):
     monkeypatch.setattr(flash_utils, "_loaded_implementation", None)
     model.config._attn_implementation = "flash_attention_2"
     return model
-
-
-def register_varlen_on_the_cpu():
-    """With only the arguments that torch 2.11 has."""
-    from torch.nn.attention import varlen
-
-    @varlen._varlen_attn.register_kernel("cpu")
-    def forward(q, k, v, cu_q, cu_k, max_q, max_k, causal=False, scale=None, window=None):
-        assert causal == (window == [-1, 0])
-        assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-        return *by_sequence(q, k, v, cu_q, cu_k, scale, window), torch.zeros(2, dtype=torch.uint64)
-
-    @varlen._varlen_attn_backward.register_kernel("cpu")
-    def backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, causal, rng, scale, window):
-        """From the given output and log-sum-exp, as FlashAttention's is."""
-        back, ahead = (len(k) if side < 0 else side for side in window)
-        runs_q, runs_k = (torch.repeat_interleave(x.diff().long()) for x in (cu_q, cu_k))
-        gaps = (torch.arange(len(q)) + (cu_k - cu_q)[1:][runs_q])[:, None] - torch.arange(len(k))
-        seen = (runs_q[:, None] == runs_k) & (gaps <= back) & (gaps >= -ahead)
-        groups = q.shape[1] // k.shape[1]
-        g, qs, ks, vs, outs = (x.double().transpose(0, 1) for x in (grad, q, k, v, out))
-        ks, vs = ks.repeat_interleave(groups, 0), vs.repeat_interleave(groups, 0)
-        weights = (qs @ ks.mT * scale - lse[..., None]).exp().where(seen, 0)
-        scores = weights * (g @ vs.mT - (g * outs).sum(-1, True)) * scale
-        by_key = (x.unflatten(0, (-1, groups)).sum(1) for x in (scores.mT @ qs, weights.mT @ g))
-        return tuple(x.transpose(0, 1).contiguous().to(q.dtype) for x in (scores @ ks, *by_key))

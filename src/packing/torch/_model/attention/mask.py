@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from packing.torch._model.attention.pattern import Pattern
 from packing.torch._model.attention.rules import Seen
 from packing.torch._model.families import family_named
 from packing.torch._model.mixers.layout import MixerLayout
@@ -20,7 +21,8 @@ class PackedMask:
     It is no dataclass, because FSDP copies those in every layer.
 
     Attributes:
-        pattern: `[4, tokens]` on the CPU, the fields of a `Pattern`.
+        pattern: which keys each token sees.
+        fields, has_long_prefixes: the pattern's, in forms that a compiled graph can take.
         window: how many tokens back and ahead each token sees, where -1 is all the way. None if
             that differs from token to token.
         unattended: `[tokens]`, true at padding that attends to nothing. None if there is none.
@@ -31,8 +33,9 @@ class PackedMask:
 
     __slots__ = (
         "columns",
+        "fields",
+        "has_long_prefixes",
         "implementation",
-        "is_shared",
         "layout",
         "pattern",
         "request",
@@ -41,11 +44,7 @@ class PackedMask:
     )
 
     def __init__(self, row: PackedRow, config: Config, implementation: str, seen: Seen) -> None:
-        self.implementation, self.is_shared, self.unattended = (
-            implementation,
-            row.is_shared,
-            row.unattended,
-        )
+        self.implementation, self.unattended = implementation, row.unattended
         self.layout: MixerLayout | None = None
         self.request: Arguments = {}
         by_column = family_named(config.model_type).query_scales is not None
@@ -61,4 +60,6 @@ class PackedMask:
             back, ahead = int((row.depths - seen[0]).max()) if seen[0].any() else -1, 0
         in_tokens = row.visible(back, ahead, by_column=False)
         self.window = (back, ahead) if np.array_equal(seen, in_tokens) else None
-        self.pattern = torch.from_numpy(np.stack([row.ends, row.depths, *seen]))
+        self.fields = torch.from_numpy(np.stack([row.ends, row.depths, *seen]))
+        self.pattern = Pattern.of(self.fields)
+        self.has_long_prefixes = self.pattern.has_long_prefixes

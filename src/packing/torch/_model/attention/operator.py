@@ -1,130 +1,119 @@
-"""Attention as one operator, which `torch.compile` does not look into. It saves each key once."""
+"""Attention through a fused kernel, which saves each key once.
 
-import functools
-from types import ModuleType
+`torch.compile` gets one operator that it does not look into. Otherwise a plain function runs, which
+costs far less Python.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packing.torch._model.attention import tiles, varlen
-from packing.torch._model.attention.pattern import Pattern
+from packing.torch._model.attention.kernels import KERNELS
+from packing.torch._model.attention.mask import PackedMask
+from packing.torch._model.attention.pattern import Pattern, Settings
+from packing.torch._model.attention.varlen import Result
 
-KERNELS: dict[str, ModuleType] = {"cpu": tiles, "cuda": varlen}
-# torch 2.6 cannot read the schemas from these annotations.
-_SETTINGS = "Tensor pattern, SymInt[] window, float scale"
+# torch 2.6 cannot read the schemas from annotations.
+_SETTINGS = "str kernel, Tensor fields, SymInt back, SymInt ahead, float scale"
 _FORWARD = (
     f"(Tensor query, Tensor key, Tensor value, Tensor? sinks, {_SETTINGS}) -> (Tensor, Tensor)"
 )
 _BACKWARD = f"(Tensor gradient, Tensor[] saved, {_SETTINGS}) -> Tensor[]"
 
 
-@torch.library.custom_op("packing::attention", mutates_args=(), schema=_FORWARD)
 def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
-    pattern: Tensor,
-    window: list[int],
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    """The output `[tokens, heads, size]` and its log-sum-exp `[tokens, heads]`."""
-    kernel = KERNELS[query.device.type]
-    output, lse = kernel.forward(query, key, value, Pattern.of(pattern), window, scale)
+    kernel: str,
+    mask: PackedMask,
+    settings: Settings,
+) -> Tensor:
+    """Tensors are `[tokens, heads, size]`. Dropout stays out of a graph, which may run it twice."""
+    output: Tensor
+    if torch.compiler.is_compiling() and not settings.dropout:
+        layout = kernel, mask.fields, settings.back, settings.ahead, settings.scale
+        output = _operator(query, key, value, sinks, *layout)[0]
+    else:
+        output = _uncompiled(query, key, value, sinks, kernel, mask, settings)
+    return output
+
+
+def _forward(
+    tensors: list[Tensor], sinks: Tensor | None, kernel: str, pattern: Pattern, settings: Settings
+) -> Result:
+    output, lse, state = KERNELS[kernel].forward(*tensors, pattern, settings)
     if sinks is not None:  # one more key for each head, with a fixed score and a zero value
         output.mul_((lse - sinks).sigmoid()[..., None])
         lse = torch.logaddexp(lse, sinks.to(lse.dtype))
-    return output, lse
+    return output, lse, state
+
+
+def _for_sinks(gradient: Tensor, sinks: Tensor | None, saved: list[Tensor]) -> Tensor | None:
+    if sinks is None:
+        return None
+    output, lse = saved[3:]
+    drawn = (sinks - lse).exp() * (gradient.to(lse.dtype) * output).sum(dim=-1)
+    return -drawn.sum(dim=0).to(sinks.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, sinks, ctx.kernel, mask, settings = inputs
+        output, lse, state = _forward(tensors, sinks, ctx.kernel, mask.pattern, settings)
+        ctx.layout = mask.pattern, settings
+        ctx.save_for_backward(sinks, *tensors, output, lse, *state)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        sinks, *kept = ctx.saved_tensors
+        gradients = KERNELS[ctx.kernel].backward(gradient, kept[:5], kept[5:], *ctx.layout)
+        return *gradients, _for_sinks(gradient, sinks, kept[:5]), None, None, None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled(*inputs: Any) -> Any:
+    return _Attention.apply(*inputs)  # type: ignore[no-untyped-call]
+
+
+@torch.library.custom_op("packing::attention", mutates_args=(), schema=_FORWARD)
+def _operator(*inputs: Any) -> tuple[Tensor, Tensor]:
+    *tensors, sinks, kernel, fields, back, ahead, scale = inputs
+    return _forward(tensors, sinks, kernel, Pattern.of(fields), Settings(back, ahead, scale))[:2]
 
 
 @torch.library.custom_op("packing::attention_backward", mutates_args=(), schema=_BACKWARD)
-def _attention_backward(
-    gradient: Tensor, saved: list[Tensor], pattern: Tensor, window: list[int], scale: float
-) -> list[Tensor]:
-    kernel = KERNELS[gradient.device.type]
-    found: list[Tensor] = kernel.backward(gradient, saved, Pattern.of(pattern), window, scale)
-    return found
+def _operator_backward(*inputs: Any) -> Any:
+    gradient, saved, kernel, fields, *settings = inputs
+    return KERNELS[kernel].backward(gradient, saved, [], Pattern.of(fields), Settings(*settings))
 
 
-@attention.register_fake
+@_operator.register_fake
 def _(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=wide)
 
 
-@_attention_backward.register_fake
+@_operator_backward.register_fake
 def _(gradient: Tensor, saved: list[Tensor], *_: object) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in saved[:3]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, sinks, ctx.pattern, ctx.window, ctx.scale = inputs
+    ctx.layout = inputs[4:]
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*tensors, *output, sinks)
+    ctx.save_for_backward(inputs[3], *inputs[:3], *output)
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, sinks = ctx.saved_tensors
-    gradients = _attention_backward(gradient, saved, ctx.pattern, ctx.window, ctx.scale)
-    if sinks is not None:
-        output, lse = saved[3:]
-        drawn = (sinks - lse).exp() * (gradient.to(lse.dtype) * output).sum(dim=-1)
-        sinks = -drawn.sum(dim=0).to(sinks.dtype)
-    return *gradients, sinks, None, None, None
+    sinks, *saved = ctx.saved_tensors
+    gradients = _operator_backward(gradient, saved, *ctx.layout)
+    return *gradients, _for_sinks(gradient, sinks, saved), *[None] * len(ctx.layout)
 
 
-attention.register_autograd(_backward, setup_context=_save)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def kernel_fault(device: torch.device, dtype: torch.dtype, size: int) -> str:
-    """Why the device has no kernel for heads of this size that attends as we do. Else empty."""
-    if device.type not in KERNELS:
-        return f"there is no kernel for {device.type}"
-    fault = _try(KERNELS[device.type], device, dtype, size)
-    return fault and f"the kernel of torch {torch.__version__}, on {dtype} heads of {size}, {fault}"
-
-
-@functools.cache
-def _try(kernel: ModuleType, device: torch.device, dtype: torch.dtype, size: int) -> str:
-    """Tries it, because kernels differ on where queries stand, and on a window's edge.
-
-    Two samples share their first four tokens, and two query heads share one key head.
-    """
-    ends, depths = torch.tensor(
-        [[9] * 4 + [6] * 2 + [9] * 3, [0, 1, 2, 3, 4, 5, 4, 5, 6]], device="cpu"
-    )
-    generator = torch.Generator("cpu").manual_seed(0)
-    gradient, *tensors = (
-        torch.randn(9, heads, size, generator=generator, device="cpu").to(dtype)
-        for heads in (2, 2, 1, 1)
-    )
-    for back in (-1, 2):
-        first = (depths - back).clamp(min=0) * (back >= 0)
-        places = torch.arange(9, device="cpu")[:, None]
-        seen = (places >= places.T) & (places < ends) & (depths >= first[:, None])
-        settings = Pattern.of(torch.stack([ends, depths, first, depths])), [back, 0], size**-0.5
-        moved = [each.to(device) for each in (gradient, *tensors)]
-        try:
-            output, lse = kernel.forward(*moved[1:], *settings)
-            found = [output, lse, *kernel.backward(moved[0], [*moved[1:], output, lse], *settings)]
-        except (RuntimeError, ImportError, AttributeError) as error:  # not in this build or GPU
-            return f"raises {error!r}"
-        for ours, theirs in zip(found, _by_hand(gradient, tensors, seen), strict=True):
-            if not (ours.cpu() - theirs).norm() <= 0.03 * theirs.norm():
-                return "gives other values"
-    return ""
-
-
-def _by_hand(gradient: Tensor, tensors: list[Tensor], seen: Tensor) -> list[Tensor]:
-    """The output, the log-sum-exp and the three gradients, for one key head."""
-    gradient, query, key, value = (each.double().transpose(0, 1) for each in (gradient, *tensors))
-    scale = query.shape[-1] ** -0.5
-    scores = (query @ key.mT * scale).masked_fill(~seen, -torch.inf)
-    weights = scores.softmax(dim=-1)
-    output = weights @ value
-    for_scores = weights * (gradient @ value.mT - (gradient * output).sum(-1, True)) * scale
-    by_head = for_scores.mT @ query, weights.mT @ gradient
-    found = output, scores.logsumexp(-1), for_scores @ key, *(each.sum(0, True) for each in by_head)
-    return [each.transpose(0, 1) for each in found]
+_operator.register_autograd(_backward, setup_context=_save)

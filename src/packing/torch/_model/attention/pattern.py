@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,17 @@ from packing._core.types import Int64s
 from packing.torch._model.row import stretch_edges, walk
 
 BLOCK = 512  # queries under one mask
+_MOST_GATHERED = 5  # keys for each token, past which long prefixes get a call of their own
+_Result = TypeVar("_Result")
+
+
+class Settings(NamedTuple):
+    """Each token sees `back` tokens back and `ahead` ahead, where -1 is all the way."""
+
+    back: int
+    ahead: int
+    scale: float
+    dropout: float = 0.0
 
 
 class Tile(NamedTuple):
@@ -28,11 +39,15 @@ class Tile(NamedTuple):
 class Runs(NamedTuple):
     """The row as variable-length kernels take it. A run's queries are the last of its keys."""
 
-    queries: list[int]  # lengths, by run
-    keys: list[int]
-    cu_seqlens_q: torch.Tensor
-    cu_seqlens_k: torch.Tensor
-    key_indices: torch.Tensor | None  # the runs' keys end to end, if those are not just the row
+    layout: tuple[torch.Tensor, torch.Tensor, int, int]  # both `cu_seqlens`, and the longest runs
+    query_indices: torch.Tensor | None  # the runs' queries end to end, if those are not the row
+    key_indices: torch.Tensor | None  # and their keys
+    places: torch.Tensor  # `[2, queries]`: each one's run, and its place there
+
+
+def on_device(values: Any, device: torch.device) -> torch.Tensor:
+    """Copies an array without waiting for a GPU."""
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +62,7 @@ class Pattern:
     depths: Int64s
     first: Int64s
     last: Int64s
-    _runs: dict[torch.device, Runs] = field(default_factory=dict)
+    _kept: dict[object, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(fields: torch.Tensor) -> "Pattern":
@@ -75,29 +90,82 @@ class Pattern:
                     queries = slice(start + at, min(start + at + BLOCK, end))
                     yield Tile(queries, slice(low, high), is_masked=True)
 
-    def bias(self, queries: slice, depths: Int64s, like: torch.Tensor) -> torch.Tensor:
-        """`[queries, keys]`, to add to the scores of the keys at these depths."""
-        first, last, seen = (
-            torch.tensor(each, device=like.device)
-            for each in (self.first[queries, None], self.last[queries, None], depths)
-        )
-        # Rows start at multiples of 16, as the fused kernels want.
-        bias = like.new_zeros(len(first), len(seen) + -len(seen) % 16)[:, : len(seen)]
-        return bias.masked_fill_((seen < first) | (seen > last), -torch.inf)
+    @cached
+    def edges(self) -> Int64s:
+        """Where each run starts, and the end. A run is the tokens that one more sample adds."""
+        return np.append(0, np.flatnonzero(self.ends == np.arange(1, len(self.ends) + 1)) + 1)
 
-    @torch.inference_mode(False)  # training may use them next
+    @cached
+    def copies(self) -> float:
+        """The keys for each token of the row, if each run gathers all of its own."""
+        return float((self.depths[self.edges[1:] - 1] + 1).sum() / max(len(self.depths), 1))
+
+    @property
+    def has_long_prefixes(self) -> bool:
+        return self.copies > _MOST_GATHERED
+
+    def kept(
+        self, make: Callable[["Pattern", torch.device], _Result], device: torch.device
+    ) -> _Result:
+        """`make(self, device)`, made once for all layers."""
+        if (make, device) not in self._kept:
+            with torch.inference_mode(False):  # training may use it next
+                self._kept[make, device] = make(self, device)
+        found: _Result = self._kept[make, device]
+        return found
+
     def runs(self, device: torch.device) -> Runs:
-        if device not in self._runs:
-            count = len(self.ends)
-            edges = np.append(0, np.flatnonzero(self.ends == np.arange(1, count + 1)) + 1)
-            queries, keys = np.diff(edges), self.depths[edges[1:] - 1] + 1
-            offsets = np.stack([edges, np.append(0, keys.cumsum())]).astype(np.int32)
-            indices = None
-            if keys.sum() > count:
-                indices = torch.from_numpy(np.concatenate([*walk(edges, self.depths)])).to(device)
-            cu_q, cu_k = (torch.from_numpy(each).to(device) for each in offsets)
-            self._runs[device] = Runs(queries.tolist(), keys.tolist(), cu_q, cu_k, indices)
-        return self._runs[device]
+        """Each run with all of its keys."""
+        return self.kept(_whole_runs, device)
+
+    def calls(self, device: torch.device) -> tuple[Runs, Runs | None]:
+        """The runs, and any long prefixes that they leave out, each with all of its queries."""
+        if self.has_long_prefixes:
+            return self.kept(_cut_runs, device)
+        return self.runs(device), None
+
+
+def _runs(queries: list[Int64s], keys: list[Int64s], count: int, device: torch.device) -> Runs:
+    lengths = np.array([[0, *map(len, each)] for each in (queries, keys)])
+    offsets = lengths.cumsum(axis=1, dtype=np.int32)
+    run = np.arange(len(queries)).repeat(lengths[0, 1:])
+    cu_q, cu_k = (on_device(each, device) for each in offsets)
+    query_indices, key_indices = (
+        None if np.array_equal(each, np.arange(count)) else on_device(each, device)
+        for each in (np.concatenate(queries), np.concatenate(keys))
+    )
+    places = on_device(np.stack([run, np.arange(len(run)) - offsets[0, run]]), device)
+    layout = cu_q, cu_k, int(lengths[0].max()), int(lengths[1].max())
+    return Runs(layout, query_indices, key_indices, places)
+
+
+def _whole_runs(pattern: Pattern, device: torch.device) -> Runs:
+    count, edges = len(pattern.ends), pattern.edges
+    queries = np.split(np.arange(count), edges[1:-1])
+    return _runs(queries, [*walk(edges, pattern.depths)], count, device)
+
+
+def _cut_runs(pattern: Pattern, device: torch.device) -> tuple[Runs, Runs | None]:
+    """Under a window, a run needs no more than its last keys.
+
+    Otherwise neighbours that share about as much form a group, whose prefix is gathered once.
+    """
+    count, edges = len(pattern.ends), pattern.edges
+    paths, shared = [*walk(edges, pattern.depths)], pattern.depths[edges[:-1]]
+    cuts, followers, prefixes = pattern.first[edges[:-1]], [], []
+    if not pattern.first.any():
+        starts = [0]
+        for run, depth in enumerate(shared):
+            if not shared[starts[-1]] / 2 <= depth <= shared[starts[-1]] * 2:
+                starts.append(run)
+        for start, stop in itertools.pairwise([*starts, len(paths)]):
+            if stop - start > 1 and (depth := shared[start:stop].min()):
+                cuts[start:stop] = depth
+                followers.append(np.arange(edges[start], edges[stop]))
+                prefixes.append(paths[start][:depth])
+    keys = [path[cut:] for path, cut in zip(paths, cuts, strict=True)]
+    runs = _runs(np.split(np.arange(count), edges[1:-1]), keys, count, device)
+    return runs, _runs(followers, prefixes, count, device) if prefixes else None
 
 
 @functools.lru_cache(maxsize=4)

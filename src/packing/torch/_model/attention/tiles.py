@@ -3,10 +3,12 @@
 No key is copied. Tensors are `[tokens, heads, size]`, and log-sum-exps `[tokens, heads]`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from packing.torch._model.attention.pattern import Pattern, Tile
+from packing.torch._model.attention.pattern import Pattern, Settings, Tile
 
 _NOTHING = -1e30  # the log-sum-exp of no keys; two infinities would merge to NaN
 
@@ -23,12 +25,18 @@ def _by_group(tensors: list[Tensor], key: Tensor, heads: int) -> list[Tensor]:
 
 
 def _bias(pattern: Pattern, tile: Tile, like: Tensor) -> Tensor | None:
-    return pattern.bias(tile.queries, pattern.depths[tile.keys], like) if tile.is_masked else None
+    if not tile.is_masked:
+        return None
+    first, last = pattern.first[tile.queries, None], pattern.last[tile.queries, None]
+    unseen = (pattern.depths[tile.keys] < first) | (pattern.depths[tile.keys] > last)
+    return like.new_zeros(unseen.shape).masked_fill_(torch.from_numpy(unseen), -torch.inf)
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, window: list[int], scale: float
-) -> tuple[Tensor, Tensor]:
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, settings: Settings
+) -> tuple[Tensor, Tensor, list[Any]]:
+    if settings.dropout:
+        raise NotImplementedError("no dropout")
     wide = torch.promote_types(query.dtype, torch.float32)
     output = query.new_empty(query.shape, dtype=wide)
     lse = query.new_empty(query.shape[:2], dtype=wide)
@@ -45,7 +53,7 @@ def forward(
             values[:, :, tile.keys],
             is_causal=tile.is_causal,
             attn_mask=bias,
-            scale=scale,
+            scale=settings.scale,
         )
         part, part_lse = (each.movedim(2, 0) for each in parts)
         if bias is not None:
@@ -57,11 +65,11 @@ def forward(
             outputs[rows].lerp_(part.to(wide), (part_lse - sums[rows]).sigmoid()[..., None])
             sums[rows] = torch.logaddexp(sums[rows], part_lse)
         written = max(written, rows.stop)
-    return output.to(query.dtype), lse
+    return output.to(query.dtype), lse, []
 
 
 def backward(
-    gradient: Tensor, saved: list[Tensor], pattern: Pattern, window: list[int], scale: float
+    gradient: Tensor, saved: list[Tensor], state: list[Any], pattern: Pattern, settings: Settings
 ) -> list[Tensor]:
     """Given the merged output and log-sum-exp, each tile's gradients are its share of the whole."""
     query, key, value, output, lse = saved
@@ -74,7 +82,7 @@ def backward(
             0.0,
             tile.is_causal,
             attn_mask=_bias(pattern, tile, query),
-            scale=scale,
+            scale=settings.scale,
         )
         for total, place, part in zip(sums, (rows, keys, keys), parts, strict=True):
             target = torch.unflatten(total[place], 1, (key.shape[1], -1))

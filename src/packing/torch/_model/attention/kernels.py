@@ -1,0 +1,122 @@
+"""Chooses a fused kernel by trying it, since kernels differ by release of torch and by GPU."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packing.torch._model.attention import tiles, varlen
+from packing.torch._model.attention.pattern import Pattern, Settings
+from packing.torch._model.dropout import drawing_from, random_state
+from packing.torch._model.fallback import warn_slow
+from packing.torch._model.row import walk
+
+KERNELS: dict[str, Any] = {"tiled": tiles, "flash": varlen.Flash(), "efficient": varlen.Efficient()}
+# The trials' rows, as each run's first depth and length. The last has a long prefix.
+_APART, _SHARED = [(0, 6), (0, 3)], [(0, 6), (4, 3)]
+_LONG = [(0, 25), *[(24, 2), (25, 1)] * 6]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def choose_kernel(
+    device: torch.device, dtype: torch.dtype, size: int, *kind: bool
+) -> tuple[str, str]:
+    """The first kernel that attends as we do, or else why none does.
+
+    `kind` is whether the call has a window, is causal, and has dropout.
+    """
+    on_cuda = ["flash", "efficient"] if dtype.itemsize == 2 else ["efficient"]
+    cause = ""
+    for name in {"cpu": ["tiled"], "cuda": on_cuda}.get(device.type, []):
+        if not (fault := _fault(KERNELS[name], device, dtype, size, *kind)):
+            if cause:
+                warn_slow(f"packed attention runs on the slower {name} kernel, because {cause}")
+            return name, ""
+        tried = f"the {name} kernel of torch {torch.__version__}, on {dtype} heads of {size}"
+        cause = cause or f"{tried}, {fault}"
+    return "", cause or f"there is no kernel for {device.type}"
+
+
+@functools.cache
+def _fault(
+    kernel: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    size: int,
+    has_window: bool,
+    is_causal: bool,
+    has_dropout: bool,
+) -> str:
+    """Kernels differ on where queries stand, and on a window's edge."""
+    back = 2 if has_window else -1
+    settings = Settings(back, 0 if is_causal else back, size**-0.5)
+    generator = torch.Generator("cpu").manual_seed(0)
+    for runs in (_SHARED, _LONG) if is_causal else (_APART,):
+        pattern, seen = _row(runs, settings)
+        drawn = [
+            torch.randn(len(seen), heads, size, generator=generator, device="cpu").to(dtype)
+            for heads in (2, 2, 1, 1)
+        ]
+        gradient, *tensors = (each.to(device) for each in drawn)
+        expected = _by_hand(drawn, seen)
+        try:
+            *found, _ = kernel.forward(*tensors, pattern, settings)
+            # A backward pass would read a log-sum-exp of another shape out of bounds.
+            if _agree(found, expected[:2]):
+                found += kernel.backward(gradient, [*tensors, *found], [], pattern, settings)
+            if not _agree(found, expected):
+                return "gives other values"
+            if has_dropout and not _drops(kernel, tensors, found[0], pattern, settings):
+                return "does not draw the same dropout in both passes"
+        except (RuntimeError, AttributeError, IndexError) as error:  # not in this build or GPU
+            return f"raises {error!r}"
+    return ""
+
+
+def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+    return [each.shape for each in found] == [each.shape for each in expected] and all(
+        (ours.cpu().double() - theirs).norm() <= 0.03 * theirs.norm()
+        for ours, theirs in zip(found, expected, strict=True)
+    )
+
+
+def _drops(
+    kernel: Any, tensors: list[Tensor], whole: Tensor, pattern: Pattern, settings: Settings
+) -> bool:
+    """The output is linear in the values, so one draw gives two equal products."""
+    settings = settings._replace(dropout=0.5)
+    with drawing_from(random_state([whole.device])):
+        output, lse, state = kernel.forward(*tensors, pattern, settings)
+        for_value = kernel.backward(output, [*tensors, output, lse], state, pattern, settings)[2]
+    forward, backward = (
+        x.float().mul(y).sum() for x, y in ((output, output), (for_value, tensors[2]))
+    )
+    return not output.equal(whole) and bool((forward - backward).abs() <= 0.03 * forward)
+
+
+def _row(runs: list[tuple[int, int]], settings: Settings) -> tuple[Pattern, Tensor]:
+    """The pattern, and `[queries, keys]`: what each sees."""
+    depths = np.concatenate([np.arange(start, start + length) for start, length in runs])
+    ends, seen = np.zeros_like(depths), np.zeros((len(depths), len(depths)), bool)
+    for path in walk(np.cumsum([0, *(length for _, length in runs)]), depths):
+        ends[path], seen[np.ix_(path, path)] = path[-1] + 1, True
+    gaps = depths[:, None] - depths
+    for side, reach in ((settings.back, gaps), (settings.ahead, -gaps)):
+        seen &= (side < 0) | (reach <= side)
+    first, last = np.where(seen, depths, len(depths)).min(axis=1), (seen * depths).max(axis=1)
+    return Pattern(ends, depths, first, last), torch.from_numpy(seen)
+
+
+def _by_hand(tensors: list[Tensor], seen: Tensor) -> list[Tensor]:
+    """The output, the log-sum-exp and the three gradients, for one key head."""
+    gradient, query, key, value = (each.double().transpose(0, 1) for each in tensors)
+    scale = query.shape[-1] ** -0.5
+    scores = (query @ key.mT * scale).masked_fill(~seen, -torch.inf)
+    weights = scores.softmax(dim=-1)
+    output = weights @ value
+    for_scores = weights * (gradient @ value.mT - (gradient * output).sum(-1, True)) * scale
+    by_head = for_scores.mT @ query, weights.mT @ gradient
+    found = output, scores.logsumexp(-1), for_scores @ key, *(each.sum(0, True) for each in by_head)
+    return [each.transpose(0, 1) for each in found]
