@@ -194,4 +194,4 @@ def compare(make, options=(), tells=None, tolerance=2e-4, least_move=1e-3, **set
     if tells is not ...:
         assert [tells in each for each in told] == [True] if tells else not told, told
     check_same(ours, theirs, start, tolerance, least_move)
-    return ours, packing_stats(ours.model)
+    return ours, packing_stats(ours)

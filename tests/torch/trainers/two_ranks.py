@@ -107,6 +107,12 @@ def idle_rows_leave_the_ranks_level(**settings):
     compare(rewarded(lambda **_: [1.0] * 8), least_move=0, max_steps=1, **settings)
 
 
+def compared_steps(**settings):
+    trainer, _ = compare(grpo, {"compare": 2}, beta=0.1, **SPLIT, **settings)
+    for each in trainer.state.log_history[:2]:
+        assert 0 < each["packing/gradient_difference"] < 1e-4 > each["packing/rounding"] > 0
+
+
 def ranks_get_equal_work():
     rows = [{"input_ids": [3 + at, *range(3, 6 + 40 * (at % 4 < 2))]} for at in range(16)]
     options = {"given": {"train_dataset": rows}, "train_sampling_strategy": "sequential"}
@@ -163,6 +169,7 @@ def under_fsdp1():
         assert type(trainer.model).__name__ == "FullyShardedDataParallel"
         compare(plain, {"capacity": 50}, **fsdp)
         own_losses(**fsdp)
+        compared_steps(**fsdp)
         media_move_and_every_rank_runs_each_tower(**fsdp)
 
 
@@ -175,6 +182,7 @@ def under_fsdp():
         compare(dpo, {"capacity": 50}, **fsdp)
         compare(plain, **fsdp)
         own_losses(**fsdp)
+        compared_steps(**fsdp)
         media_move_and_every_rank_runs_each_tower(**fsdp)
         idle_rows_leave_the_ranks_level(**fsdp)
 
@@ -182,6 +190,7 @@ def under_fsdp():
 CHECKS = [
     under_ddp,
     own_losses,
+    compared_steps,
     media_move_and_every_rank_runs_each_tower,
     idle_rows_leave_the_ranks_level,
     a_weight_that_only_the_loss_reads,

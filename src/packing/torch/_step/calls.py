@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packing.torch._batch.moving import on_host
 from packing.torch._model.inspection import outermost
 from packing.torch._model.sharding import is_fsdp1, is_sharded
 from packing.torch._model.snapshot import foreign_hooks, plain_attributes
@@ -56,11 +57,11 @@ def same_rows(call: Call, other: Call) -> bool:
         if not (torch.is_tensor(value) and torch.is_tensor(twin)):
             if type(value) is not type(twin) or (value is not twin and repr(value) != repr(twin)):
                 return False
-        elif value.requires_grad or (value.shape, value.device) != (twin.shape, twin.device):
+        elif value.requires_grad or value.shape != twin.shape:
             return False
         elif value is not twin:
-            equal.append((value == twin).all())
-    return not equal or bool(torch.stack(equal).all())
+            equal.append((value == twin.to(value.device, non_blocking=True)).all())
+    return not equal or all(on_host(equal))
 
 
 def _deciding(call: Call) -> dict[str, Any]:

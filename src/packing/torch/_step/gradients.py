@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from packing import PackingError
+from packing.torch._batch.moving import HOST, on_host
 from packing.torch._model.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._step.backend import Backend
 from packing.torch._step.heads import Values
 from packing.torch._step.regrouping import Regrouping
 
 Predictor = Callable[[int, Values], Values]  # from a call and its values, to their gradients
-_ROUNDING = 1e-5
+_ROUNDING = 1e-5, 1e-3  # between two runs of a loss: on the CPU, and there and on a GPU
 _WAY_OUT = "call disable_packing(trainer)"
 
 
@@ -67,14 +68,18 @@ class GradientCache:
         with self._conditions():
             return self.rows.run(slot)
 
-    def _zeros(self) -> Values:
+    def _zeros(self, device: torch.device = HOST) -> Values:
         values = self.rows.values.items()
-        return {name: torch.zeros_like(each) for name, each in values if each.is_floating_point()}
+        return {
+            name: torch.zeros_like(each, device=device)
+            for name, each in values
+            if each.is_floating_point()
+        }
 
     def _predict(self, slot: int, predict: Predictor) -> Values:
         found, self._predicted = self._zeros(), self._predicted or self._zeros()
         for call in self.rows.calls_in(slot):
-            for name, each in predict(call, self.rows.of_call(call)).items():
+            for name, each in predict(call, self.rows.of_call(call, HOST)).items():
                 found[name][self.rows.span(name, call)] = each.nan_to_num(0, 0, 0)
         for name, each in found.items():
             indices = self.rows.indices(name, slot)
@@ -83,7 +88,10 @@ class GradientCache:
 
     def outputs(self, call: int) -> Values:
         """A call's values, whose gradients come to this cache."""
-        values, self._real = self.rows.of_call(call), self._real or self._zeros()
+        values, self._real = (
+            self.rows.of_call(call),
+            self._real or self._zeros(self.rows.ranks.device),
+        )
         names = list(self._real)
 
         def keep(gradients: tuple[Tensor | None, ...]) -> None:
@@ -127,12 +135,12 @@ class GradientCache:
 
     def pending(self) -> set[int]:
         """The slots in which this rank's losses want other gradients than were applied."""
-        self._real, slots = self._real or self._zeros(), range(len(self.rows.plan.slots))
-        found = []
+        self._real, slots = on_host(self._real) or self._zeros(), range(len(self.rows.plan.slots))
+        found, rounding = [], _ROUNDING[self.rows.ranks.device.type != "cpu"]
         for name, real in self._real.items():
             if (predicted := self._predicted.get(name)) is not None and real.numel():
                 size = real.abs()
-                is_right = (real - predicted).abs() <= _ROUNDING * (size + size.mean())
+                is_right = (real - predicted).abs() <= rounding * (size + size.mean())
                 is_right &= (predicted != 0) & size.mean().isfinite()
                 real.sub_(predicted).masked_fill_(is_right, 0)
             found.append(torch.stack([real[self.rows.indices(name, at)].any() for at in slots]))
@@ -197,11 +205,16 @@ class _Push(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *values: Tensor) -> Tensor:
         ctx.gradients = [
-            torch.cat([each.to(value), value.new_zeros(len(value) - len(each), *value.shape[1:])])
+            torch.cat(
+                [
+                    each.to(value, non_blocking=True),
+                    value.new_zeros(len(value) - len(each), *value.shape[1:]),
+                ]
+            )
             for each, value in zip(gradients, values, strict=True)
         ]
-        return gradients[0].new_ones((), dtype=torch.float32)
+        return values[0].new_ones((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(each * scale.to(each.device) for each in ctx.gradients)
+        return None, *(each * scale.to(each.device, non_blocking=True) for each in ctx.gradients)

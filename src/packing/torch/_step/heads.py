@@ -121,7 +121,7 @@ class CausalHead(LanguageHead):
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
         sources, targets = flat_targets(rows, batch["input_ids"].shape[1])
-        wanted = torch.from_numpy(targets[TARGETS]).to(batch["input_ids"].device)
+        wanted = torch.from_numpy(targets[TARGETS]).to(batch["input_ids"].device, non_blocking=True)
         given = {**batch, "use_cache": False, **({"output_router_logits": True} if routes else {})}
         with self._reading(batch, sources):
             scoring, scores = score(self.model, given, sources, wanted)
@@ -129,7 +129,9 @@ class CausalHead(LanguageHead):
 
     def answer(self, call: Call, values: Values) -> Any:
         if not values:
-            return {"loss": torch.zeros((), device=next(self.inner.parameters()).device)}
+            return {
+                "loss": torch.zeros((), device=next(filter(torch.is_tensor, call.values())).device)
+            }
         count = call.get("num_items_in_batch")
         count = len(values["log_probs"]) if count is None else count
         return {"loss": self._loss(call, values, count)[0]}

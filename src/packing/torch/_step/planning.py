@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from packing import Cost, PackingError, PrefixTree, schedule
 from packing._core.types import Bools, Int64s
 from packing.torch._step.rows import Row, Unsupported
 
-_CALL_TOKENS = 64  # what a call of the model costs by itself, in tokens
 _FORWARD_SHARE = 1 / 3  # of the cost of a forward and a backward pass
+_CPU_CALL, _GPU_CALL = 64, (500, 3000)  # tokens that take as long as a call's own work
 _LEAST_GAIN = 1.02
 _MOST_EMBEDDED = 8  # caps; a multimodal model embeds every row whole, before its decoder
 _MUCH_RECOMPUTING = 1.3
@@ -86,6 +87,7 @@ class Planner:
     largest: int  # the most rows times width that this rank's trainer has made
     shares: bool
     cost: Cost
+    call_tokens: int = _CPU_CALL  # what a call of the model costs by itself, in tokens
     is_multimodal: bool = False
     is_collective: bool = False  # all ranks must run the same towers in each slot
     trains: bool = False
@@ -165,6 +167,9 @@ class _Rows:
     def schedule(self, capacity: int) -> tuple[Slots, int]:
         """The slots, and how many at their start are idle. The last never is."""
         idle = self._idle()
+        # On a GPU, a call for a few idle rows would cost more than their backward pass.
+        is_few = self.tree.tokens(np.flatnonzero(idle)) < self.planner.call_tokens - _CPU_CALL
+        idle &= idle.all() or not is_few
         first = self._schedule(np.flatnonzero(idle), capacity) if idle.any() else []
         last = self._schedule(np.flatnonzero(~idle), capacity) if not idle.all() else None
         return first + (last or [[[] for _ in range(self.ranks)]]), len(first)
@@ -233,7 +238,7 @@ class _Rows:
                 added, lengths = np.diff(layout.cu_seqlens_q), np.diff(layout.cu_seqlens_k)
             costs[at] = max(costs[at], (cost(lengths) - cost(lengths - added)).sum())
             load = max(load, int(added.sum()))
-        return costs + _CALL_TOKENS * cost.linear, load
+        return costs + self.planner.call_tokens * cost.linear, load
 
     def better_capacity(self, capacity: int, slots: Slots) -> int | None:
         def computed(slots: Slots) -> int:
@@ -248,6 +253,12 @@ class _Rows:
         while capacity < least and computed(self.schedule(capacity)[0]) > 1.05 * least:
             capacity = -(-int(capacity * 1.15) // 32) * 32 + 32
         return capacity
+
+
+def call_tokens(config: Any, device: torch.device) -> int:
+    """On a GPU, a layer's launches take as long in any model, while a token's time grows."""
+    width = getattr(config.get_text_config(), "hidden_size", 2048)
+    return _CPU_CALL if device.type == "cpu" else int(np.clip(2.5e9 / width**2, *_GPU_CALL))
 
 
 def cost_of(config: Any) -> Cost:

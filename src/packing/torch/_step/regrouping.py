@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from packing.torch._batch.caps import note_cap
+from packing.torch._batch.moving import on_host
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing
@@ -24,7 +25,7 @@ class Regrouping:
     `Unsupported` raises on all ranks or on none.
 
     Attributes:
-        values: what has come back so far, for this rank's own calls end to end.
+        values: what has come back so far, for this rank's own calls end to end, on the CPU.
     """
 
     def __init__(
@@ -110,11 +111,11 @@ class Regrouping:
     def collect(self, slot: int, values: Values) -> None:
         """Sends each row's values home."""
         parts = {}
-        for name, each in values.items():
+        for name, each in on_host({k: v.detach() for k, v in values.items()}).items():
             sizes = [0] * self.ranks.count
             for place in self._held(slot):
                 sizes[place.rank] += 1 if name in BY_ROW else len(self._dealt[place].sources)
-            parts[name] = each.detach()[: sum(sizes)].split(sizes)  # type: ignore[no-untyped-call]
+            parts[name] = each[: sum(sizes)].split(sizes)  # type: ignore[no-untyped-call]
         for name, each in self._exchange(parts).items():
             if name not in self.values:
                 size = self.span(name, len(self.calls) - 1).stop
@@ -129,8 +130,12 @@ class Regrouping:
             parts[name] = each[self.indices(name, slot)].split(sizes)  # type: ignore[no-untyped-call]
         return self._exchange(parts)
 
-    def of_call(self, at: int) -> Values:
-        return {name: each[self.span(name, at)] for name, each in self.values.items()}
+    def of_call(self, at: int, device: torch.device | None = None) -> Values:
+        """A call's values, by default on the rank's device."""
+        parts = ((name, each[self.span(name, at)]) for name, each in self.values.items())
+        return {
+            name: each.to(device or self.ranks.device, non_blocking=True) for name, each in parts
+        }
 
     def span(self, name: str, call: int) -> slice:
         """Where a call's values lie."""
@@ -142,8 +147,7 @@ class Regrouping:
 
     def indices(self, name: str, slot: int) -> Tensor:
         """Where the values of this rank's own rows in a slot lie."""
-        found = self._indices(name, itertools.chain(*self._own(slot)))
-        return found.to(self.ranks.device, non_blocking=True)
+        return self._indices(name, itertools.chain(*self._own(slot)))
 
     def _indices(self, name: str, places: Iterable[Place]) -> Tensor:
         rows = np.array([self._first_rows[at.call] + at.row for at in places], np.int64)
@@ -164,7 +168,4 @@ class Regrouping:
         """Sends each field's part for each rank, and joins the parts that come."""
         ranks = range(self.ranks.count)
         received = self.ranks.exchange([{k: v[at] for k, v in parts.items()} for at in ranks])
-        return {
-            name: torch.cat([each[name].to(self.ranks.device) for each in received])
-            for name in parts
-        }
+        return {name: torch.cat([each[name] for each in received]) for name in parts}

@@ -171,11 +171,15 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
         padded = np.full((len(rows), width), pad_id if name == "input_ids" else 0)
         for line, row in zip(padded, rows, strict=True):
             line[: len(row.columns[name])] = row.columns[name]
-        batch[name] = torch.from_numpy(padded).to(device)
+        batch[name] = torch.from_numpy(padded).to(device, non_blocking=True)
     for name in dict.fromkeys(name for row in rows for name in row.media):
         parts = [row.media[name] for row in rows if name in row.media]
         is_tensor = torch.is_tensor(parts[0])
-        flat = [each.to(device) for each in parts] if is_tensor else [x for y in parts for x in y]
+        flat = (
+            [each.to(device, non_blocking=True) for each in parts]
+            if is_tensor
+            else [x for y in parts for x in y]
+        )
         batch[name] = torch.cat(flat) if is_tensor else flat
     return batch
 

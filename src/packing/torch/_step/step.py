@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from packing import PackingError
+from packing.torch._batch.moving import HOST
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.sharding import is_sharded
 from packing.torch._step.backend import Backend
@@ -159,7 +160,7 @@ class Step:
 
         def answer(module: nn.Module, /, **call: Any) -> Any:
             each = next(remaining)
-            given = values if each.conditions.trains else self.passes[each.number].of_call(at)
+            given = values if each.conditions.trains else self.passes[each.number].of_call(at, HOST)
             return self._head(module).answer(call, given)
 
         with keeping_tensors(), answering(self.models, answer):

@@ -176,11 +176,11 @@ def _is_compared(weight: nn.Parameter) -> bool:
     return weight.requires_grad and weight.numel() <= _SMALL_WEIGHT and not weight._backward_hooks
 
 
-def check_head(model: nn.Module, head: Head, call: Call) -> str | None:
+def check_head(model: nn.Module, head: Head, call: Call, device: torch.device) -> str | None:
     """Whether our answer to such a call is the model's own, given the same outputs."""
     if isinstance(head, ScoreHead):
         return None
-    batch = trial_rows(model, call["input_ids"].device)
+    batch = trial_rows(model, device)
     ids, real = batch["input_ids"], batch["attention_mask"] != 0
     labels = ids.masked_fill(~real | (ids == ids[0, 2]), IGNORED)
     given = {"labels": labels, TARGETS: labels.roll(-1, 1).masked_fill(~real, IGNORED)}

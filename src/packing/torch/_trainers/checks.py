@@ -78,7 +78,7 @@ class Checks:
         """This rank's own verdict on our answers to calls with these arguments."""
         form = id(outermost(model)), *sorted(k for k, v in call.items() if v is not None)
         if form not in self._head_faults:
-            self._head_faults[form] = self._tried(check_head, model, head, call)
+            self._head_faults[form] = self._tried(check_head, model, head, call, self._ranks.device)
         return self._head_faults[form]
 
     def _tried(self, check: Callable[..., str | None], model: nn.Module, *given: Any) -> str | None:

@@ -11,6 +11,8 @@ from packing import PackingError
 from packing._core.inputs import flag, whole_number
 from packing.torch._model import enabling
 from packing.torch._model.state import find_packing
+from packing.torch._trainers import passes
+from packing.torch._trainers.comparing import Comparison
 from packing.torch._trainers.hooks import TrainerPart, require_hooks
 from packing.torch._trainers.kinds import (
     LOG_PROBS,
@@ -33,7 +35,12 @@ _HOOKS = (
 
 
 def pack_trainer(
-    trainer: Target, *, capacity: int | None = None, share_prefixes: bool = True, check: bool = True
+    trainer: Target,
+    *,
+    capacity: int | None = None,
+    share_prefixes: bool = True,
+    check: bool = True,
+    compare: int = 0,
 ) -> Target:
     """Make a built transformers or TRL trainer reach the same weights in less time, in place.
 
@@ -48,6 +55,9 @@ def pack_trainer(
             most rows times width that the trainer's own batches have had.
         share_prefixes: as in `enable_packing`, for every model that the trainer holds.
         check: compare a trial, and a few real rows at the first step, with the untouched model.
+        compare: also run this many of the first steps untouched, on the same samples, and log and
+            print the speed, the peak memory and the difference in the gradient. Each is trained on
+            once, and takes about four times as long.
     """
     given = trainer
     if not _is_trainer(trainer):
@@ -57,6 +67,7 @@ def pack_trainer(
         )
     capacity = None if capacity is None else whole_number(capacity, "capacity")
     shares, check = flag(share_prefixes, "share_prefixes"), flag(check, "check")
+    steps = whole_number(compare, "compare", 0)
     if any(each.__name__ == "AsyncGRPOTrainer" for each in type(trainer).__mro__):
         warnings.warn("AsyncGRPOTrainer packs by itself, so it is left as it is", stacklevel=2)
         return given
@@ -64,11 +75,12 @@ def pack_trainer(
     refuse_parallelism(trainer)
     if "_packer" in vars(trainer):
         disable_packing(trainer)
-    _pack(trainer, Packer(trainer, capacity, shares, check))
+    packer = Packer(trainer, capacity, shares, check)
+    _pack(trainer, packer, Comparison(trainer, packer, steps))
     return given
 
 
-def _pack(trainer: "Trainer", packer: Packer) -> None:
+def _pack(trainer: "Trainer", packer: Packer, comparison: Comparison) -> None:
     unpacked = [x for x in (*models_of(trainer), *helpers_of(trainer)) if find_packing(x) is None]
     try:
         packer.enable(trainer)
@@ -77,7 +89,8 @@ def _pack(trainer: "Trainer", packer: Packer) -> None:
         for model in unpacked:
             enabling.disable_packing(model)
         raise
-    vars(trainer)["_packer"], trainer.__class__ = packer, _packed_class(packer.original)  # type: ignore[arg-type]
+    vars(trainer).update(_packer=packer, _comparison=comparison)
+    trainer.__class__ = _packed_class(packer.original)  # type: ignore[arg-type]
 
 
 def disable_packing(model: Target) -> Target:
@@ -87,6 +100,7 @@ def disable_packing(model: Target) -> Target:
         return enabling.disable_packing(model)
     if (packer := vars(trainer).pop("_packer", None)) is not None:
         trainer.__class__ = packer.original
+        del vars(trainer)["_comparison"]
     for each in (*models_of(trainer), *helpers_of(trainer)):
         enabling.disable_packing(each)
     return model
@@ -117,6 +131,7 @@ class _Before(TrainerPart):
 
     _is_packing = True
     _packer: Packer
+    _comparison: Comparison
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._packer.end_step(self)
@@ -125,17 +140,22 @@ class _Before(TrainerPart):
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._packer.microbatch(self, model, inputs):
-            return super().training_step(model, inputs, *args, **kwargs)
+        step = functools.partial(super().training_step, model, inputs, *args, **kwargs)
+        recording = self._comparison.recording(self, model, inputs, step)
+        with recording, self._packer.microbatch(self, model, inputs):
+            return step()
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self._comparison.prepared(self, super()._prepare_inputs, inputs)
 
     def compute_loss(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with self._packer.computing_loss(self, model):
+        with passes.computing_loss(self._packer, self, model):
             return super().compute_loss(model, *args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._packer.evaluating(self, model, inputs, prediction_loss_only):
+        with passes.evaluating(self._packer, self, model, inputs, prediction_loss_only):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
 
@@ -145,7 +165,7 @@ class _BeforeOnline(_Before):
     _is_packing = True
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._packer.scoring(self, model, args, kwargs):
+        with passes.scoring(self._packer, self, model, args, kwargs):
             return getattr(super(), LOG_PROBS)(model, *args, **kwargs)
 
 
@@ -157,6 +177,7 @@ def _packed_class(kind: type) -> type:
     class Beneath(Trainer):
         _is_packing = True
         _packer: Packer
+        _comparison: Comparison
 
         def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
             if not self._packer.regroups(self):
@@ -166,6 +187,7 @@ def _packed_class(kind: type) -> type:
         def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
             if "loss" in logs or "train_loss" in logs:
                 logs.update(self._packer.tally.metrics(of_the_run="loss" not in logs))
+                logs.update(self._comparison.metrics())
             super().log(logs, *args, **kwargs)
 
     before = _BeforeOnline if hasattr(stock_class(kind), LOG_PROBS) else _Before

@@ -1,12 +1,14 @@
 """TRL's fused head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from packing._core.types import Int64s
+from packing.torch._batch.moving import HOST
 from packing.torch._batch.names import IGNORED
 from packing.torch._batch.samples import read_samples
 from packing.torch._model.scoring import Scoring
@@ -22,10 +24,11 @@ class FusedHead(LanguageHead):
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
         sources, targets = flat_targets(rows, batch["input_ids"].shape[1])
-        kept, copies = self._distinct(batch, rows, sources, targets)
+        kept, copies = self._distinct(rows, sources, targets)
         device = batch["input_ids"].device
         given: dict[str, Any] = {
-            name: torch.from_numpy(each[kept][None]).to(device) for name, each in targets.items()
+            name: torch.from_numpy(each[kept][None]).to(device, non_blocking=True)
+            for name, each in targets.items()
         }
         scoring = Scoring(
             model=self.inner,
@@ -37,6 +40,8 @@ class FusedHead(LanguageHead):
         given |= {"output_router_logits": True} if routes else {}
         with self._reading(batch, sources), scoring.announced():
             output = self.model(**batch, **given, fused_lm_head=True)
+        if isinstance(copies, np.ndarray):
+            copies = torch.from_numpy(copies).to(output.log_probs.device, non_blocking=True)
         values = {name: output[name][0, copies] for name in _FUSED if name in output}
         return {**values, **self._router(scoring, batch)}
 
@@ -50,13 +55,14 @@ class FusedHead(LanguageHead):
         return {name: each[:count] for name, each in self.run(batch, rows, False).items()}
 
     def _distinct(
-        self, batch: Call, rows: Sequence[Row], sources: Int64s, targets: dict[str, Int64s]
+        self, rows: Sequence[Row], sources: Int64s, targets: dict[str, Int64s]
     ) -> tuple[Any, Any]:
         """The first of each set of equal targets, and each target's place among those."""
         packing = find_packing(self.inner)
         if not (packing and packing.share_prefixes) or any(map(Row.unattended, rows)):
             return slice(None), slice(None)
-        keys = [batch[name] for name in rows[0].columns]
+        batch = join([replace(row, media={}) for row in rows], self.pad_id, HOST)
+        keys = list(batch.values())
         keys.append(origins_of(rows))
         if "position_ids" not in batch:
             keys.append(torch.arange(keys[0].shape[1]).expand(keys[0].shape))
@@ -65,7 +71,7 @@ class FusedHead(LanguageHead):
         pairs = tokens << 32 | targets[TARGETS]
         _, kept, copies = np.unique(pairs, return_index=True, return_inverse=True)
         if all(np.array_equal(each[kept][copies], each) for each in targets.values()):
-            return kept, torch.from_numpy(copies)
+            return kept, copies
         return slice(None), slice(None)
 
     def answer(self, call: Call, values: Values) -> Any:

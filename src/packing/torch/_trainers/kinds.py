@@ -139,7 +139,7 @@ def _is_stock(function: object) -> bool:
     return not is_foreign(function) and (is_last or _is_stock(wrapped))
 
 
-def _has_gradient_hook(weight: Any) -> bool:
+def has_gradient_hook(weight: Any) -> bool:
     """One that the back end did not add, as a layerwise optimizer's or a clamp."""
     tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
     hooks = (hook for table in tables for hook in (table or {}).values())
@@ -183,7 +183,7 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
             for each in substeps
         ),
         "a hook or the optimizer acts on each one's gradient": any(
-            map(_has_gradient_hook, model.parameters())
+            map(has_gradient_hook, model.parameters())
         ),
         "its model computes a loss that is not a causal language model's": not predicts
         and head is not ScoreHead,

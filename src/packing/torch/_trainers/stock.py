@@ -10,8 +10,10 @@ from collections import deque
 from types import CellType, CodeType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from packing.torch._batch.moving import on_host
 from packing.torch._model.snapshot import is_foreign
 
 if TYPE_CHECKING:
@@ -35,14 +37,18 @@ class Overlay:
         return getattr(self._inner, name)
 
 
-def quiet(trainer: "Trainer", stock: type) -> Any:
-    """A stock trainer with this one's settings. It changes nothing, and waits for no other rank."""
+def quiet(trainer: "Trainer", stock: type, moves: bool = True) -> Any:
+    """A stock trainer with this one's settings. It changes nothing, and waits for no other rank.
+
+    With `moves`, it works on the CPU.
+    """
     other: Any = object.__new__(_quiet_class(stock))
     methods = _methods(stock)
     vars(other)["_unread"] = {k: v for k, v in vars(trainer).items() if k not in methods}
     collectives = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
     alone = dict.fromkeys(collectives, lambda value, *_, **__: value)
-    other.accelerator = Overlay(trainer.accelerator, is_main_process=False, **alone)
+    other._device = device = torch.device("cpu") if moves else trainer.accelerator.device
+    other.accelerator = Overlay(trainer.accelerator, is_main_process=False, device=device, **alone)
     return other
 
 
@@ -70,7 +76,8 @@ def _quiet_class(stock: type) -> type:
         """Each attribute is copied as it is first read."""
         own = object.__getattribute__(self, "__dict__")
         if name not in own and name in own.get("_unread", ()):
-            own[name] = _copied(own["_unread"][name])
+            value = _copied(own["_unread"][name])
+            own[name] = on_host(value) if own["_device"].type == "cpu" else value
         return object.__getattribute__(self, name)
 
     def generate(*_: object) -> None:
