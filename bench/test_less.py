@@ -19,8 +19,17 @@ from matplotlib import cbook
 from PIL import Image
 
 from bench.test_trainers import real_groups
-from bench.trainer import GROUP, GRPO, arguments, difference, generated, grpo, measure, tokenizer
 from bench.training.models import DEVICE, VOCABULARY, make_model
+from bench.training.trainers import (
+    GROUP,
+    GRPO,
+    arguments,
+    difference,
+    generated,
+    grpo,
+    measure,
+    tokenizer,
+)
 from packing.torch import pack_trainer
 from tests.support.trainers import peak_bytes, tokens_with_gradients
 

@@ -13,8 +13,9 @@ from tests.loopback import on_two_ranks
 
 pytest.importorskip("trl")
 
-from bench.trainer import GROUP, GRPO, compare, difference, generated, grpo, measure
+from bench import trainer as command
 from bench.training.models import DEVICE, VOCABULARY, make_model
+from bench.training.trainers import GROUP, GRPO, difference, generated, grpo, measure
 from packing.torch import pack_trainer, packing_stats
 from tests.support.trainers import tokens_with_gradients
 
@@ -85,12 +86,14 @@ def test_real_groups(benchmark, name, batch, family):
 
 
 @pytest.mark.parametrize(("prompt", "response"), [(256, 48), (32, 128)])
-@pytest.mark.parametrize("trainer", ["GRPO", "SFT"])
-def test_generated_groups(benchmark, trainer, prompt, response):
+@pytest.mark.parametrize(("trainer", "against"), command.CASES)
+def test_generated_groups(benchmark, trainer, against, prompt, response):
     """What `python -m bench.trainer` prints."""
-    load, groups = partial(make_model, "padded"), generated(prompt, response)
-    found = run_once(benchmark, partial(compare, trainer, load, groups, 8, TURNS))
-    _record(benchmark, found, kind="command", trainer=trainer, prompt=prompt, response=response)
+    made = command.CASES[trainer, against](make_model("padded"), generated(prompt, response))
+    case = {"trainer": trainer, "against": against, "prompt": prompt, "response": response}
+    found = run_once(benchmark, partial(command.compare, made, TURNS), kind="command", **case)
+    benchmark.extra_info.update(found, device=DEVICE)
+    assert found["gradient_difference"] < _TOLERANCE
 
 
 def test_two_ranks(benchmark):

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 
 UNJITTED = os.environ.get("NUMBA_DISABLE_JIT") == "1"
 jitted_only = pytest.mark.skipif(UNJITTED, reason="too large to run uncompiled")
+
+
+def pytest_collection_finish():
+    """Trainers collect garbage often, which takes long among all that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

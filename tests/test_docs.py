@@ -95,8 +95,8 @@ def test_the_benchmark_command_needs_no_test_tools():
     output = subprocess.check_output(
         [sys.executable, "-c", code, *options], cwd=DOCS.parent, text=True
     )
-    gaps = [float(line.split()[-1]) for line in output.splitlines() if "pack_trainer" in line]
-    assert len(gaps) == 2
+    gaps = [float(line.split()[-2]) for line in output.splitlines()[1:]]
+    assert len(gaps) == 3
     assert max(gaps) < (1e-4 if DEVICE == "cpu" else 0.1)
 
 

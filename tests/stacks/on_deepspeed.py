@@ -24,7 +24,7 @@ def zero(stage, **options):
     config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
     config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
     config.update(gradient_clipping="auto", zero_optimization={"stage": stage, **options})
-    return {"deepspeed": config, "use_cpu": False, "dataloader_pin_memory": False}
+    return {"deepspeed": config, "use_cpu": False}
 
 
 def stage_2():

@@ -21,7 +21,13 @@ from tests.support.models import tiny_tokenizer
 disable_progress_bars()
 transformers.logging.disable_progress_bar()
 RNG = random.Random(0)
-SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+SETTINGS = {
+    "use_cpu": not torch.cuda.is_available(),
+    "bf16": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+SETTINGS.update(dataloader_pin_memory=False)
 SETTINGS.update(optim="sgd", learning_rate=0.05, save_strategy="no", logging_steps=1)
 SETTINGS.update(per_device_train_batch_size=2, gradient_accumulation_steps=4, num_train_epochs=1)
 NOT_COMPARED = ["time", "second", "packing/"]
@@ -134,7 +140,7 @@ def weights(trainer):
         found = (each.detach() for each in model.parameters())
         return torch.cat(
             [(x.full_tensor() if hasattr(x, "placements") else x).flatten() for x in found]
-        )
+        ).cpu()
 
 
 def tokens_with_gradients(trainer):

@@ -17,6 +17,7 @@ SUMMARY = "Run a Python script or module, and pack every Trainer as it starts to
 # The arguments of `pack_trainer` that are flags, each with its least value and its help.
 _OPTIONS = {
     "capacity": (1, "the most tokens to compute at a time, as in pack_trainer"),
+    "compare": (0, "also run the first N steps untouched, and print the gain and the difference"),
 }
 _TRAINER = "transformers.trainer"
 

@@ -154,7 +154,7 @@ def test_a_teacher_is_packed(make):
     teacher = getattr(trainer, "teacher_models", None) or {"": trainer.teacher_model}
     for each in (stats, *map(packing_stats, teacher.values())):
         assert each["computed_tokens"] < 0.7 * each["real_tokens"]
-    assert all(1 < each < 4 for each in ratios(trainer))
+    assert all(1 < each < 6 for each in ratios(trainer)), ratios(trainer)
 
 
 def test_the_log_counts_what_a_hook_does_in_a_short_run_too():

@@ -204,6 +204,7 @@ CHECKS = [
 ]
 
 if __name__ == "__main__":
+    gc.freeze()
     dist.init_process_group("gloo")
     for check in (each for each in CHECKS if each.__name__ in (sys.argv[2:] or [each.__name__])):
         check()

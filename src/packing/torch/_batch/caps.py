@@ -24,6 +24,10 @@ def note_lengths(lengths: Any, cap: int) -> None:
     note_cap(_RECENT[-1], cap)
 
 
+def has_caps() -> bool:
+    return bool(len(_CAPS))
+
+
 def check_cap(signatures: Iterable[object], computed: int, cause: str) -> None:
     """Raises if a batch that equals one of `signatures` was planned to compute fewer tokens."""
     for planned, cap in list(_CAPS.items()):  # type: ignore[no-untyped-call]

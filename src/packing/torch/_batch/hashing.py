@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from packing._core.types import Int64s
+from packing.torch._batch.moving import on_host
 
 _PIECE = 2**16  # words hashed at a time
 _HASHED_FEATURES = 64
@@ -22,16 +23,18 @@ def mixed(hashes: Int64s, keys: Iterable[Int64s]) -> Int64s:
     return hashes
 
 
-def hash_by_token(key: torch.Tensor) -> Int64s:
-    """`[B * T]`, from `[B, T, ...]`. It covers only part of a long vector."""
+def hash_by_token(keys: Iterable[torch.Tensor]) -> list[Int64s]:
+    """For each key, `[B * T]` from `[B, T, ...]`. It covers only part of a long vector."""
+    return [each.numpy() for each in on_host(list(map(_hashed, keys)))]
+
+
+def _hashed(key: torch.Tensor) -> torch.Tensor:
     flat = key.detach().reshape(key.shape[0] * key.shape[1], -1)
     flat = flat[:, :: max(flat.shape[1] // _HASHED_FEATURES, 1)]
     bits = flat.contiguous().view(_INTEGERS[flat.element_size()]).long()
     if bits.shape[1] > 1:
-        factors = np.random.default_rng(0).integers(2**40, size=bits.shape[1]) * 2 + 1
-        bits = (bits * torch.from_numpy(factors).to(bits.device)).sum(dim=1)
-    hashes: Int64s = bits.reshape(-1).cpu().numpy()
-    return hashes
+        bits = (bits * _factors(bits.device)[: bits.shape[1]]).sum(dim=1)
+    return bits.reshape(-1)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from torch import Tensor
 from packing import PackingError, PrefixTree
 from packing._core.types import Bools, Int64s
 from packing.torch._batch.hashing import hash_by_token, mixed
+from packing.torch._batch.moving import on_host
 from packing.torch._batch.names import IGNORED
 
 
@@ -108,7 +109,7 @@ class Samples:
         hashes = self.indices  # with no keys, no two are alike
         if keys:
             hashes = hashes - hashes[self.offsets[:-1].repeat(self.lengths)]
-        return mixed(hashes, (hash_by_token(key)[self.indices] for key in keys))
+        return mixed(hashes, (each[self.indices] for each in hash_by_token(keys)))
 
     def merged(self, keys: Sequence[Tensor]) -> Merged:
         """The distinct tokens. Hashes collide, so those that are merged are also compared."""
@@ -123,7 +124,8 @@ class Samples:
             pairs = np.stack([self.indices, self.indices[distinct[inverse]]])
             replaced = torch.from_numpy(pairs[:, pairs[0] != pairs[1]])
             flat = (key.detach().flatten(0, 1) for key in keys)
-            if all(torch.equal(*each[replaced.to(each.device)]) for each in flat):
+            both = (each[replaced.to(each.device, non_blocking=True)] for each in flat)
+            if all(on_host([(one == other).all() for one, other in both])):
                 return Merged(distinct, inverse, layout.cu_seqlens_q.astype(np.int64))
         tokens = np.arange(len(self.indices))
         return Merged(tokens, tokens, self.offsets)

@@ -1,13 +1,19 @@
-"""Hooks on a packed model's head, so that it skips padding and tokens that it has seen."""
+"""Hooks on a packed model's head, so that it and the loss skip padding and repeated tokens."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from packing.torch._batch.names import IGNORED
 from packing.torch._model.row import repad
-from packing.torch._model.state import Packing
+from packing.torch._model.snapshot import is_foreign
+from packing.torch._model.state import PackedCall, Packing
+from packing.torch._model.types import Model
 
 
 def add_hooks(head: Module, packing: Packing) -> None:
@@ -55,10 +61,14 @@ def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
         return None
     places = torch.arange(len(flat), device=flat.device)
     chosen = torch.empty_like(distinct).scatter_(0, inverse, places)
-    if not ((flat[chosen[inverse]] == flat).all(dim=1) | (inverse == count)).all():
+    if not _are_copies(flat, chosen[inverse], inverse == count):
         return None  # there is dropout before the head, say
-    call.head_inverse = inverse.view(tokens.shape)
+    call.head_inverse, call.head_rows = inverse.view(tokens.shape), chosen[:count]
     return flat.index_select(0, chosen[:count])[None]
+
+
+def _are_copies(states: Tensor, originals: Tensor, is_padding: Tensor) -> bool:
+    return bool(((states[originals] == states).all(dim=1) | is_padding).all())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -66,4 +76,70 @@ def _spread(packing: Packing, logits: Tensor) -> Tensor | None:
     if (call := packing.call) is None or call.head_inverse is None or not call.is_this_thread:
         return None
     inverse, call.head_inverse = call.head_inverse, None
-    return repad(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])
+    spread = repad(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])
+    call.head_outputs = inverse, logits.squeeze(0), spread
+    return spread
+
+
+@contextlib.contextmanager
+def loss_on_distinct_logits(model: Model, call: PackedCall) -> Iterator[None]:
+    """transformers' causal loss makes several float32 copies of the logits that it gets."""
+    own, before = model.loss_function, vars(model).get("_loss_function")
+
+    def loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Any:
+        inverse, distinct, spread = call.head_outputs or (None, None, None)
+        shapes = {logits.shape[:2], getattr(labels, "shape", None)}
+        if inverse is None or shapes != {inverse.shape} or len(args) > 1:
+            return own(logits, labels, *args, **options)
+        if logits is not spread:  # the model has scaled or capped them since
+            distinct = logits.flatten(0, 1).index_select(0, call.head_rows)  # type: ignore[arg-type]
+        return _cross_entropy(distinct, inverse, labels, **options)  # type: ignore[arg-type]
+
+    if is_foreign(own) or not _is_cross_entropy(own):
+        yield
+        return
+    vars(model)["_loss_function"] = loss
+    try:
+        yield
+    finally:
+        del vars(model)["_loss_function"]
+        vars(model).update({} if before is None else {"_loss_function": before})
+
+
+def _cross_entropy(
+    logits: Tensor,
+    inverse: Tensor,
+    labels: Tensor,
+    num_items_in_batch: Tensor | int | None = None,
+    shift_labels: Tensor | None = None,
+    ignore_index: int = IGNORED,
+    **_: object,
+) -> Tensor:
+    """`logits` are `[distinct, vocabulary]`, and `inverse` gives each label's row of them."""
+    if shift_labels is None:
+        shift_labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=ignore_index)
+    targets = shift_labels.to(logits.device).view_as(inverse)
+    counted, scores = targets != ignore_index, logits.log_softmax(dim=-1, dtype=torch.float32)
+    found = scores[inverse.clamp(max=len(logits) - 1), targets.where(counted, 0)]
+    count = counted.sum() if num_items_in_batch is None else num_items_in_batch
+    return -found.where(counted, 0).sum() / (
+        count.to(found.device) if torch.is_tensor(count) else count
+    )
+
+
+@functools.cache
+def _is_cross_entropy(function: Callable[..., Tensor]) -> bool:
+    logits = torch.arange(42.0, device="cpu").view(2, 3, 7).sin() * 3
+    labels = torch.tensor([[1, 5, IGNORED], [2, 0, 6]], device="cpu")
+    inverse = torch.arange(6, device="cpu").view(2, 3)
+    tried: list[dict[str, Any]] = [{}, {"num_items_in_batch": 11, "shift_labels": labels.flip(0)}]
+    try:
+        return all(
+            torch.allclose(
+                function(logits=logits, labels=labels, vocab_size=7, **each),
+                _cross_entropy(logits.flatten(0, 1), inverse, labels, **each),
+            )
+            for each in tried
+        )
+    except Exception:  # it takes other arguments, or is a kernel for GPUs
+        return False

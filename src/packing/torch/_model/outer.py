@@ -13,6 +13,7 @@ from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, MEDIA_FIELDS
 from packing.torch._batch.samples import predicting, read_samples, tokens_of
 from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import deferring_masks
+from packing.torch._model.head import loss_on_distinct_logits
 from packing.torch._model.inspection import builds_masks
 from packing.torch._model.patching import close
 from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
@@ -25,12 +26,12 @@ def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:
     given = by_name(model, args, kwargs)
     if packing is None or not packing.is_on or is_generating(given) or tokens_of(given) is None:
         return model._unpacked_forward(*args, **kwargs)
-    return _run(model, given)
+    return _run(model, given, torch.compiler.is_compiling())
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
-def _run(model: Model, given: Arguments) -> Any:
-    given, stack = _begin(model, given)
+def _run(model: Model, given: Arguments, is_compiled: bool) -> Any:
+    given, stack = _begin(model, given, is_compiled)
     try:
         return model._unpacked_forward(**given)
     finally:
@@ -38,11 +39,16 @@ def _run(model: Model, given: Arguments) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Model, given: Arguments) -> tuple[Arguments, contextlib.ExitStack]:
+def _begin(
+    model: Model, given: Arguments, is_compiled: bool
+) -> tuple[Arguments, contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         is_outermost = model._packing.call is None
         call = stack.enter_context(open_call(model._packing))
         given = _prepare(model, given, call, is_outermost)
+        has_loss = given.get("labels") is not None and model.get_output_embeddings() is not None
+        if has_loss and not is_compiled:  # a compiler fuses the loss by itself
+            stack.enter_context(loss_on_distinct_logits(model, call))
         if call.media:
             stack.enter_context(encoding_once(model, call.media))
         return given, stack.pop_all()

@@ -8,7 +8,7 @@ import torch
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._batch.caps import check_cap
+from packing.torch._batch.caps import check_cap, has_caps
 from packing.torch._batch.samples import Samples, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import Seen, read_spans, read_window
@@ -20,6 +20,7 @@ from packing.torch._model.shifting import reads_columns
 from packing.torch._model.state import PackedCall, Packing, has_several_samples
 from packing.torch._model.types import Model
 
+_MOST_KEPT = 0.98  # of a batch's tokens, if packing it on a GPU is to pay
 _NONE = np.empty(0, np.int64)
 
 
@@ -56,7 +57,9 @@ def plan_call(
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
         # A collated row of one sample may still need other positions, as RoBERTa's does.
         is_plain = len(samples.lengths) == samples.shape[0] and "cu_seq_lens_q" not in given
-        if is_plain and len(row) >= samples.size:
+        # On a GPU, the gathers cost more than a few tokens do. A planned call must keep its cap.
+        saves_any = inputs.positions.is_cpu or call.scoring or has_caps()
+        if is_plain and len(row) >= samples.size * (1 if saves_any else _MOST_KEPT):
             row = None
     computed = samples.size if row is None else len(row)
     why = "it does not share prefixes; call enable_packing(model, share_prefixes=True)"

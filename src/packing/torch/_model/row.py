@@ -20,6 +20,7 @@ class PackedRow:
     samples: Samples
     indices: torch.Tensor  # by token of the row: its index in the flattened batch
     inverse: torch.Tensor  # by index in the flattened batch: its token, or `len(self)` for none
+    host_inverse: Int64s  # the same
     distinct: Int64s  # by real token of the row: its index among the samples' tokens
     depths: Int64s  # by token: how many come before it in its sample
     parents: Int64s  # by token: the one before it in its sample, or -1
@@ -85,8 +86,9 @@ def plan_row(
         ends[path], parents[path[1:]] = path[-1] + 1, path[:-1]
     return PackedRow(
         samples=samples,
-        indices=torch.from_numpy(indices).to(device),
-        inverse=torch.from_numpy(inverse).to(device),
+        host_inverse=inverse,
+        indices=torch.from_numpy(indices).to(device, non_blocking=True),
+        inverse=torch.from_numpy(inverse).to(device, non_blocking=True),
         distinct=distinct,
         depths=depths,
         parents=parents,
@@ -116,7 +118,7 @@ def stretch_edges(ends: Int64s) -> Int64s:
 
 def select(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """`values[tokens]`, with a repeated token's gradients added up in float32 on a GPU."""
-    tokens = tokens.to(values.device)
+    tokens = tokens.to(values.device, non_blocking=values.is_cuda)
     if values.is_cuda and values.is_floating_point():
         flat = torch.nn.functional.embedding(tokens, values.flatten(1))
         return flat.view(len(tokens), *values.shape[1:])

@@ -86,7 +86,7 @@ class Scoring:
             raise PackingError(f"{type(self.model).__name__} gives its head no state per token")
         # A soft prompt stands before each row.
         places = self.sources + (self.sources // self.shape[1] + 1) * (width - self.shape[1])
-        places = places if row is None else row.inverse.cpu().numpy()[places]
+        places = places if row is None else row.host_inverse[places]
         distinct, self.rows = np.unique(places, return_inverse=True)
         self.tokens = None if row is None else row.inverse
         return select(
@@ -115,7 +115,7 @@ class Scoring:
 
         order = np.argsort(self.rows, kind="stable")
         counts = np.bincount(self.rows // size).tolist()
-        rows = torch.from_numpy(self.rows[order] % size).to(values.device)
+        rows = torch.from_numpy(self.rows[order] % size).to(values.device, non_blocking=True)
         targets = self.targets[torch.from_numpy(order)]
         pieces = zip(values.split(size), rows.split(counts), targets.split(counts), strict=True)  # type: ignore[no-untyped-call]
         found = [

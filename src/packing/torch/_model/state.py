@@ -83,6 +83,8 @@ class PackedCall:
     mask: "PackedMask | None" = None  # replaces any mask that the decoder makes
     paths: "MixerLayout | None" = None  # set if attention runs on each sample's whole path
     head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row
+    head_rows: torch.Tensor | None = None  # by row of the head: one such logit's index
+    head_outputs: tuple[torch.Tensor, ...] = ()  # that inverse, the head's logits, and all of them
 
     @property
     def is_this_thread(self) -> bool:

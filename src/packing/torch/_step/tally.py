@@ -91,4 +91,4 @@ def _samples_in(given: dict[str, Any]) -> list[Int64s]:
         "position_ids": given.get("position_ids"),
     }
     samples = read_samples(fields, is_causal=True)
-    return np.split(hash_by_token(tokens)[samples.indices], samples.offsets[1:-1])
+    return np.split(hash_by_token([tokens])[0][samples.indices], samples.offsets[1:-1])

@@ -2,8 +2,8 @@
 
 transformers sends these layers through functions of their module, which in turn call any kernels
 from flash-linear-attention, causal-conv1d and mamba-ssm. In older versions a layer holds them as
-attributes. Ours stand in for those functions, and call them on plain batches. Gradients pass
-through the initial and final states, as all allow.
+attributes. Ours stand in for those functions, and call them on each level of the tree.
+Gradients pass through the initial and final states, as all allow.
 """
 
 import functools
@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from packing.torch._model.fallback import warn_slow
-from packing.torch._model.mixers.layout import MixerLayout, gather, scatter
+from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
 from packing.torch._model.row import select
 from packing.torch._model.types import Arguments, Layer
 
 Kernel = Callable[..., Any]
 _SWAPPING = threading.RLock()
+_TAKES_CU_SEQLENS: dict[tuple[object, ...], bool] = {}  # by kernel, device and heads
 
 
 def _convolve(
@@ -39,12 +40,20 @@ def _convolve(
     return output.mT.index_select(1, places).mT
 
 
-def _scan(layout: MixerLayout, tensors: list[Tensor], run: Kernel) -> Tensor:
-    """`run(state, wants_state, *tensors)` must keep the state where the tensors are zeros."""
-    made, outputs, states = layout.get("stretches", tensors[0].device), [], list[Tensor]()
+def _scan(layout: MixerLayout, tensors: list[Tensor], run: Kernel, is_varlen: bool) -> Tensor:
+    """`run(state, batch, *tensors)` must keep the state where the tensors are zeros."""
+    made = layout.get("stretches", tensors[0].device, is_varlen)
+    if is_varlen and len(made.batches) == 1:  # nothing is shared
+        output: Tensor = run(None, made.batches[0], *tensors)[0]
+        return output
+    outputs, states = [], list[Tensor]()
     for batch in made.batches:
         state = None if batch.parents is None else select(torch.cat(states), batch.parents)
-        output, last = run(state, batch.forks, *(gather(each, batch.tokens) for each in tensors))
+        if is_varlen:
+            taken = [select(each[0], batch.tokens[0])[None] for each in tensors]
+        else:
+            taken = [gather(each, batch.tokens) for each in tensors]
+        output, last = run(state, batch, *taken)
         outputs.append(output)
         states += [last] if batch.forks else []
     return scatter(outputs, made.places)
@@ -55,19 +64,38 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     """With a `g` and a `beta` of zero, a token neither decays the state nor adds to it."""
 
-    def run(
-        state: Tensor | None,
-        wants_state: bool,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-    ) -> Any:
-        settings = {**options, "initial_state": state, "output_final_state": wants_state}
-        return function(q, k, v, g=g, beta=beta, **settings)
+    def run(state: Tensor | None, batch: Batch, *tensors: Tensor) -> Any:
+        settings = {**options, "initial_state": state, "output_final_state": batch.forks}
+        settings |= {} if batch.cu_seqlens is None else {"cu_seqlens": batch.cu_seqlens}
+        return function(*tensors[:3], g=tensors[3], beta=tensors[4], **settings)
 
-    return _scan(layout, [*given, g, beta], run), None
+    tensors = [*given, g, beta]
+    key = function, g.device, *((each.dtype, each.shape[2:]) for each in tensors)
+    if key not in _TAKES_CU_SEQLENS:
+        _TAKES_CU_SEQLENS[key] = _takes_cu_seqlens(run, tensors)
+    return _scan(layout, tensors, run, _TAKES_CU_SEQLENS[key]), None
+
+
+@torch.no_grad()
+def _takes_cu_seqlens(run: Kernel, like: list[Tensor]) -> bool:
+    """Whether two sequences in one row give what they give in two, from states of their own."""
+    tensors = [
+        torch.arange(8 * x[0, 0].numel(), device=x.device).sin().view(2, 4, *x.shape[2:]).to(x)
+        for x in like
+    ]
+    tensors[3:] = -tensors[3].abs() / 8, tensors[4].abs()
+    in_rows, offsets = Batch(tensors[0], forks=True), torch.arange(3, device=like[0].device) * 4
+    try:
+        state = run(None, in_rows, *tensors)[1]
+        expected = run(state, in_rows, *tensors)
+        joined = (each.flatten(0, 1)[None] for each in tensors)
+        found = run(state, in_rows._replace(cu_seqlens=offsets), *joined)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return all(
+        x.numel() == y.numel() and (x.flatten() - y.flatten()).norm() <= 0.02 * y.norm()
+        for x, y in zip(found, expected, strict=True)
+    )
 
 
 def _mamba2(
@@ -85,11 +113,11 @@ def _mamba2(
     dt = dt.float() if bias is None else dt.float() + bias.float()
     dt = torch.nn.functional.softplus(dt) if options.pop("dt_softplus", False) else dt
 
-    def run(state: Tensor | None, _: bool, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Any:
+    def run(state: Tensor | None, _: Batch, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Any:
         settings = {**options, "initial_states": state, "return_final_states": True}
         return function(x, dt, a, b, c, **settings)
 
-    return _scan(layout, [x, dt.clamp(least, most), b, c], run)
+    return _scan(layout, [x, dt.clamp(least, most), b, c], run, is_varlen=False)
 
 
 def _declined(*_: object, **__: object) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from packing._core.types import Int64s
 from packing.torch._model.row import PackedRow, select, stretch_edges
 
-_MOST_PADDING = 1.25  # a batch's rows times width, over its tokens
+_MOST_PADDING = 1.25, 4  # a batch's rows times width over its tokens, on a CPU and on a GPU
 _CHUNK = 64  # scans work on no fewer tokens at a time
 
 
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     real: Tensor | None = None  # `[rows, width]`, for paths
     parents: Tensor | None = None  # for stretches: their parents' places among those that fork
     forks: bool = False
+    cu_seqlens: Tensor | None = None  # if the stretches lie end to end, in one row
 
 
 class Batches(NamedTuple):
@@ -58,7 +59,7 @@ class MixerLayout:
         With `doubles`, a batch of one row that needs its mask has that row twice.
         """
         row, samples, paths = self.row, self.row.samples, []
-        inverse = row.inverse.cpu().numpy()
+        inverse = row.host_inverse
         for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
             places = samples.indices[slice(*samples.offsets[sample : sample + 2])]
             paths.append(np.full(places[-1] + 1 - samples.starts[sample], len(row)))
@@ -76,8 +77,11 @@ class MixerLayout:
         batches = [Batch(*_on(device, grid, grid < len(row.distinct))) for grid in grids]
         return Batches(batches, *_on(device, _places(grids, len(row))))
 
-    def _stretches(self, device: torch.device) -> Batches:
-        """The stretches with no branch in them. A batch comes after those of its rows' parents."""
+    def _stretches(self, device: torch.device, is_varlen: bool) -> Batches:
+        """The stretches with no branch in them. A batch comes after those of its rows' parents.
+
+        With `is_varlen`, each level of the tree is one batch with no padding.
+        """
         edges = stretch_edges(self.row.ends)
         parents = edges.searchsorted(self.row.parents[edges[:-1]], "right") - 1
         levels = np.zeros_like(parents)
@@ -86,12 +90,14 @@ class MixerLayout:
         grids, batches, states = [], [], dict[int, int]()
         lengths, forks = np.diff(edges), np.isin(np.arange(len(parents)), parents)
         for level in range(levels.max() + 1):
-            for chosen in _alike(np.flatnonzero(levels == level), lengths):
-                grids.append(
-                    _padded([np.arange(*edges[at : at + 2]) for at in chosen], len(self.row))
-                )
+            found, most = np.flatnonzero(levels == level), _MOST_PADDING[device.type != "cpu"]
+            for chosen in [found] if is_varlen else _alike(found, lengths, most):
+                rows = [np.arange(*edges[at : at + 2]) for at in chosen]
+                grids.append(_padded([np.concatenate(rows)] if is_varlen else rows, len(self.row)))
                 above = np.array([states[at] for at in parents[chosen]]) if level else None
-                batch = Batch(*_on(device, grids[-1], None, above), bool(forks[chosen].any()))  # type: ignore[call-arg]
+                offsets = np.append(0, lengths[chosen].cumsum()) if is_varlen else None
+                tokens, above, offsets = _on(device, grids[-1], above, offsets)
+                batch = Batch(tokens, None, above, bool(forks[chosen].any()), offsets)
                 states.update(zip(chosen if batch.forks else (), itertools.count(len(states))))
                 batches.append(batch)
         return Batches(batches, *_on(device, _places(grids, len(self.row))))
@@ -109,14 +115,12 @@ class MixerLayout:
         return tuple(_on(device, tokens, places))
 
 
-def _alike(items: Int64s, lengths: Int64s) -> Iterator[Int64s]:
+def _alike(items: Int64s, lengths: Int64s, most: float) -> Iterator[Int64s]:
     """Groups of the items that make batches with little padding."""
     items = items[np.argsort(-lengths[items], kind="stable")]
     while len(items):
         sizes = -(-lengths[items] // _CHUNK)
-        count = int(
-            (sizes[0] * np.arange(1, len(items) + 1) <= _MOST_PADDING * sizes.cumsum()).sum()
-        )
+        count = int((sizes[0] * np.arange(1, len(items) + 1) <= most * sizes.cumsum()).sum())
         yield items[:count]
         items = items[count:]
 
@@ -135,7 +139,10 @@ def _places(grids: list[Int64s], count: int) -> Int64s:
 
 
 def _on(device: torch.device, *arrays: Any) -> list[Any]:
-    return [None if each is None else torch.from_numpy(each).to(device) for each in arrays]
+    return [
+        None if each is None else torch.from_numpy(each).to(device, non_blocking=True)
+        for each in arrays
+    ]
 
 
 def gather(values: Tensor, tokens: Tensor) -> Tensor:
