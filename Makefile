@@ -18,8 +18,15 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 	tests/torch/trainers/test_pack_trainer.py::test_a_mixture_of_experts_is_regrouped \
 	tests/torch/trainers/test_mixin.py::test_the_gradient_does_not_depend_on_the_split \
 	tests/torch/trainers/test_mixin.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
+# The tests that use a GPU where there is one. `make test` runs the second list on simulated ones.
+SIMULATED := -p tests.support.on_device
+ON_A_GPU := $(patsubst %,tests/torch/model/test_%.py,attention enabling computing_less) \
+	$(patsubst %,tests/torch/trainers/test_%.py,compare computing_less random_runs)
+ON_A_GPU_IN_CI := tests/gpu/test_step_counts.py tests/torch/model/test_computing_less.py \
+	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens \
+	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick
 
-.PHONY: demo check test test-verl test-stacks lint bench bench-verl bench-quick report clean
+.PHONY: demo check test test-gpu test-verl test-stacks lint bench bench-verl bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
@@ -31,18 +38,26 @@ check: lint
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(SIMULATED) $(TWO_AT_ONCE) $(ON_A_GPU_IN_CI)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl
 
 # verl needs an older transformers than TRL does.
 test-verl: .venv-verl/.done
-	.venv-verl/bin/pytest -q tests/verl
+	.venv-verl/bin/pytest -q tests/verl tests/torch/model/test_older_transformers.py
+
+# Every check that needs a real GPU. make test-gpu ARGS="--model NAME" also times that model.
+test-gpu: $(VENV)/.test
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('no GPU is visible')"
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/pytest -q $(ON_A_GPU)
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/python -m bench.trainer $(ARGS)
 
 # Other versions and optional libraries, which do not fit CI's time. Each part is a target too.
 ON_OLD_TORCH := $(patsubst %,tests/torch/model/test_%.py,attention logprobs trial) \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens
 OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0
-STACKS := stack-oldest $(OLD_TORCH) stack-newest stack-kernels stack-deepspeed
+STACKS := stack-oldest $(OLD_TORCH) stack-newest stack-kernels stack-deepspeed stack-launchers \
+	stack-device
 .PHONY: $(STACKS)
 $(STACKS): export OMP_NUM_THREADS = 1
 test-stacks: $(STACKS)
@@ -62,6 +77,12 @@ stack-newest: $(VENV)/.test
 stack-kernels: .venv-kernels/.done
 	PYTHONPATH=$(CURDIR)/.venv-kernels TRITON_INTERPRET=1 $(BIN)/pytest -q \
 		$(patsubst %,tests/stacks/test_%.py,fla bitsandbytes liger)
+
+stack-launchers: $(VENV)/.test
+	$(BIN)/pytest -q tests/stacks/launchers.py
+
+stack-device: $(VENV)/.test
+	$(BIN)/pytest -q $(SIMULATED) $(TWO_AT_ONCE) $(ON_A_GPU)
 
 stack-deepspeed: .venv-deepspeed-0.20.4/.done .venv-deepspeed-0.18.9/.done
 	PYTHONPATH=$(CURDIR)/.venv-deepspeed-0.20.4 $(BIN)/pytest -q tests/stacks/test_deepspeed.py

@@ -18,7 +18,7 @@ import transformers
 from datasets import disable_progress_bars
 
 from bench.training.models import DEVICE, make_model
-from bench.training.trainers import GROUP, generated, grpo, sft
+from bench.training.trainers import GROUP, generated, grpo, sft, skipping_head
 from packing.torch import pack_trainer
 
 CASES = {
@@ -33,7 +33,7 @@ def compare(trainer, turns):
     """The median of each figure over some compared steps."""
     pack_trainer(trainer, compare=1).remove_callback(transformers.PrinterCallback)
     entries = []
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), skipping_head():
         for _ in range(turns):
             trainer.train()
             entries.append(trainer.state.log_history[0])

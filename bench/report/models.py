@@ -22,11 +22,11 @@ def _memory(case, way: str) -> str:
 
 @section
 def trainer_headline(results: Results) -> str:
-    long, short = (results.one("command", trainer="GRPO", prompt=n) for n in (256, 32))
+    long, short = (results.one("command", trainer="GRPO", prompt=n).speed for n in (256, 32))
     return (
         f"On a CPU with a small model, that makes the update of TRL's `GRPOTrainer` "
-        f"{_speed(long, 'pack_trainer')[:-1]} times as fast when prompts are long, and "
-        f"{_speed(short, 'pack_trainer')[:-1]} times when they are short."
+        f"{long:.1f} times as fast when prompts are long, and "
+        f"{short:.1f} times when they are short."
     )
 
 
@@ -34,11 +34,11 @@ def trainer_headline(results: Results) -> str:
 def command(results: Results) -> str:
     rows = []
     for case in sorted(results.all("command"), key=lambda case: (case.trainer, -case.prompt)):
-        for way in list(case.least)[1:]:
-            figures = _speed(case, way), _memory(case, way), f"{case.gaps[way]:.0e}"
-            rows.append([case.trainer, way, case.prompt, case.response, *figures])
-    header = ["Prompt", "Response", "Speed", "Peak memory", "Gradient difference"]
-    return table(["Trainer", "Batches", *header], rows, 2)
+        figures = times(case.speed), f"{case.memory:.1f}"
+        gaps = (f"{each:.0e}" for each in (case.gradient_difference, case.rounding))
+        rows.append([case.trainer, case.against, case.prompt, case.response, *figures, *gaps])
+    header = ["Prompt", "Response", "Speed", "Peak memory", "Gradient difference", "Rounding"]
+    return table(["Trainer", "Against", *header], rows, 2)
 
 
 @section

@@ -135,11 +135,15 @@ def _now():
     return time.perf_counter()
 
 
+def skipping_head():
+    """On a GPU, TRL's head skips prompts and padding. That saving is not ours, so all get it."""
+    return mock.patch("trl.trainer.utils._use_triton", lambda device: True)
+
+
 def measure(trainers, turns=3):
     """Each trainer's least time, its peak memory and its gradient. They take turns."""
     watches = {name: _Watch(trainer) for name, trainer in trainers.items()}
-    # On a GPU, TRL's head skips prompts and padding. That saving is not ours, so all get it.
-    with mock.patch("trl.trainer.utils._use_triton", lambda device: True):
+    with skipping_head():
         for _ in range(turns):
             for trainer in trainers.values():
                 trainer.train()
