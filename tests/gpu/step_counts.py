@@ -31,7 +31,7 @@ def padded(rows):
 
 
 def peak_of_a_loss():
-    """Qwen2.5-0.5B's sizes under gradient checkpointing, with 8 rows on a prompt of 1,500 tokens."""
+    """Two layers and the head of Qwen2.5-0.5B, with 8 rows on a prompt of 1,500 tokens."""
     sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14}
     config = transformers.Qwen2Config(num_hidden_layers=2, num_key_value_heads=2, **sizes)
     with torch.device("meta"):

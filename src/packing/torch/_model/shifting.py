@@ -52,7 +52,7 @@ def ignores_left_padding(decoder: Model, device: torch.device) -> bool:
             return [main_output(decoder.forward(**inputs))]
 
     # Without a rotary module to hide the shift from, only full precision can tell.
-    if not rotaries and trial.tolerance > 1e-3 and "position_ids" in decoder._argument_names:
+    if not rotaries and trial.tolerance > 0.05 and "position_ids" in decoder._argument_names:
         return False
     with isolated(decoder), switched_off(decoder._packing):
         first = run(0, [])

@@ -47,7 +47,9 @@ def measuring(model: nn.Module, devices: set[torch.device]) -> Iterator[Measured
             found.peak += module.max_memory_allocated(device)
         found.seconds += time.perf_counter() - start
     if profiler is not None and profiler.kineto_results is not None:
-        events = (each for each in profiler.kineto_results.events() if each.name() == "[memory]")
+        events: Any = (
+            each for each in profiler.kineto_results.events() if each.name() == "[memory]"
+        )
         changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
         weights = sum(local(each).nbytes for each in model.parameters())
         found.peak = weights + int(torch.tensor([0, *changes]).cumsum(0).max())
@@ -86,7 +88,9 @@ def with_more_padding(model: nn.Module, /, *args: Any, **call: Any) -> Any:
 
     def cropped(value: Any) -> Any:
         if torch.is_tensor(value) and value.ndim > 1 and len(value) == rows * wider:
-            return cropped(value.unflatten(0, (rows, wider))).flatten(0, 1)  # a router's logits
+            return cropped(value.view(rows, wider, *value.shape[1:])).flatten(
+                0, 1
+            )  # a router's logits
         if torch.is_tensor(value) and value.ndim > 1 and value.shape[1] in widths:
             return value[:, sides[0] : value.shape[1] - sides[1]].contiguous()
         if isinstance(value, Mapping):

@@ -156,9 +156,10 @@ class Comparison:
 
     def _report(self, trainer: "Trainer", ranks: list[tuple[Measured, Measured, Tensor]]) -> None:
         """The slowest and the fullest rank decide."""
-        theirs, ours = (max(each[way].seconds for each in ranks) for way in (0, 1))
-        peaks = [max(each[0].peak for each in ranks), max(each[1].peak for each in ranks)]
-        size, gap, rounding = torch.stack([each[2] for each in ranks]).sum(dim=0).sqrt().tolist()
+        *ways, sums = zip(*ranks, strict=True)
+        theirs, ours = (max(each.seconds for each in way) for way in ways)
+        peaks = [max(each.peak for each in way) for way in ways]
+        size, gap, rounding = torch.stack(sums).sum(dim=0).sqrt().tolist()
         speed, memory = theirs / ours, max(peaks[1], 1) / max(peaks[0], 1)
         gap, rounding = (each / size if size else float(each > 0) for each in (gap, rounding))
         figures = {
