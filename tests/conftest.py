@@ -21,9 +21,12 @@ UNJITTED = os.environ.get("NUMBA_DISABLE_JIT") == "1"
 jitted_only = pytest.mark.skipif(UNJITTED, reason="too large to run uncompiled")
 
 
-def pytest_collection_finish():
-    """Trainers collect garbage often, which takes long among all that the tests import."""
-    gc.freeze()
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Trainers collect garbage often, which takes long among all that has been imported."""
+    if "transformers" in sys.modules:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

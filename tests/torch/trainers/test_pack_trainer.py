@@ -91,7 +91,8 @@ def test_a_row_over_the_cap_runs_alone(make):
 
 
 def test_the_default_cap_is_the_trainers_largest_batch():
-    untouched, trainer = build(grpo), pack_trainer(build(grpo), share_prefixes=False)
+    untouched = build(grpo, beta=0.1)  # so that every row has a gradient
+    trainer = pack_trainer(build(grpo, beta=0.1), share_prefixes=False)
     theirs, ours = tokens_with_gradients(untouched), tokens_with_gradients(trainer)
     untouched.train(), trainer.train()
     assert max(ours) <= max(theirs)

@@ -149,9 +149,10 @@ class GradientCache:
     def replay(self, pending: set[int], syncs: bool) -> None:
         """Backward passes for all ranks' `pending` slots. The last slot's is always made."""
         last = len(self.rows.plan.slots) - 1
-        order, first = [last, *sorted(pending - {last}, reverse=True)], self.rows.plan.idle
-        if order[-1] not in (first, last) and self.rows.plan.has_media:
-            order.append(first)  # the plan has both ends of the active slots reach every tower
+        plan, others = self.rows.plan, sorted(pending - {last})
+        if others and plan.has_media:  # only the first and the last active slot reach every tower
+            others = [*(each for each in others if each != plan.idle), plan.idle]
+        order = [last, *others]
         for at, slot in enumerate(order, 1):
             values, self._last = self._last, None
             if values is None:
