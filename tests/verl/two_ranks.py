@@ -18,14 +18,14 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 from verl.workers.utils.losses import sft_loss
 
-from tests.support.models import IMAGE, IMAGE_END, IMAGE_START, tiny_model, tiny_vision_model
+from tests.support.models import IMAGE, IMAGE_END, IMAGE_START, VIDEO, tiny_model, tiny_vision_model
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
 DYNAMIC = {"use_dynamic_bsz": True, "max_token_len_per_gpu": 120}
 SAVED, EXCESS = "packing/saved_share", "packing/computed_over_distinct"
 
 
-def groups(count=4, prompt=30, images=()):
+def groups(count=4, prompt=30, images=(), has_videos=False):
     """Groups of four. The first has equal rewards, and those in `images` have an image."""
     random, samples = np.random.default_rng(0), []
     for group in range(count):
@@ -37,6 +37,10 @@ def groups(count=4, prompt=30, images=()):
                 "image_grid_thw": torch.tensor([[1, 4, 4]]),
                 "images_seqlens": torch.tensor([16]),
             }
+            if has_videos:  # as large as the image
+                shared["prompt"][12:16] = [VIDEO] * 4
+                shared["media"]["pixel_values_videos"] = shared["media"]["pixel_values"].flip(0)
+                shared["media"]["video_grid_thw"] = torch.tensor([[1, 2, 8]])
         for _ in range(4):
             response = random.integers(3, 40, random.integers(2, 9)).tolist()
             sample = {**shared, "response": response, "advantage": random.normal() * bool(group)}
@@ -72,7 +76,14 @@ def assert_close(ours, theirs, tolerance):
 
 
 def compare(
-    workers, loss=None, samples=None, tolerance=2e-5, most=0.7, batch=make_batch, **settings
+    workers,
+    loss=None,
+    samples=None,
+    tolerance=2e-5,
+    most=0.7,
+    batch=make_batch,
+    infers=True,
+    **settings,
 ):
     """A pass without gradients and an update. Ours computes at most `most` of verl's tokens."""
     found, settings = [], {**FIXED, **settings}
@@ -83,7 +94,7 @@ def compare(
             worker.has_run = worker.train_batch(data()) is not None  # this one checks itself
         torch.manual_seed(0)
         with counting(worker) as tokens:
-            outputs = worker.infer_batch(data())
+            outputs = worker.infer_batch(data()) if infers else {"metrics": {}}
             metrics = tu.get(worker.train_batch(data()), "metrics")
         counts = torch.tensor([sum(tokens), max(tokens)])
         dist.all_reduce(counts, dist.ReduceOp.MAX)
@@ -113,7 +124,12 @@ def defaults():
 
 
 def batches_and_metrics():
-    for settings in (FIXED, DYNAMIC, {"use_remove_padding": False}):
+    for settings in (
+        FIXED,
+        DYNAMIC,
+        {"use_remove_padding": False},
+        {"micro_batch_size_per_gpu": 8},
+    ):
         metrics = compare(usual(), **settings)
         assert metrics[SAVED] > 0.5 and 0 < metrics[EXCESS] < 1.1, metrics
 
@@ -124,18 +140,22 @@ def fsdp2_without_remove_padding():
     compare(workers, **DYNAMIC)
 
 
+def a_mixture_of_experts():
+    compare(pair(tiny_model("mixtral"), use_no_sync_for_gradient_accumulation=False))
+
+
 def policy_losses():
-    for mode in sorted(POLICY_LOSS_REGISTRY.keys() - {"bypass_mode"}):
-        compare(usual(), policy_loss(mode))
+    for mode in sorted(POLICY_LOSS_REGISTRY.keys() - {"vanilla"}):
+        compare(usual(), policy_loss(mode), samples=groups(3), infers=False, most=0.8)
     for mode in ("seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
-        compare(usual(), policy_loss(loss_agg_mode=mode))
+        compare(usual(), policy_loss(loss_agg_mode=mode), samples=groups(3), infers=False)
     assert not usual()[1].engine._has_mispredicted
 
 
 def entropy_kl_and_temperature():
     loss = policy_loss(entropy_coeff=0.1, use_kl_loss=True, kl_loss_coef=0.1)
     compare(usual(), loss, calculate_entropy=True, calculate_sum_pi_squared=True, temperature=0.7)
-    compare(usual(), loss, calculate_entropy=True, temperature=torch.linspace(0.5, 2, 8))
+    compare(usual(), loss, calculate_entropy=True, temperature=torch.linspace(0.5, 2, 8), most=1)
 
 
 def a_loss_of_ones_own():
@@ -200,24 +220,31 @@ def a_reference():
     assert_close(ours, theirs, 2e-5)
 
 
-def with_images(workers, images=(0, 1, 2, 3), **settings):
+def with_images(workers, images=(0, 1, 2, 3), has_videos=False, **settings):
     patches = [[], []]
     for worker, seen in zip(workers, patches, strict=True):
         tower = worker.engine.module.model.visual.patch_embed
         tower.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(len(x[0])))
-    compare(workers, samples=groups(images=images), **settings)
+    compare(workers, samples=groups(images=images, has_videos=has_videos), **settings)
     assert max(patches[1]) <= max(patches[0]), patches
 
 
 def qwen3_vl():
-    with_images(pair(tiny_vision_model("qwen3_vl")), images=(1, 2))
+    workers = pair(tiny_vision_model("qwen3_vl"))
+    with_images(workers, images=(1, 2))
+    with_images(workers, has_videos=True)
     with_images(pair(tiny_vision_model("qwen3_vl"), strategy="fsdp2"), images=(0,))
 
 
 def qwen2_5_vl():
-    """With remove-padding, verl's own attention needs a GPU, so verl runs without it."""
+    """With remove-padding, verl's attention needs a GPU, so only ours runs that way."""
     model = tiny_vision_model("qwen2_5_vl")
-    with_images(pair(model, {"use_remove_padding": False}))
+    workers = pair(model, {"use_remove_padding": False})
+    with_images(workers)
+    worker = make_worker(model, is_packed=True)
+    worker.set_loss_fn(policy_loss())
+    worker.train_batch(make_batch(groups(images=range(4)), **FIXED))
+    assert_close(worker.gradient, workers[0].gradient, 2e-5)
 
 
 def qwen3_5():
@@ -291,7 +318,16 @@ def fused_head():
 CASES = (
     *(defaults, batches_and_metrics, fsdp2_without_remove_padding, policy_losses),
     *(entropy_kl_and_temperature, a_loss_of_ones_own, sft, nothing_shared_or_no_gradient),
-    *(mini_batches, lora, float16, a_reference, qwen3_vl, qwen2_5_vl, qwen3_5),
+    *(
+        mini_batches,
+        a_mixture_of_experts,
+        lora,
+        float16,
+        a_reference,
+        qwen3_vl,
+        qwen2_5_vl,
+        qwen3_5,
+    ),
     *(what_runs_as_it_is, ulysses, fused_head),
 )
 

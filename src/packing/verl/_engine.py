@@ -35,7 +35,7 @@ from packing.torch._step.gradients import GradientCache
 from packing.torch._step.heads import Call, Values
 from packing.torch._step.planning import Planner, cost_of
 from packing.torch._step.regrouping import Regrouping
-from packing.torch._step.rows import Unsupported
+from packing.torch._step.rows import Row, Unsupported
 from packing.torch._step.tally import Tally
 from packing.torch._step.verify import check_guards, check_rows, real_rows
 from packing.verl._head import VerlHead, setting
@@ -166,7 +166,10 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         def step(at: int, values: Values) -> tuple[Tensor, Output]:
             """The rest of verl's `forward_step`."""
             call = calls[at].to(self._ranks.device)
-            outputs, found = head.answer(call, values), (torch.ones(()), dict[str, Any]())
+            outputs, found = (
+                head.nested(call, rows.rows[at], values),
+                (torch.ones(()), dict[str, Any]()),
+            )
             if loss is not None:
                 with self._autocast():
                     found = loss(model_output=outputs, data=call, dp_group=self._ranks.group)
@@ -178,7 +181,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         with tally.counting(self.module):
             tally.is_listening, padded = False, packing.counts["padded"] + sum(sizes)
             if not rows.plan.is_faster or (trains and self._keeps_rows(head, data)):
-                outputs = self._in_place(head, calls, step, trains)
+                outputs = self._in_place(head, rows.rows, step, trains)
             elif trains:
                 outputs = self._train(rows, step)
             else:
@@ -207,7 +210,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return bool(keeps)
 
     def _in_place(
-        self, head: VerlHead, calls: list[Call], step: Callable[..., Any], trains: bool
+        self, head: VerlHead, calls: list[list[Row]], step: Callable[..., Any], trains: bool
     ) -> list[Output]:
         """verl's own micro-batches, packed inside the model."""
         outputs = []
@@ -228,7 +231,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             return {name: x for name, x in zip(leaves, found, strict=True) if x is not None}
 
         plan, outputs = rows.plan, []
-        cache = GradientCache(rows, _Backend(self), self._autocast, [])
+        cache = GradientCache(rows, _Backend(self, len(rows.calls) > 1), self._autocast, [])
         cache.forward(predict if plan.is_one_pass else None)
         for at in range(len(rows.calls)):
             loss, output = step(at, cache.outputs(at))
@@ -250,7 +253,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                     theirs = self.forward_step(call, None, forward_only=True)[1]["model_output"]
                 with isolated(model):
                     packing.needs_trial = True
-                    ours = head.alone(call, device)
+                    ours = head.alone(head.rows(call), device)
                 packing.needs_trial, self._attends_by_paths = False, packing.attends_by_paths
                 gaps = [distance([ours[name]], [theirs[name].values()]) for name in ours]
                 is_same = all(gap <= max(tolerance(model, device), 1e-3) for gap in gaps)
@@ -278,14 +281,15 @@ class _Backend:
 
     is_collective = holds_graphs = True
 
-    def __init__(self, engine: PackedEngine) -> None:
-        self._context = engine._gradient_sync_context
+    def __init__(self, engine: PackedEngine, defers: bool) -> None:
+        """FSDP keeps whole gradients until it reduces them, so it `defers` only if verl would."""
+        self._context, self._defers = engine._gradient_sync_context, defers
 
     def unsynced(self) -> Any:
-        return self._context(is_last_micro_batch=False)
+        return self._context(is_last_micro_batch=not self._defers)
 
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
-        with self._context(is_last_micro_batch=syncs):
+        with contextlib.nullcontext() if syncs else self.unsynced():
             loss.backward()  # type: ignore[no-untyped-call]
 
 

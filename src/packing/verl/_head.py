@@ -18,8 +18,8 @@ from packing.torch._step.heads import Call, Head, Values, flat_targets
 from packing.torch._step.rows import TARGETS, Row, Unsupported, join, read_rows
 
 _POSITIONS = ("position_ids", "time", "height", "width")  # verl's axes, for a model with images
-_UNUSED = ("images_seqlens", TOKEN_KINDS)  # verl's own `forward` reads neither
-_TEMPERATURE = "temperature"  # a target's, as the bits of a float64
+# As the bits of a float64. It is a column, since rows that differ in it share no logits.
+_TEMPERATURE = "temperature"
 _OUTPUTS = ("calculate_entropy", "calculate_sum_pi_squared", "use_fused_kernels")
 
 
@@ -65,25 +65,40 @@ class VerlHead(Head):
         self._placeholders = [getattr(self.inner.config, name, None) for name in names]
 
     def rows(self, call: Call) -> list[Row]:
-        ids, edges = call["input_ids"].values().cpu(), call["input_ids"].offsets().tolist()
+        ids, edges = (
+            call["input_ids"].values().cpu().long(),
+            call["input_ids"].offsets().cpu().numpy(),
+        )
         positions = call["position_ids"].values().cpu().long().numpy()
         if positions.shape not in ((len(ids),), (len(_POSITIONS), len(ids))):
             raise Unsupported("its position_ids have a shape that we do not know")
-        positions = positions.reshape(-1, len(ids))
-        labels, read = (
-            self._labels(call, ids.long().numpy(), np.array(edges)),
-            self._read(call).numpy(),
+        temperatures = torch.as_tensor(call[_TEMPERATURE], dtype=torch.float64).expand(len(call))
+        columns = {
+            "input_ids": ids.numpy(),
+            "attention_mask": np.ones(len(ids), np.int64),
+            _TEMPERATURE: temperatures.cpu().numpy().repeat(np.diff(edges)).view(np.int64),
+            **dict(zip(_POSITIONS, positions.reshape(-1, len(ids)), strict=False)),
+        }
+        if self._placeholders:
+            kinds = enumerate(self._placeholders, 1)
+            columns[TOKEN_KINDS] = np.sum([kind * (ids.numpy() == x) for kind, x in kinds], axis=0)
+        read = np.arange(len(ids)) if self._reads is None else self._reads(call).cpu().numpy()
+        labels = self._labels(call, ids.numpy(), edges)
+        joined = Row(columns=columns, sources=read, targets={TARGETS: labels[read]}, media={})
+        rows = map(joined.cut, edges, edges[1:])
+        return list(map(self._with_media, rows, call.get("multi_modal_inputs", [None] * len(call))))
+
+    def _with_media(self, row: Row, inputs: object) -> Row:
+        if not (media := extract_multi_modal_inputs([inputs])):
+            return row
+        if self._placeholders:
+            media = {name: each for name, each in media.items() if name != "images_seqlens"}
+        tokens = row.columns.keys() & {"input_ids", TOKEN_KINDS}
+        (found,) = read_rows(
+            media | {x: torch.from_numpy(row.columns[x][None]) for x in tokens}, {}
         )
-        temperatures = np.broadcast_to(torch.as_tensor(call[_TEMPERATURE]).cpu(), len(call))
-        media, rows = list(call.get("multi_modal_inputs", [None] * len(call))), []
-        for at, span in enumerate(map(slice, edges, edges[1:])):
-            (row,) = read_rows(self._call_of(ids[None, span], media[at]), {})
-            sources = read[slice(*read.searchsorted([span.start, span.stop]))] - span.start
-            temperature = np.full(len(sources), temperatures[at], np.float64).view(np.int64)
-            columns = row.columns | dict(zip(_POSITIONS, positions[:, span], strict=False))
-            targets = {TARGETS: labels[span][sources], _TEMPERATURE: temperature}
-            rows.append(replace(row, columns=columns, sources=sources, targets=targets))
-        return rows
+        columns = row.columns | {k: v for k, v in found.columns.items() if k not in row.columns}
+        return replace(row, columns=columns, media=found.media, origins=found.origins)
 
     def _labels(self, call: Call, ids: Int64s, edges: Int64s) -> Int64s:
         """verl rolls its ids, so that a row's last token has a label too."""
@@ -93,22 +108,13 @@ class VerlHead(Head):
             labels[edges[1:] - 1] = np.where(lengths == lengths.max(), ids[edges[:-1]], pad_id)
         return labels
 
-    def _read(self, call: Call) -> Tensor:
-        if self._reads is None:
-            return torch.arange(len(call["input_ids"].values()))
-        return self._reads(call).cpu()
-
-    def _call_of(self, ids: Tensor, media: object) -> dict[str, Any]:
-        call = {"input_ids": ids, **extract_multi_modal_inputs([media])}
-        if self._placeholders:
-            call = {name: each for name, each in call.items() if name not in _UNUSED}
-            kinds = (kind * (ids == each) for kind, each in enumerate(self._placeholders, 1))
-            call[TOKEN_KINDS] = sum(kinds)
-        return call
-
     def arguments(self, batch: Call) -> dict[str, Any]:
         """The model's arguments, for joined rows."""
-        given = {name: each for name, each in batch.items() if name not in _POSITIONS[1:]}
+        given = {
+            name: each
+            for name, each in batch.items()
+            if name not in (*_POSITIONS[1:], _TEMPERATURE)
+        }
         if _POSITIONS[-1] in batch:
             given["position_ids"] = torch.stack([batch[name] for name in _POSITIONS])
         if self._settings["use_fused_kernels"]:
@@ -118,21 +124,22 @@ class VerlHead(Head):
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
         ids, given = batch["input_ids"], self.arguments(batch)
         sources, targets = flat_targets(rows, ids.shape[1])
+        temperatures = np.concatenate([row.columns[_TEMPERATURE][row.sources] for row in rows])
+        temperatures = temperatures if len(temperatures) else np.ones(1).view(np.int64)
         scoring = _Distinct(
             model=self.inner,
             shape=ids.shape,
             sources=sources,
             targets=torch.from_numpy(targets[TARGETS]).to(ids.device),
             by_target=True,
-            keys=np.stack(list(targets.values())),
+            keys=np.stack([targets[TARGETS], temperatures]),
             labels=ids.new_empty(0),
         )
         given |= {TARGETS: scoring.labels} if self._settings["use_fused_kernels"] else {}
         with scoring.announced():
             output = self.model(**given, use_cache=False)
 
-        temperatures = targets[_TEMPERATURE][scoring.kept].view(np.float64)
-        temperatures = temperatures if any(len(row.sources) for row in rows) else np.ones(1)
+        temperatures = temperatures[scoring.kept].view(np.float64)
         described = {
             "input_ids_rmpad_rolled": scoring.labels[0],
             "temperature_rmpad": torch.from_numpy(temperatures).float().to(ids.device),
@@ -146,17 +153,21 @@ class VerlHead(Head):
         copies = torch.from_numpy(scoring.copies).to(ids.device)
         return {name: each.values()[copies] for name, each in found.items()}
 
-    def alone(self, call: Call, device: torch.device) -> Values:
+    def alone(self, rows: Sequence[Row], device: torch.device) -> Values:
         """The values for one micro-batch, run by itself."""
-        rows = self.rows(call)
         found = self.run(join(rows, self.pad_id, device), rows, False)
         return {name: each[: sum(len(x.sources) for x in rows)] for name, each in found.items()}
 
-    def answer(self, call: Call, values: Values) -> Values:
-        """The nested outputs that verl's losses take. Those that are not needed are zeros."""
-        ids = call["input_ids"]
+    def nested(self, call: Call, rows: Sequence[Row], values: Values) -> Values:
+        """The outputs as verl's losses take them. Those that are not needed are zeros."""
+        ids, sizes = call["input_ids"], [len(row.columns["input_ids"]) for row in rows]
         if self._reads is not None:
-            read, size = self._read(call).to(ids.device), len(ids.values())
-            values = {k: v.new_zeros(size).index_copy(0, read, v) for k, v in values.items()}
+            read = np.concatenate(
+                [x.sources + at for x, at in zip(rows, np.cumsum([0, *sizes]), strict=False)]
+            )
+            places = torch.from_numpy(read).to(ids.device)
+            values = {
+                k: v.new_zeros(sum(sizes)).index_copy(0, places, v) for k, v in values.items()
+            }
         nested = torch.nested.nested_tensor_from_jagged
         return {name: nested(each, ids.offsets()) for name, each in values.items()}
