@@ -17,19 +17,22 @@ from tests.loopback import on_two_ranks
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("verl"), reason="needs verl")]
 NO_GAIN = "nothing shared"
 CASES = [("rl_video", "Qwen2"), ("rl_video", "Qwen3.5"), ("rl_dapo", "Qwen2"), (NO_GAIN, "Qwen2")]
-GROUPS, GROUP, SHRINK, VOCABULARY = 4, 8, 8, 1024
+GROUPS = {"rl_video": 4, "rl_dapo": 16, NO_GAIN: 8}
+GROUP, SHRINK, VOCABULARY = 8, 8, 1024
 
 
 def real_samples(name):
     """The first rows of step 0's first groups. What they all share is their prompt."""
     random = np.random.default_rng(0)
     if name == NO_GAIN:
-        rows = random.integers(VOCABULARY, size=(GROUPS * GROUP, 256)).tolist()
+        rows = random.integers(VOCABULARY, size=(GROUPS[name] * GROUP, 256)).tolist()
         pairs = [([at], row) for at, row in enumerate(rows)]
     else:
         tree, pairs = load_tree(name), []
         sequences = make_sequences(tree, VOCABULARY, SHRINK)
-        for rows in (np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(GROUPS)):
+        for rows in (
+            np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(GROUPS[name])
+        ):
             cut = max(int(tree["shared"][rows[1:]].min()) // SHRINK, 1)
             pairs += [(sequences[at][:cut].tolist(), sequences[at][cut:].tolist()) for at in rows]
     samples = [{"prompt": x, "response": y, "advantage": random.normal()} for x, y in pairs]
@@ -109,10 +112,11 @@ def measure(name, family, turns):
 @pytest.mark.parametrize(("name", "family"), CASES)
 def test_two_ranks(benchmark, name, family):
     real_samples(name)  # skips here if the data is absent
-    command = "-m", "bench.test_verl", name, family, 2 if name == "rl_video" else 5
+    command = "-m", "bench.test_verl", name, family, 1 if family == "Qwen3.5" else 3
     info = {"kind": "verl", "workload": name, "family": family}
     output = run_once(benchmark, lambda: on_two_ranks(*command), **info)
     benchmark.extra_info.update(json.loads(re.search(r"found (.*)", output)[1]))
+    # Without flash-linear-attention, verl's Qwen3.5 carries a little state between samples.
     assert benchmark.extra_info["gap"] < 1e-3
 
 

@@ -1,7 +1,9 @@
 """Finds a model's parts, and what would keep us from running it exactly."""
 
+import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,8 +81,12 @@ def find_mixers(module: Module) -> list[Any]:
 
 
 def _mixes(module: Module) -> bool:
-    names = inspect.signature(type(module).forward).parameters
-    return any(name in names for name in CACHES) or any(map(_carries_state, module.children()))
+    return _takes_a_cache(type(module).forward) or any(map(_carries_state, module.children()))
+
+
+@functools.cache
+def _takes_a_cache(forward: Callable[..., Any]) -> bool:
+    return not inspect.signature(forward).parameters.keys().isdisjoint(CACHES)
 
 
 def _carries_state(module: Module) -> bool:
