@@ -19,12 +19,12 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 	tests/torch/trainers/test_mixin.py::test_the_gradient_does_not_depend_on_the_split \
 	tests/torch/trainers/test_mixin.py::test_a_resumed_run_resumes_exactly_and_under_a_third_plan
 # The tests that use a GPU where there is one. `make test` runs the second list on simulated ones.
-SIMULATED := -p tests.support.on_device
+SIMULATED := PACKING_DEVICES=1 $(BIN)/pytest -q -p tests.support.on_device $(TWO_AT_ONCE)
 ON_A_GPU := $(patsubst %,tests/torch/model/test_%.py,attention enabling computing_less) \
 	$(patsubst %,tests/torch/trainers/test_%.py,compare computing_less random_runs)
 ON_A_GPU_IN_CI := tests/gpu/test_step_counts.py tests/torch/model/test_computing_less.py \
-	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens \
-	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick
+	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens[dpo] \
+	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick[grpo]
 
 .PHONY: demo check test test-gpu test-verl test-stacks lint bench bench-verl bench-quick report clean
 
@@ -38,7 +38,7 @@ check: lint
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(SIMULATED) $(TWO_AT_ONCE) $(ON_A_GPU_IN_CI)
+	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl
 
@@ -82,7 +82,7 @@ stack-launchers: $(VENV)/.test
 	$(BIN)/pytest -q tests/stacks/launchers.py
 
 stack-device: $(VENV)/.test
-	$(BIN)/pytest -q $(SIMULATED) $(TWO_AT_ONCE) $(ON_A_GPU)
+	$(SIMULATED) $(ON_A_GPU)
 
 stack-deepspeed: .venv-deepspeed-0.20.4/.done .venv-deepspeed-0.18.9/.done
 	PYTHONPATH=$(CURDIR)/.venv-deepspeed-0.20.4 $(BIN)/pytest -q tests/stacks/test_deepspeed.py

@@ -20,8 +20,6 @@ from tests.support.models import tiny_tokenizer
 
 disable_progress_bars()
 transformers.logging.disable_progress_bar()
-if torch.cuda.device_count() > 1:  # or `Trainer` would use `DataParallel`
-    transformers.TrainingArguments.n_gpu = property(lambda self: int(not self.use_cpu))
 RNG = random.Random(0)
 SETTINGS = {
     "use_cpu": not torch.cuda.is_available(),

@@ -33,7 +33,7 @@ from packing.torch._model.state import Packing, find_packing, switched_off
 from packing.torch._model.trial import distance, isolated, tolerance
 from packing.torch._step.gradients import GradientCache
 from packing.torch._step.heads import Call, Values
-from packing.torch._step.planning import Planner, cost_of
+from packing.torch._step.planning import Planner, call_tokens, cost_of
 from packing.torch._step.regrouping import Regrouping
 from packing.torch._step.rows import Row, Unsupported
 from packing.torch._step.tally import Tally
@@ -153,6 +153,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             largest=max(sizes),
             shares=True,
             cost=cost_of(head.inner.config),
+            call_tokens=call_tokens(head.inner.config, self._ranks.device),
             is_multimodal=head.config is not head.inner.config,
             is_collective=True,
             trains=trains,
@@ -226,7 +227,8 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _train(self, rows: Regrouping, step: Callable[..., Any]) -> list[Output]:
         def predict(at: int, values: Values) -> Values:
-            leaves = {name: each.detach().requires_grad_() for name, each in values.items()}
+            device = self._ranks.device
+            leaves = {k: v.detach().to(device).requires_grad_() for k, v in values.items()}
             found = torch.autograd.grad(step(at, leaves)[0], [*leaves.values()], allow_unused=True)
             return {name: x for name, x in zip(leaves, found, strict=True) if x is not None}
 

@@ -179,3 +179,23 @@ def test_a_cap_that_forces_recomputing_gets_advice_that_works():
     capacity = int(re.search(r"capacity=(\d+)", advice)[1])
     trainer, _ = compare(make, {"capacity": capacity}, given=QUESTIONS, **settings)
     assert max(ratios(trainer)) <= 1.05 and capacity < 250
+
+
+def test_an_encoder_that_a_trainer_holds_is_left_alone():
+    trainer = build(grpo)
+    trainer.encoder = small("bert", transformers.AutoModel)
+    with pytest.warns(UserWarning, match="BertModel is left as it is"):
+        pack_trainer(trainer)
+    assert "_packing" not in vars(trainer.encoder)
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert"])
+def test_a_classifier_under_a_plain_trainer_is_packed_inside_the_model(name):
+    kind = transformers.AutoModelForSequenceClassification
+    rates = {"bert": ["hidden_dropout_prob", "attention_probs_dropout_prob"]}
+    rates["distilbert"] = ["dropout", "attention_dropout", "seq_classif_dropout"]
+    rows = [{"input_ids": list(range(3, 8 + at * 7 % 16)), "label": at % 2} for at in range(16)]
+    given = {"train_dataset": rows, "data_collator": None}
+    model = functools.partial(small, name, kind, **dict.fromkeys(rates[name], 0.0))
+    trainer, stats = compare(plain, tells="not a causal language model's", name=model, given=given)
+    assert stats["saved_tokens"] > 0 and min(ratios(trainer)) >= 1

@@ -26,11 +26,9 @@ class Inputs:
         """Each sample's positions, less its first. Padding keeps its own."""
         samples, flat = self.samples, self.positions.flatten(0, 1)
         firsts = samples.as_key(samples.indices[samples.offsets[:-1]].repeat(samples.lengths) + 1)
-        shifts = torch.cat([flat.new_zeros(1), flat if flat.ndim == 1 else flat[:, 0]])
+        shifts = torch.cat([flat.new_zeros(1, *flat.shape[1:]), flat])
         shifts = shifts[firsts.to(flat.device, non_blocking=True)]
-        return replace(
-            self, positions=self.positions - shifts.view(*shifts.shape, *[1] * (flat.ndim - 1))
-        )
+        return replace(self, positions=self.positions - shifts)
 
     def keys(self, call: PackedCall) -> list[torch.Tensor]:
         spread = {str(at): self._spread(each) for at, each in enumerate(self.by_image_token)}

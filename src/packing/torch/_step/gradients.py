@@ -19,7 +19,7 @@ from packing.torch._step.backend import Backend
 from packing.torch._step.heads import Values
 from packing.torch._step.regrouping import Regrouping
 
-Predictor = Callable[[int, Values], Values]  # from a call and its values, to their gradients
+Predictor = Callable[[int, Values], Values]  # from a call's values on the CPU, to gradients
 _ROUNDING = 1e-5, 1e-3  # between two runs of a loss: on the CPU, and there and on a GPU
 _WAY_OUT = "call disable_packing(trainer)"
 

@@ -20,6 +20,7 @@ from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import disable_packing, enable_packing
 from packing.torch._model.inspection import is_causal, nested_models, outermost
+from packing.torch._model.outer import pools
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing, reading
 from packing.torch._model.trial import isolated
@@ -100,6 +101,8 @@ class Packer:
                 packing.needs_trial = True
         for model in self.helpers:
             with _leaving_alone(model):
+                if not pools(inner := outermost(model)) and inner.get_output_embeddings() is None:
+                    raise PackingError("whoever calls it may read its states at padding")
                 self._enable(model, self.check)
 
     def _enable(self, model: nn.Module, check: bool) -> None:
@@ -317,7 +320,7 @@ class Packer:
 def _leaving_alone(model: nn.Module) -> Iterator[None]:
     try:
         yield
-    except (PackingError, NotImplementedError) as error:  # it may have no token embeddings
+    except Exception as error:  # it may not even have token embeddings
         disable_packing(model)
         name, cause = type(outermost(model)).__name__, str(error).rpartition("; to batch")[0]
         warnings.warn(f"the trainer's {name} is left as it is: {cause or error}", stacklevel=2)
