@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -320,7 +321,7 @@ def test_a_tuple_holds_no_cache_under_checkpointing():
 def test_a_call_with_a_cache_compiles_to_one_graph():
     model, tokens = enable_packing(small("llama")), padded_batch()["input_ids"]
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    with torch.no_grad():
+    with torch.no_grad(), _disable_current_modes():  # nothing compiles under the simulated GPU's
         assert compiled(tokens, use_cache=True).logits.equal(model(tokens, use_cache=True).logits)
 
 
