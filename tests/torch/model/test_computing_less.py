@@ -41,6 +41,9 @@ def scaled_far_along(model):
     [
         (lambda: small("llama"), True),
         (lambda: small("gpt2"), False),
+        # These scale their queries after the rotation, by weights that start out equal.
+        (lambda: tiny("dory"), False),
+        (lambda: tiny("hunyuan_v1_dense"), False),
         (lambda: scaled_far_along(small("qwen2")), False),
         (lambda: small("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), False),
     ],
