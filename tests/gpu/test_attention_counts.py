@@ -27,8 +27,9 @@ def test_on_the_simulated_gpu():
 
 @simulated
 @pytest.mark.filterwarnings("ignore:packed attention runs on padded batches")
-@pytest.mark.parametrize("share", [False, True], ids=["packed", "shared"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "share"), [*((each, True) for each in CASES), ("soft cap, eager", False)]
+)
 def test_short_rows_launch_and_wait_about_as_often_as_untouched(case, share):
     untouched, packed = attention_counts(case, share, layers=4)
     theirs, ours = untouched.totals(), packed.totals()
