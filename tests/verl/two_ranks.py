@@ -18,6 +18,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 from verl.workers.utils.losses import sft_loss
 
+from packing.torch._model.inspection import outermost
 from tests.support.models import IMAGE, IMAGE_END, IMAGE_START, VIDEO, tiny_model, tiny_vision_model
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
@@ -90,8 +91,11 @@ def compare(
     for worker in workers:
         data = partial(batch, samples or groups(), **settings)
         worker.set_loss_fn(loss or policy_loss())
-        if not vars(worker).setdefault("has_run", worker is workers[0]):
-            worker.has_run = worker.train_batch(data()) is not None  # this one checks itself
+        if worker is workers[1] and not hasattr(worker, "gradient"):  # these two have our checks
+            first = worker.infer_batch(data())["log_probs"].values().float()
+            worker.train_batch(data())
+            assert_close(first, found[0][0]["log_probs"].values().float(), tolerance)
+            assert_close(worker.gradient, workers[0].gradient, tolerance)
         torch.manual_seed(0)
         with counting(worker) as tokens:
             outputs = worker.infer_batch(data()) if infers else {"metrics": {}}
@@ -145,6 +149,7 @@ def a_mixture_of_experts():
 
 
 def policy_losses():
+    compare(usual())
     for mode in sorted(POLICY_LOSS_REGISTRY.keys() - {"vanilla"}):
         compare(usual(), policy_loss(mode), samples=groups(3), infers=False, most=0.8)
     for mode in ("seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
@@ -187,6 +192,22 @@ def nothing_shared_or_no_gradient():
     compare(usual(), samples=[{**each, "advantage": 0} for each in groups()])
 
 
+def memory():
+    """The peak of allocated bytes on either rank, in each kind of pass, with our checks in it."""
+    peaks = []
+    for worker in pair(tiny_model("qwen3", head_dim=64, intermediate_size=512), strategy="fsdp2"):
+        worker.set_loss_fn(policy_loss())
+        for run in (worker.infer_batch, worker.train_batch):
+            data = make_batch(groups(2, prompt=200), **FIXED)
+            with torch.profiler.profile(profile_memory=True) as profile:
+                run(data)
+            events = profile.profiler.kineto_results.events()
+            changes = sorted((x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]")
+            peaks.append(np.cumsum([size for _, size in changes]).max())
+    dist.all_reduce(peaks := torch.tensor(peaks), dist.ReduceOp.MAX)
+    assert (peaks[2:] <= 1.02 * peaks[:2]).all(), peaks
+
+
 def mini_batches():
     """As the RL trainer asks for an update."""
     worker = usual()[1]
@@ -203,6 +224,7 @@ def lora():
                 weight.data += 0.05
         compare(workers)
         compare(workers, no_lora_adapter=True)
+    with_images(pair(tiny_vision_model("qwen3_vl"), {"lora_rank": 4}), images=(1, 2))
 
 
 def float16():
@@ -223,7 +245,7 @@ def a_reference():
 def with_images(workers, images=(0, 1, 2, 3), has_videos=False, **settings):
     patches = [[], []]
     for worker, seen in zip(workers, patches, strict=True):
-        tower = worker.engine.module.model.visual.patch_embed
+        tower = outermost(worker.engine.module).model.visual.patch_embed
         tower.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(len(x[0])))
     compare(workers, samples=groups(images=images, has_videos=has_videos), **settings)
     assert max(patches[1]) <= max(patches[0]), patches
@@ -318,16 +340,8 @@ def fused_head():
 CASES = (
     *(defaults, batches_and_metrics, fsdp2_without_remove_padding, policy_losses),
     *(entropy_kl_and_temperature, a_loss_of_ones_own, sft, nothing_shared_or_no_gradient),
-    *(
-        mini_batches,
-        a_mixture_of_experts,
-        lora,
-        float16,
-        a_reference,
-        qwen3_vl,
-        qwen2_5_vl,
-        qwen3_5,
-    ),
+    *(memory, mini_batches, a_mixture_of_experts, lora, float16, a_reference),
+    *(qwen3_vl, qwen2_5_vl, qwen3_5),
     *(what_runs_as_it_is, ulysses, fused_head),
 )
 

@@ -71,7 +71,7 @@ def make_worker(model, is_packed, settings=(), **engine):
 
 @contextlib.contextmanager
 def counting(worker):
-    """Gives a list of the tokens in each pass through the first layer."""
+    """Gives a list of the tokens in each pass through the decoder."""
     tokens, decoder = [], nested_models(outermost(worker.engine.module))[-1]
     with decoder.norm.register_forward_hook(lambda _, x, __: tokens.append(x[0][..., 0].numel())):
         yield tokens

@@ -87,19 +87,15 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         self._told.add(message)
 
     def _obstacle(self, data: Call) -> str | None:
-        config, distils = (
-            outermost(self.module).config,
-            ("distillation_use_topk", "distillation_only"),
-        )
+        config = outermost(self.module).config.get_text_config()
+        distils = ("distillation_use_topk", "distillation_only")
         causes = {
             "Ulysses gives each rank a part of every row": self.use_ulysses_sp,
             "its distillation reads the logits": any(setting(data, name) for name in distils),
             "it trains for quantisation": self._qat_enabled,
             "it offloads activations": self.model_config.enable_activation_offload,
             "its adapter adds tokens": adds_tokens(self.module),
-            "its rotary embeddings depend on a batch's width": scales_by_width(
-                config.get_text_config()
-            ),
+            "its rotary embeddings depend on a batch's width": scales_by_width(config),
             "its batches are padded": not data["input_ids"].is_nested,
         }
         return next((cause for cause, holds in causes.items() if holds), None)
@@ -111,10 +107,9 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                 stack.callback(setattr, kind, "forward", kind.forward)
                 kind.forward = forward  # type: ignore[method-assign]
             with self._refusing():
-                packing = find_packing(
-                    enable_packing(self.module, share_prefixes=True, check=False)
-                )
+                enable_packing(self.module, share_prefixes=True, check=False)
             stack.callback(disable_packing, self.module)
+            packing = find_packing(self.module)
             assert packing is not None
             packing.ignores_left_padding = False  # verl's rows have none, so it needs no trial
             packing.attends_by_paths |= self._attends_by_paths
@@ -167,16 +162,16 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         def step(at: int, values: Values) -> tuple[Tensor, Output]:
             """The rest of verl's `forward_step`."""
             call = calls[at].to(self._ranks.device)
-            outputs, found = (
-                head.nested(call, rows.rows[at], values),
-                (torch.ones(()), dict[str, Any]()),
-            )
+            outputs = head.nested(call, rows.rows[at], values)
+            value, metrics = torch.ones(()), dict[str, Any]()
             if loss is not None:
                 with self._autocast():
-                    found = loss(model_output=outputs, data=call, dp_group=self._ranks.group)
+                    value, metrics = loss(
+                        model_output=outputs, data=call, dp_group=self._ranks.group
+                    )
             kept = {"model_output": detach_tree(outputs)} if returns_outputs else {}
-            scaled = self.scaler.scale(found[0]) if trains and self.scaler else found[0]
-            return scaled, {**kept, "loss": found[0].detach(), "metrics": found[1]}
+            scaled = self.scaler.scale(value) if trains and self.scaler else value
+            return scaled, {**kept, "loss": value.detach(), "metrics": metrics}
 
         tally = Tally(self._ranks)
         with tally.counting(self.module):

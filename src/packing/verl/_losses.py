@@ -19,9 +19,11 @@ _ADDITIVE = (*_BY_ADVANTAGE, "dro")
 
 
 class KnownLoss:
-    """Attributes:
-    is_additive: a row's gradient needs no other row's outputs, and the loss may run early.
-    reads: gives the indices of a micro-batch's tokens whose outputs the loss reads.
+    """The facts about one loss function.
+
+    Attributes:
+        is_additive: a row's gradient needs no other row's outputs, and the loss may run early.
+        reads: gives the indices of a micro-batch's tokens whose outputs the loss reads.
     """
 
     def __init__(self, loss: Callable[..., Any] | None) -> None:
