@@ -36,7 +36,7 @@ settings = [
     *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=8"),
     *("data.num_workers=0", "data.max_token_len_per_gpu=128", f"model.path={model}"),
     *("+model.override_config.attn_implementation=sdpa", "optim.lr=1e-2"),
-    *("+engine.mixed_precision.param_dtype=fp32"),
+    "+engine.mixed_precision.param_dtype=fp32",
     *("trainer.total_epochs=1", "trainer.logger=[console,tensorboard]", "trainer.device=cpu"),
     *(f"trainer.default_local_dir={root}/saved", "trainer.resume_mode=disable"),
     *(f"hydra.run.dir={root}/hydra-{rank}", "hydra.output_subdir=null"),

@@ -91,7 +91,9 @@ def policy_loss(mode="vanilla", **settings):
 
 
 def nested(rows):
-    return torch.nested.as_nested_tensor([torch.as_tensor(x) for x in rows], layout=torch.jagged)
+    return torch.nested.as_nested_tensor(
+        [torch.tensor(x).long() for x in rows], layout=torch.jagged
+    )
 
 
 def make_batch(samples, **settings):
