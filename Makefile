@@ -36,7 +36,9 @@ check: lint
 	PACKING_EXAMPLES=20 $(BIN)/pytest -q --hypothesis-seed=0 $(CHECKED) \
 		-k "not (spawn or deep_trees or every_rule_holds)"
 
-test: lint
+# The two environments are built side by side.
+test:
+	$(MAKE) --jobs=2 lint .venv-verl/.done
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
 	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)

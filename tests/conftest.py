@@ -51,3 +51,9 @@ def short_searches():
         patch.setattr("packing._context.annealing._BASE_MOVES", 2000)
         patch.setattr("packing._context.annealing._MOVES_AN_ITEM", 20)
         yield
+
+
+def pytest_ignore_collect(collection_path):
+    """The search for doctests would import scripts, and modules that patch torch."""
+    is_helper = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return is_helper or None
