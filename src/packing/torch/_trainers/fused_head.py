@@ -1,6 +1,8 @@
 """TRL's fused head."""
 
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +19,19 @@ from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, 
 from packing.torch._step.rows import TARGETS, Row, join, origins_of
 
 _FUSED = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+# TRL's head works in a buffer of up to `_TILE_TARGETS` by the words that this name gives.
+_TILE_WORDS, _TILE_TARGETS, _LEAST_WORDS = "_CHUNKED_LOGPROB_CHUNK_SIZE", 4096, 1024
 
 
 class FusedHead(LanguageHead):
     """TRL's head. It gets each distinct pair of a position and its target once."""
+
+    _most_targets = 1  # in one of the trainer's own calls
+
+    def rows(self, call: Call) -> list[Row]:
+        rows = super().rows(call)
+        self._most_targets = max(self._most_targets, sum(len(row.sources) for row in rows))
+        return rows
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
         sources, targets = flat_targets(rows, batch["input_ids"].shape[1])
@@ -38,12 +49,26 @@ class FusedHead(LanguageHead):
             by_target=True,
         )
         given |= {"output_router_logits": True} if routes else {}
-        with self._reading(batch, sources), scoring.announced():
+        with self._reading(batch, sources), scoring.announced(), self._tiled(len(scoring.sources)):
             output = self.model(**batch, **given, fused_lm_head=True)
         if isinstance(copies, np.ndarray):
             copies = torch.from_numpy(copies).to(output.log_probs.device, non_blocking=True)
         values = {name: output[name][0, copies] for name in _FUSED if name in output}
         return {**values, **self._router(scoring, batch)}
+
+    @contextlib.contextmanager
+    def _tiled(self, targets: int) -> Iterator[None]:
+        """More targets get fewer words at a time, so that the buffer is no larger than it was."""
+        names = vars(sys.modules["trl.trainer.utils"])
+        usual = words = names.get(_TILE_WORDS, 0)
+        room = self._most_targets * min(usual, self.config.vocab_size)
+        while words > _LEAST_WORDS and words * min(targets, _TILE_TARGETS) > room:
+            words //= 2
+        names[_TILE_WORDS] = words
+        try:
+            yield
+        finally:
+            names[_TILE_WORDS] = usual
 
     def alone(self, call: Call) -> Values:
         """The values for one call, run by itself."""
