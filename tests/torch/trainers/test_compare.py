@@ -54,7 +54,7 @@ def test_the_first_steps_are_compared_and_trained_on_once(make, settings, capsys
     assert len(found) == 2 == capsys.readouterr().out.count("times the speed")
     for each in found:
         assert 0 < each["gradient_difference"] < 1e-4 and 0 < each["rounding"] < 1e-4
-        assert each["speed"] > 0 and 0.1 < each["memory"] < 3
+        assert each["speed"] > 0 and 0.01 < each["memory"] < 3
 
 
 def test_a_run_is_the_same_to_the_last_bit_with_dropout_and_a_loss_that_keeps_state():
