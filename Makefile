@@ -22,7 +22,7 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 SIMULATED := PACKING_DEVICES=1 $(BIN)/pytest -q -p tests.support.on_device $(TWO_AT_ONCE)
 ON_A_GPU := $(patsubst %,tests/torch/model/test_%.py,attention enabling computing_less) \
 	$(patsubst %,tests/torch/trainers/test_%.py,compare computing_less random_runs)
-ON_A_GPU_IN_CI := tests/gpu/test_step_counts.py tests/torch/model/test_computing_less.py \
+ON_A_GPU_IN_CI := tests/torch/model/test_computing_less.py \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens[dpo] \
 	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick[grpo]
 
@@ -36,11 +36,13 @@ check: lint
 	PACKING_EXAMPLES=20 $(BIN)/pytest -q --hypothesis-seed=0 $(CHECKED) \
 		-k "not (spawn or deep_trees or every_rule_holds)"
 
-# The two environments are built side by side.
+# The two environments are built side by side. The counts get their own process, since the
+# simulated GPU computes no large tensor after a hollow model.
 test:
 	$(MAKE) --jobs=2 lint .venv-verl/.done
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
 	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
+	OMP_NUM_THREADS=1 $(SIMULATED) tests/gpu/test_step_counts.py
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl
 
