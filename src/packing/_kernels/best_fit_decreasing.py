@@ -50,35 +50,38 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
     bin_by_rank = np.empty(n + _LANES, np.uint32)
 
     shift = 0
-    while (run_sizes[0] - least) >> shift > 2 * min(runs, nodes):
+    while (run_sizes[0] - least) >> shift > min(runs, nodes):
         shift += 1
     heap = np.uint32((run_sizes[0] - least) >> shift)
     heaps = np.empty(heap + 1, np.uint32)
     for each in range(len(heaps)):
         heaps[each] = 0
 
+    rooms[0], widths[0] = -1, 0
     top = np.uint32(0)  # nodes are unsigned, so that indexing needs no check
+    roomiest = -1  # no bin in the queue has more room
     bins = 0
     rank = 0
     for run in range(runs):
         size = run_sizes[run]
         end = signed(run_ends[run])
-        while True:
+        while size <= roomiest:
             node = heaps[heap]
-            if node and rooms[node] >= size:
+            if rooms[node] >= size:
                 heaps[heap] = merge(rooms, left, right, left[node], right[node])
                 left[node] = top
                 top = node
             elif heap > (size - least) >> shift:
                 heap = np.uint32(heap - 1)
             else:
-                break
+                roomiest = max(rooms[node], least + (signed(heap) << shift) - 1)
 
-        if end - rank == 1 and top and not limited and widths[top] == 1 and rooms[top] >= 2 * size:
-            # A lone item whose bin stays on top: most of a small batch.
-            rooms[top] -= size
-            bin_by_rank[np.uint64(rank)] = top - 1
-            rank += 1
+        left_over = rooms[top] - (end - rank) * size
+        if (left_over >= size) & (widths[top] == 1) & (not limited):
+            # The whole run fits a bin that stays on top: most of a small batch.
+            rooms[top] = left_over
+            _fill(bin_by_rank, rank, end - rank, signed(top) - 1)
+            rank = end
         while rank < end:
             node = top
             if node:
@@ -116,6 +119,7 @@ def best_fit_decreasing(sizes: Int64s, capacity: int, max_items: int, bin_of: UI
                 top = node
             else:
                 left[node] = right[node] = 0
+                roomiest = max(roomiest, room)
                 target = np.uint64((room - least) >> shift)
                 heaps[target] = merge(rooms, left, right, heaps[target], signed(node))
 

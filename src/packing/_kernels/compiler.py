@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.extending import lower_builtin, type_callable, typeof_impl
 
 from packing._core.types import Bools, FloatRows, Floats, Frozen, Int32s, Int64s, Rows, UInt32s
-from packing._kernels.jit import C_API, Kernel, copy_bytes, count_bits, word_at
+from packing._kernels.jit import C_API, Kernel, copy_bytes, count_bits, pointer_at, word_at
 
 _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _TYPES: dict[object, Any] = {
@@ -56,6 +56,12 @@ def _emit_count_bits(context: Any, builder: Any, signature: Any, arguments: Any)
 def _emit_word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     array = builder.inttoptr(arguments[0], ir.IntType(32).as_pointer())
     return builder.sext(builder.load(builder.gep(array, arguments[1:]), align=1), _WORD)
+
+
+@_take_words(pointer_at, 2)  # type: ignore[untyped-decorator]
+def _emit_pointer_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = builder.inttoptr(arguments[0], _WORD.as_pointer())
+    return builder.load(builder.gep(array, arguments[1:]))
 
 
 @_take_words(copy_bytes, 3)  # type: ignore[untyped-decorator]

@@ -28,6 +28,11 @@ def word_at(address: int, index: int) -> int:
     return ctypes.c_int32.from_address(int(address) + 4 * int(index)).value
 
 
+def pointer_at(address: int, index: int) -> int:
+    """As `word_at`, in an array of int64s."""
+    return ctypes.c_int64.from_address(int(address) + 8 * int(index)).value
+
+
 def copy_bytes(target: int, source: int, count: int) -> int:
     """Between addresses that must outlive the call. In a kernel it is `memcpy`."""
     ctypes.memmove(int(target), int(source), int(count))

@@ -9,10 +9,9 @@ from ctypes import c_int, c_longlong, c_ssize_t, c_void_p
 from typing import Any
 
 from packing._core.types import Frozen, Int64s
-from packing._kernels.jit import c_api, object_kernel, word_at
+from packing._kernels.jit import c_api, object_kernel, pointer_at
 
 _size_of = c_api("PyList_Size", c_ssize_t, c_void_p)
-_get = c_api("PyList_GetItem", c_void_p, c_void_p, c_ssize_t)
 _set = c_api("PyList_SetItem", c_int, c_void_p, c_ssize_t, c_void_p)
 _new_list = c_api("PyList_New", c_void_p, c_ssize_t)
 _new_int = c_api("PyLong_FromLongLong", c_void_p, c_longlong)
@@ -27,6 +26,7 @@ _IS_SAFE = getattr(sys, "_is_gil_enabled", lambda: True)() and sys.maxsize > 2**
 FEW = 32 if _IS_SAFE else sys.maxsize  # fewer items than this are left to Python
 _A_CALL = 2**18  # items or bins; between calls, other threads and Ctrl-C get through
 _TYPE_AT = object.__basicsize__ - 8  # an object's header ends with its type
+_ITEMS_AT = list.__basicsize__ - 16  # where the macro PyList_GET_ITEM looks
 _INT = id(int)
 _MOST_STOCKED = 2**16
 _stock: list[int] = []  # each index at its own place: making ints is most of the work
@@ -36,10 +36,10 @@ _stock: list[int] = []  # each index at its own place: making ints is most of th
 def _read(values: int, int_type: int, start: int, stop: int, out: Int64s) -> bool:
     if _size_of(values) < stop:
         return False
-    low, high = int_type << 32 >> 32, int_type >> 32
+    items = pointer_at(values + _ITEMS_AT, 0)
     for at in range(start, stop):
-        item = _get(values, at)
-        if word_at(item + _TYPE_AT, 0) != low or word_at(item + _TYPE_AT, 1) != high:
+        item = pointer_at(items, at)
+        if pointer_at(item + _TYPE_AT, 0) != int_type:
             return False
         out[at] = value = _value_of(item)
         if value < 0:
@@ -62,7 +62,7 @@ def _build(
 ) -> bool:
     """Put the bins from `start` to `stop` into `lists`, from `at` on. False if memory runs out."""
     was_collecting, is_whole = _pause_collector(), True  # it would run finalizers, and be slow
-    stocked = _size_of(stock)
+    stocked, ints = _size_of(stock), pointer_at(stock + _ITEMS_AT, 0)
     for b in range(start, stop):
         first, size = offsets[b], offsets[b + 1] - offsets[b]
         own = _new_list(size) if 0 <= first <= len(indices) - size else 0
@@ -70,7 +70,7 @@ def _build(
         for place in range(size if is_whole else 0):
             index = indices[first + place]
             if 0 <= index < stocked:
-                item = _get(stock, index)
+                item = pointer_at(ints, index)
                 _keep(item)
             else:
                 item = _new_int(index)
