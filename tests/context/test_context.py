@@ -136,3 +136,17 @@ def test_a_pipeline_has_its_cheapest_at_both_ends():
     plan = schedule(lengths, 10, ranks=2, order="pipeline")
     assert plan.loads[0].tolist() in ([6, 8, 10, 9, 7], [7, 9, 10, 8, 6])
     assert plan.lockstep == 1
+
+
+@pytest.mark.parametrize("communication", [0, 0.05])
+def test_a_large_plan_is_annealed_in_parts(monkeypatch, communication):
+    lengths = np.random.default_rng(0).lognormal(5, 1, 900).astype(int).clip(1, 3000)
+    options = {"ranks": 8, "cost": Cost(1, 0.001), "communication": communication, "max_items": 9}
+    whole = context_schedule(lengths, 512, **options)
+    monkeypatch.setattr("packing._context.annealing._ITEMS_A_PART", 200)
+    plan = context_schedule(lengths, 512, **options)
+    plan.validate()
+    assert plan != whole
+    assert plan == context_schedule(lengths, 512, **options)
+    assert plan.num_microbatches == whole.num_microbatches
+    assert plan.lockstep < whole.lockstep * 1.005
