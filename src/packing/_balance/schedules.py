@@ -9,11 +9,13 @@ import numpy as np
 from packing._balance.classes import allot, interleaved, side_by_side
 from packing._balance.cost import Cost, costs_in_bins, item_costs, with_costs
 from packing._balance.counting import Counting, check_spare
+from packing._balance.mixing import short_seed
 from packing._balance.placing import for_a_pipeline, renumbered
 from packing._balance.selection import ClassRules, read_class_rules, read_owners, read_subset
-from packing._balance.shares import Free, Owned
+from packing._balance.shares import Balanced, Free, Owned
+from packing._balance.small_classes import MANY, balance_small_classes
 from packing._core.inputs import MAX_RANKS, as_sequence, one_of, read_counts, show, whole_number
-from packing._core.loads import members
+from packing._core.loads import Sum, members
 from packing._core.options import WHOLE_POLICIES, Limits, read_lengths_or_tree, read_options
 from packing._core.pieces import Pieces, make_pieces
 from packing._core.prefixes import Sequences
@@ -107,7 +109,7 @@ def schedule(
 
     check_spare(len(pieces.problem), ranks * counting.slots(0, 1))
     if rules is None or not (len(pieces.problem) or any(rules.least)):
-        share = _share(pieces, owner_of, ranks, counting)
+        share = _share(_of_one_class(pieces), owner_of, ranks, counting)
         _tighten([share], counting)
         share.check_supply(share.slots, share.bound, counting, "")
         check_spare(len(pieces.problem), ranks * share.slots)
@@ -139,8 +141,11 @@ def schedule(
     return Schedule(options, fields)
 
 
+def _of_one_class(pieces: Pieces) -> Pieces:
+    return replace(pieces, problem=replace(pieces.problem, classes=None))
+
+
 def _share(pieces: Pieces, owner_of: Int64s | None, ranks: int, counting: Counting) -> Free | Owned:
-    pieces = replace(pieces, problem=replace(pieces.problem, classes=None))
     return (
         Free(pieces, ranks, counting)
         if owner_of is None
@@ -177,8 +182,15 @@ def _by_class(
     numbers = [number for number in rules.order if number in present or rules.least[number]]
     owns = [present.get(number, np.empty(0, np.int64)) for number in numbers]
     check_spare(len(problem), ranks * sum(rules.least))
+    small, mixed = {}, _of_one_class(pieces)
+    if len(present) >= MANY and owner_of is None and isinstance(problem.load, Sum):
+        small = balance_small_classes(pieces.filling(), ranks, short_seed(seed or 0))
     shares = [
-        _share(pieces.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number]))
+        Balanced(mixed, own, small[number], ranks)
+        if number in small and rules.least[number] <= 1
+        else _share(
+            mixed.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number])
+        )
         for number, own in zip(numbers, owns, strict=True)
     ]
     _tighten(shares, counting)

@@ -10,10 +10,11 @@ from packing._kernels.exchange import Grid, exchange
 from packing._kernels.rng import PERIOD
 from packing._kernels.windows import new_items, new_rings, new_sets
 
+PERFECT = 1.0002  # far closer than any cost model can tell
 _SEED = 48_271
 _BASE_WORK = 100_000  # a unit is about 10 ns
 _WORK_AN_ITEM = 110
-_MOST_WORK_A_CALL = 10_000_000  # between calls, Ctrl-C gets through
+MOST_WORK_A_CALL = 10_000_000  # between calls, Ctrl-C gets through
 _ROUNDS = 24
 _FEW_BINS, _FEW_ITEMS = 16, 48
 _CYCLE = 3
@@ -109,7 +110,7 @@ def even_out(
     few = bins <= _FEW_BINS and len(values) <= _FEW_ITEMS
     rounds = _ROUNDS * (_CYCLE if few else 1)
     budget = min(_BASE_WORK, 2000 * len(values) ** 2) + _WORK_AN_ITEM * len(values)
-    rounds = max(rounds, budget // _MOST_WORK_A_CALL)
+    rounds = max(rounds, budget // MOST_WORK_A_CALL)
     for turn in range(rounds):
         order = by_teams(view.levels[view.group_of], objective.team).ravel()
         heat = (wander_under - best_time) if wander_under else _HEAT * (best_time - floor)

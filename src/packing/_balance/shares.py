@@ -47,7 +47,8 @@ class Free:
         self.pieces, self._ranks, self._counting = pieces, ranks, counting
         self._packed, self.bound = counting.pack(pieces, ranks)
         self.slots = counting.slots(self._packed.bins, ranks)
-        self.most_slots = len(pieces.problem) // ranks  # with none empty
+        self.count = len(pieces.problem)
+        self.most_slots = self.count // ranks  # with none empty
 
     def tighten(self) -> None:
         self._packed, self.bound = self._counting.tightened(
@@ -57,10 +58,29 @@ class Free:
 
     def check_supply(self, slots: int, bound: int, counting: Counting, of: str) -> None:
         holder = f"{of} has" if of else "there are"
-        counting.check_supply(len(self.pieces.problem), self._ranks, slots, bound, holder)
+        counting.check_supply(self.count, self._ranks, slots, bound, holder)
 
     def balanced(self, slots: int, objective: str, seed: int | None) -> UInt32s:
         return balance_any(self.pieces, self._packed, self._ranks, slots, objective, seed)
+
+
+class Balanced(Free):
+    """A class that was balanced over one slot beside others. It is packed only to get more."""
+
+    slots = bound = 1
+
+    def __init__(self, whole: Pieces, own: Int64s, rank_of: UInt32s, ranks: int) -> None:
+        self._whole, self._own, self._rank_of, self._ranks = whole, own, rank_of, ranks
+        self.count, self.most_slots = len(own), len(own) // ranks
+
+    def tighten(self) -> None:
+        pass
+
+    def balanced(self, slots: int, objective: str, seed: int | None) -> UInt32s:
+        if slots == 1:
+            return self._rank_of
+        share = Free(self._whole.take(self._own), self._ranks, Counting())
+        return share.balanced(slots, objective, seed)
 
 
 class Owned:

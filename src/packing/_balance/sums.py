@@ -7,7 +7,15 @@ import numpy as np
 
 from packing._balance.mixing import repack, short_seed, stir, trade_alike
 from packing._balance.placing import dealt, mixed_slots, ordered, renumbered, snaked
-from packing._balance.search import Lockstep, Objective, Total, even_out, perfect_time, time_of
+from packing._balance.search import (
+    PERFECT,
+    Lockstep,
+    Objective,
+    Total,
+    even_out,
+    perfect_time,
+    time_of,
+)
 from packing._balance.starts import (
     by_differencing,
     by_peeling,
@@ -24,7 +32,6 @@ from packing._packers.fewest.fast import search_fast
 
 SPAN = 32  # a shuffled plan sorts its bins within runs of at most this many slots
 _FEW_SLOTS = 8
-_PERFECT = 1.0002  # far closer than any cost model can tell
 _LEVEL = 1.005
 _GOOD = 1.008  # no other start is tried for a plan this close to perfect
 _NOTABLE = 1.004  # a smaller gain is no reason to try further starts
@@ -58,7 +65,7 @@ class _Task:
         return renumbered(bin_of, dealt(costs, self.ranks, freely))
 
     def evened(self, starts: list[UInt32s], seed: int = 0) -> UInt32s:
-        goal = int(self.perfect * _PERFECT)
+        goal = int(self.perfect * PERFECT)
         starts = [self.placed(start) for start in starts]
         best = even_out(
             self.problem, starts, self.bins, self.objective, goal=goal, seed=short_seed(seed)
@@ -131,7 +138,7 @@ class _Task:
         alike = Total(self.bins, self.bins)
         start = min(starts, key=lambda each: time_of(self.problem, each, self.bins, alike))
         start = stir(self.problem, start, self.bins, self.bins, seed)
-        bin_of = even_out(self.problem, [start], self.bins, alike, goal=int(mean * _PERFECT))
+        bin_of = even_out(self.problem, [start], self.bins, alike, goal=int(mean * PERFECT))
         return bin_of if time_of(self.problem, bin_of, self.bins, alike) <= mean * _LEVEL else None
 
     def seeded(self, seed: int) -> UInt32s:
@@ -217,5 +224,5 @@ def _in_spans(task: _Task, seed: int) -> UInt32s:
             first += size
     bin_of = renumbered(bin_of, np.concatenate(grids, axis=1))
     if isinstance(task.objective, Total):
-        return even_out(problem, [bin_of], bins, task.objective, goal=int(task.perfect * _PERFECT))
+        return even_out(problem, [bin_of], bins, task.objective, goal=int(task.perfect * PERFECT))
     return bin_of
