@@ -6,6 +6,7 @@ The baselines track only each bin's total, which is less work than listing its i
 import bisect
 import heapq
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 from sortedcontainers import SortedList
@@ -51,12 +52,15 @@ def sortedlist_bfd(lengths: list[int], capacity: int) -> list[int]:
 
 BASELINES = {f.__name__: f for f in (scan_first_fit, heapq_worst_fit, bisect_bfd, sortedlist_bfd)}
 PEERS = ("lightbinpack.bfd", "lightbinpack.obfd", "seqpacker.bfd", "seqpacker.obfd")
+ARRAY_PEERS = ("seqpacker.bfd, arrays", "seqpacker.obfd, arrays")
 
 
-def peer(name: str) -> Callable[[list[int], int], list[list[int]]]:
-    """A native packer from a list of lengths to lists of indices. Skips if it is not installed."""
-    package, function = name.split(".")
+def peer(name: str, capacity: int) -> Callable[[Any], Any]:
+    """A native packer, from lists to lists or from arrays to arrays. Skips if it is absent."""
+    package, function = name.split(",")[0].split(".")
     module = pytest.importorskip(package, reason=f"{package} is not installed")
     if package == "lightbinpack":
-        return getattr(module, function)
-    return lambda lengths, capacity: module.pack_sequences(lengths, capacity, function).bins
+        pack = getattr(module, function)
+        return lambda lengths: pack(lengths, capacity)
+    packer = module.Packer(capacity, function)
+    return packer.pack_flat if name in ARRAY_PEERS else lambda lengths: packer.pack(lengths).bins

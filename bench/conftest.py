@@ -31,7 +31,7 @@ def pytest_terminal_summary(terminalreporter):
             counts = (f"{case[name]:,}" for name in ("bins", "gap"))
             shares = (f"{case[name]:.2%}" for name in ("utilization", "utilization_std"))
             terminalreporter.line(
-                _ROW.format(case["method"], *counts, *shares, duration(case["seconds"]))
+                _ROW.format(case["method"], *counts, *shares, duration(*case["median"].values()))
             )
 
 

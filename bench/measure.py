@@ -1,7 +1,9 @@
 """Timing and recording, shared by the benchmarks."""
 
 import gc
+import itertools
 import math
+import statistics
 import time
 import timeit
 from collections.abc import Callable
@@ -47,6 +49,33 @@ def run_in_turns(
     benchmark.extra_info.update(info, least=least)
 
 
+def run_on_new_inputs(
+    benchmark: Any,
+    calls: dict[str, tuple[Callable[[int], Any], Callable[[Any], Any]]],
+    turns: int = 7,
+    **info: Any,
+) -> None:
+    """Record each call's `median` time. A call is a function from a seed to its input, and itself.
+
+    No input comes twice, since the processor would learn its branches.
+    """
+    seeds, found = itertools.count(1), {name: [] for name in calls}
+    for draw, call in calls.values():
+        call(draw(0))
+
+    def take_turns() -> None:
+        for name, (draw, call) in calls.items():
+            times = found[name]
+            count = min(max(int(_TURN / 5 / min(times)), 1), 200) if times else 1
+            for given in [draw(next(seeds)) for _ in range(count)]:
+                start = time.perf_counter()
+                call(given)
+                times.append(time.perf_counter() - start)
+
+    benchmark.pedantic(take_turns, rounds=turns)
+    benchmark.extra_info.update(info, median={x: statistics.median(found[x]) for x in found})
+
+
 def run_once(benchmark: Any, call: Callable[[], Any], **info: Any) -> Any:
     benchmark.extra_info.update(info)
     return benchmark.pedantic(call, rounds=1)
@@ -61,4 +90,4 @@ def record_quality(benchmark: Any, loads: Any, capacity: int, bound: int) -> Non
         utilization_std=float(fills.std()),
     )
     if benchmark.stats:
-        QUALITIES.append({**benchmark.extra_info, "seconds": benchmark.stats["min"]})
+        QUALITIES.append(benchmark.extra_info)

@@ -6,16 +6,17 @@ Cases run input by input, so that the times in one ratio are taken close togethe
 from functools import partial
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
-from bench.baselines import BASELINES, PEERS, peer
-from bench.measure import record_quality, run_in_turns, run_timed
+from bench.baselines import ARRAY_PEERS, BASELINES, PEERS, peer
+from bench.measure import record_quality, run_on_new_inputs
 from bench.workloads import GENERATED, REAL, load
-from packing import ALGORITHMS, lower_bound
+from packing import ALGORITHMS, best_fit_decreasing, lower_bound
 
 SIZES = (64, 512, 4096, 40_000, 250_000, 1_000_000, 10_000_000)
-LISTS = "best_fit_decreasing, lists"
-LARGEST = dict.fromkeys(ALGORITHMS, SIZES[-1])
+LISTS, ARRAYS = "best_fit_decreasing, lists", "best_fit_decreasing"
+LARGEST = {**dict.fromkeys(ALGORITHMS, SIZES[-1]), "sortedlist_bfd": 250_000}
 
 
 def cases():
@@ -33,50 +34,55 @@ def cases():
             yield pytest.param(workload, items, method, marks=marks)
 
 
+def timed(method, workload, items):
+    """How to draw an input from a seed, and the call. A real file is shuffled."""
+    lengths, capacity = load(workload, items)
+    takes_arrays = method in (*ALGORITHMS, *ARRAY_PEERS)
+    packer = ALGORITHMS.get(method, best_fit_decreasing)
+
+    def draw(seed):
+        if workload in GENERATED:
+            drawn = load(workload, items, seed)[0]
+        else:
+            drawn = np.random.default_rng(seed).permutation(lengths) if seed else lengths
+        return drawn if takes_arrays else drawn.tolist()
+
+    def arrays(given):
+        result = packer(given, capacity)
+        return result.indices, result.offsets
+
+    if method in ALGORITHMS:
+        return draw, arrays
+    if method in BASELINES:
+        return draw, partial(BASELINES[method], capacity=capacity)
+    if method == LISTS:
+        return draw, lambda given: packer(given, capacity).tolist()
+    return draw, peer(method, capacity)
+
+
 @pytest.mark.parametrize(("workload", "items", "method"), list(cases()))
 def test_pack(benchmark, workload, items, method):
-    lengths, capacity = load(workload, items)
+    (lengths, capacity), (draw, call) = load(workload, items), timed(method, workload, items)
     benchmark.group = f"{workload}, {len(lengths):,} items"
     info = {"kind": "pack", "workload": workload, "items": len(lengths), "method": method}
+    run_on_new_inputs(benchmark, {method: (draw, call)}, 3 if items >= 40_000 else 7, **info)
+    found = call(draw(0))
     if method in ALGORITHMS:
-        packer = ALGORITHMS[method]
-
-        def call():
-            result = packer(lengths, capacity)
-            return result, result.indices, result.offsets
-
-        loads = run_timed(benchmark, call, **info)[0].loads
-    elif method in BASELINES:
-        listed = lengths.tolist()
-        loads = run_timed(benchmark, lambda: BASELINES[method](listed, capacity), **info)
-    else:
-        listed = lengths.tolist()
-        packer = pack_lists if method == LISTS else peer(method)
-        bins = run_timed(benchmark, lambda: packer(listed, capacity), **info)
-        loads = [sum(listed[index] for index in each) for each in bins]
-    record_quality(benchmark, loads, capacity, lower_bound(lengths, capacity))
-    assert sum(loads) == lengths.sum()
-    assert max(loads) <= capacity
+        found = np.add.reduceat(lengths[found[0]], found[1][:-1])
+    elif method not in BASELINES:
+        found = [lengths[each].sum() for each in found]
+    record_quality(benchmark, found, capacity, lower_bound(lengths, capacity))
+    assert np.sum(found) == lengths.sum()
+    assert np.max(found) <= capacity
 
 
 @pytest.mark.parametrize("items", [*SIZES[:5], pytest.param(SIZES[5], marks=pytest.mark.slow)])
 @pytest.mark.parametrize("workload", GENERATED)
 def test_rivals(benchmark, workload, items):
     """The headline ratios, from calls that take turns."""
-    lengths, capacity = load(workload, items)
-    listed, packer = lengths.tolist(), ALGORITHMS["best_fit_decreasing"]
-
-    def arrays():
-        result = packer(lengths, capacity)
-        return result.indices, result.offsets
-
-    others = {name: peer(name) for name in PEERS if find_spec(name.split(".")[0])}
-    others[LISTS] = pack_lists
-    calls = {name: partial(function, listed, capacity) for name, function in others.items()}
-    calls.update(arrays=arrays)
-    run_in_turns(benchmark, calls, kind="rivals", workload=workload, items=items)
-    assert len(arrays()[0]) == items
-
-
-def pack_lists(lengths, capacity):
-    return ALGORITHMS["best_fit_decreasing"](lengths, capacity).tolist()
+    peers = [name for name in (*PEERS, *ARRAY_PEERS) if find_spec(name.split(".")[0])]
+    calls = {name: timed(name, workload, items) for name in (*peers, LISTS, ARRAYS)}
+    turns = 5 if items > 40_000 else 15
+    run_on_new_inputs(benchmark, calls, turns, kind="rivals", workload=workload, items=items)
+    draw, call = calls[ARRAYS]
+    assert len(call(draw(0))[0]) == items

@@ -1,6 +1,6 @@
 """The sections on the packers' speed, quality and resources."""
 
-from bench.baselines import BASELINES, PEERS
+from bench.baselines import ARRAY_PEERS, BASELINES, PEERS
 from bench.report.results import (
     NotMeasuredError,
     Results,
@@ -11,17 +11,19 @@ from bench.report.results import (
     table,
     times,
 )
-from bench.test_packers import LISTS, SIZES
+from bench.test_packers import ARRAYS, LARGEST, LISTS, SIZES
 from bench.test_resources import GREEDY, SHAPES
 from bench.workloads import GENERATED, REAL
 from packing import ALGORITHMS
 
 
-def _rivals(results: Results, workload: str, items: int) -> dict[str, float]:
-    least = results.one("rivals", workload=workload, items=items).least
-    if not least.keys() & set(PEERS):
-        raise NotMeasuredError("no native peer is installed")
-    return {**least, "peer": min(least[name] for name in PEERS if name in least)}
+def _speed(results: Results, workload: str, items: int, form: str) -> str:
+    """Against the fastest peer that takes and gives the same form."""
+    median = results.one("rivals", workload=workload, items=items).median
+    theirs = [median[name] for name in (PEERS if form == LISTS else ARRAY_PEERS) if name in median]
+    if not theirs:
+        raise NotMeasuredError("it needs seqpacker")
+    return times(min(theirs) / median[form])
 
 
 @section
@@ -36,21 +38,20 @@ def machine(results: Results) -> str:
 
 @section
 def headline(results: Results) -> str:
-    least = _rivals(results, "uniform", 4096)
-    lists, arrays = (times(least["peer"] / least[name])[:-1] for name in (LISTS, "arrays"))
+    lists, arrays = (_speed(results, "uniform", 4096, form)[:-1] for form in (LISTS, ARRAYS))
     return (
-        f"On 4,096 lengths, `best_fit_decreasing` is {lists} times as fast as lightbinpack (C++) "
-        f"with lists in and out, and {arrays} times with arrays."
+        f"On 4,096 new lengths, `best_fit_decreasing` is {lists} times as fast as the best native "
+        f"packer that we know of with lists in and out, and {arrays} times with arrays."
     )
 
 
 @section
 def peers(results: Results) -> str:
-    columns = [(name, form) for form in (LISTS, "arrays") for name in GENERATED]
-    rows = []
-    for items in SIZES[:-1]:
-        cases = [(_rivals(results, name, items), form) for name, form in columns]
-        rows.append([f"{items:,}", *(times(least["peer"] / least[form]) for least, form in cases)])
+    columns = [(name, form) for form in (LISTS, ARRAYS) for name in GENERATED]
+    rows = [
+        [f"{items:,}", *(_speed(results, name, items, form) for name, form in columns)]
+        for items in SIZES[:-1]
+    ]
     header = [f"{'Lists' if form == LISTS else 'Arrays'}, {name}" for name, form in columns]
     return table(["Items", *header], rows, 0)
 
@@ -81,9 +82,9 @@ def scaling(results: Results) -> str:
     figure, panels = new_figure(len(GENERATED))
     for axes, workload in zip(panels, GENERATED, strict=True):
         lines = {name: name for name in ALGORITHMS}
-        lines.update({"fastest native peer": PEERS, "Python SortedList": "sortedlist_bfd"})
+        lines.update({"fastest native peer, lists": PEERS, "Python SortedList": "sortedlist_bfd"})
         for label, method in lines.items():
-            sizes = SIZES if method in ALGORITHMS else SIZES[:-1]
+            sizes = [n for n in SIZES if n <= LARGEST.get(method, SIZES[-2])]
             cases = [results.one("pack", method=method, workload=workload, items=n) for n in sizes]
             style = ".-" if method in ALGORITHMS else ".--"
             axes.loglog(sizes, [c.seconds / c.items * 1e9 for c in cases], style, label=label)
@@ -120,8 +121,8 @@ def against(results: Results) -> str:
         "classes, schedule": "`schedule` on 8 ranks, 2,000 classes against one",
         "context_schedule": "`context_schedule` on 64 ranks, 40,960 items against 4,096",
     }
-    cases = {job: results.one("against", name=name).least for name, job in jobs.items()}
-    rows = [[job, duration(x["call"]), times(x["call"] / x["base"])] for job, x in cases.items()]
+    cases = {job: results.one("against", name=name).median for name, job in jobs.items()}
+    rows = [[job, duration(x["job"]), times(x["job"] / x["base"])] for job, x in cases.items()]
     return table(["Job", "Time", "Ratio"], rows)
 
 

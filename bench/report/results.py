@@ -16,12 +16,17 @@ class NotMeasuredError(LookupError):
     """The run lacks a case that a section needs."""
 
 
+def _seconds(case: dict[str, Any]) -> float:
+    medians = case["extra_info"].get("median")
+    return min(medians.values()) if medians else case["stats"]["min"]
+
+
 class Results:
     def __init__(self, path: Path) -> None:
         run = json.loads(path.read_text())
         self.machine = run["machine_info"]
         self.cases = [
-            SimpleNamespace(**case["extra_info"], seconds=case["stats"]["min"])
+            SimpleNamespace(**case["extra_info"], seconds=_seconds(case))
             for case in run["benchmarks"]
         ]
 
