@@ -1,7 +1,6 @@
 """What a packed model saves for the backward pass, and `token_logprobs` with a real vocabulary."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 
@@ -12,6 +11,7 @@ trl = pytest.importorskip("trl")
 
 from bench.training.memory import watch_memory  # noqa: E402
 from bench.training.models import DEVICE, VOCABULARY, make_model  # noqa: E402
+from bench.training.trainers import skipping_head  # noqa: E402
 from packing.torch import token_logprobs  # noqa: E402
 from tests.support.comparing import saved_bytes  # noqa: E402
 
@@ -52,7 +52,7 @@ def test_head(benchmark, shape):
         return logprobs.gather(2, tokens[:, 1:, None])[..., 0] * mask[:, 1:]
 
     def by_trl():
-        with mock.patch("trl.trainer.utils._use_triton", lambda device: True):  # as on a GPU
+        with skipping_head():
             return model(
                 tokens, labels=tokens.masked_fill(~mask, -100), fused_lm_head=True
             ).log_probs

@@ -15,6 +15,7 @@ import trl
 from datasets import Dataset, disable_progress_bars
 
 from packing.torch import pack_trainer, packing_stats
+from packing.torch._step.measuring import measuring
 from tests.support.architectures import small
 from tests.support.models import tiny_tokenizer
 
@@ -159,13 +160,9 @@ def tokens_with_gradients(trainer):
 
 def peak_bytes(trainer):
     """The most that tensors take up at once in its training, beyond those that it had."""
-    with torch.profiler.profile(profile_memory=True) as recorded:
+    with measuring(torch.nn.Module(), set()) as found:
         trainer.train()
-    events = (
-        each for each in recorded.profiler.kineto_results.events() if each.name() == "[memory]"
-    )
-    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+    return found.peak
 
 
 def logs(trainer):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from packing.torch._step.measuring import measuring
 from tests.verl.workers import counting, make_batch, make_worker, nested, policy_loss
 
 # isort: split
@@ -199,11 +200,9 @@ def memory():
         worker.set_loss_fn(policy_loss())
         for run in (worker.infer_batch, worker.train_batch):
             data = make_batch(groups(2, prompt=200), **FIXED)
-            with torch.profiler.profile(profile_memory=True) as profile:
+            with measuring(torch.nn.Module(), set()) as found:
                 run(data)
-            events = profile.profiler.kineto_results.events()
-            changes = sorted((x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]")
-            peaks.append(np.cumsum([size for _, size in changes]).max())
+            peaks.append(found.peak)
     dist.all_reduce(peaks := torch.tensor(peaks), dist.ReduceOp.MAX)
     assert (peaks[2:] <= 1.02 * peaks[:2]).all(), peaks
 

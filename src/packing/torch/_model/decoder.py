@@ -17,7 +17,7 @@ from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.switch import attending_to
 from packing.torch._model.families import neftune_as_padded
 from packing.torch._model.inputs import one_token_for_no_rows
-from packing.torch._model.mixers.layers import checkpoints_laid_out, laid_out
+from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.patching import close, patch_layer
 from packing.torch._model.planning import RowPlan, plan_call
@@ -112,7 +112,6 @@ class _DecoderPass:
         if layout is not None:
             self.arguments[LAYOUT] = layout
             stack.enter_context(laid_out(packing, layout))
-            stack.enter_context(checkpoints_laid_out(packing, layout))
         self.call.implementation, self.call.mask = name, masks
         self.call.paths = layout if packing.attends_by_paths else None
         stack.enter_context(attending_to(self.call, config))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from packing.torch._model.patching import overriding
+
 RandomState = dict[torch.device, Tensor]
 
 
@@ -52,19 +54,12 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     """Sets the rates of dropout and noise to zero, and stays in training mode."""
     holders = [*model.modules()]
     holders += {id(each.config): each.config for each in holders if "config" in vars(each)}.values()  # type: ignore[arg-type]
-    rates = [
-        (vars(holder), name, value)
-        for holder in holders
-        for name, value in vars(holder).items()
-        if type(value) in (float, int) and value and _is_rate(holder, name)
-    ]
-    for attributes, name, _ in rates:
-        attributes[name] = 0.0
-    try:
+    with contextlib.ExitStack() as stack:
+        for holder in holders:
+            numbers = (k for k, v in vars(holder).items() if type(v) in (float, int) and v)
+            if rates := {name: 0.0 for name in numbers if _is_rate(holder, name)}:
+                stack.enter_context(overriding(holder, **rates))
         yield
-    finally:
-        for attributes, name, value in rates:
-            attributes[name] = value
 
 
 def _is_rate(holder: object, name: str) -> bool:

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from packing.torch._model.patching import overriding
 from packing.torch._model.types import Config, Layer, Model
 
 # Qwen3-VL's decoder takes a list of `[image tokens, hidden]`, and a mask of where those stand.
@@ -91,14 +92,8 @@ def scales_by_width(config: Config) -> bool:
     return "dynamic" in rope or "longrope" in rope
 
 
-@contextlib.contextmanager
-def neftune_as_padded(table: Any, stretch: float) -> Iterator[None]:
+def neftune_as_padded(table: Any, stretch: float) -> contextlib.AbstractContextManager[None]:
     """NEFTune divides its noise by the root of a row's length, which packing stretches."""
-    alpha = getattr(table, "neftune_noise_alpha", None)
-    if alpha:
-        table.neftune_noise_alpha = alpha * math.sqrt(stretch)
-    try:
-        yield
-    finally:
-        if alpha:
-            table.neftune_noise_alpha = alpha
+    if alpha := getattr(table, "neftune_noise_alpha", None):
+        return overriding(table, neftune_noise_alpha=alpha * math.sqrt(stretch))
+    return contextlib.nullcontext()

@@ -1,8 +1,8 @@
 """Hooks on a packed model's head, so that it and the loss skip padding and repeated tokens."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing.torch._batch.names import IGNORED
+from packing.torch._model.patching import overriding
 from packing.torch._model.row import repad
 from packing.torch._model.snapshot import is_foreign
 from packing.torch._model.state import PackedCall, Packing
@@ -81,10 +82,9 @@ def _spread(packing: Packing, logits: Tensor) -> Tensor | None:
     return spread
 
 
-@contextlib.contextmanager
-def loss_on_distinct_logits(model: Model, call: PackedCall) -> Iterator[None]:
+def loss_on_distinct_logits(model: Model, call: PackedCall) -> AbstractContextManager[None]:
     """transformers' causal loss makes several float32 copies of the logits that it gets."""
-    own, before = model.loss_function, vars(model).get("_loss_function")
+    own = model.loss_function
 
     def loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Any:
         inverse, distinct, spread = call.head_outputs or (None, None, None)
@@ -95,15 +95,8 @@ def loss_on_distinct_logits(model: Model, call: PackedCall) -> Iterator[None]:
             distinct = logits.flatten(0, 1).index_select(0, call.head_rows)  # type: ignore[arg-type]
         return _cross_entropy(distinct, inverse, labels, **options)  # type: ignore[arg-type]
 
-    if is_foreign(own) or not _is_cross_entropy(own):
-        yield
-        return
-    vars(model)["_loss_function"] = loss
-    try:
-        yield
-    finally:
-        del vars(model)["_loss_function"]
-        vars(model).update({} if before is None else {"_loss_function": before})
+    is_usual = not is_foreign(own) and _is_cross_entropy(own)
+    return overriding(model, _loss_function=loss) if is_usual else nullcontext()
 
 
 def _cross_entropy(

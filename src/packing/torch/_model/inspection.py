@@ -48,6 +48,14 @@ def nested_models(model: Model) -> list[Any]:
     return [each for each in models if any(module is table for module in each.modules())]
 
 
+def pad_id_of(model: Module) -> int:
+    return max(getattr(outermost(model).config.get_text_config(), "pad_token_id", None) or 0, 0)
+
+
+def pools(model: Module) -> bool:
+    return any(kind.__name__.endswith(SEQUENCE_HEADS) for kind in type(model).__mro__)
+
+
 def has_head(model: Module, heads: tuple[str, ...]) -> bool:
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
     return any(kind.__name__.endswith(heads) for kind in kinds)

@@ -14,7 +14,7 @@ from packing.torch._batch.samples import predicting, read_samples, tokens_of
 from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import deferring_masks
 from packing.torch._model.head import loss_on_distinct_logits
-from packing.torch._model.inspection import builds_masks
+from packing.torch._model.inspection import builds_masks, pools
 from packing.torch._model.patching import close
 from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
 from packing.torch._model.towers import encoding_once
@@ -132,10 +132,6 @@ def _without_padding_for_routers(given: Arguments) -> Arguments:
     if not (count := int(given["seq_lengths"].sum())):  # a dummy row, whose loss must be zero
         return given if given.get("labels") is None else {**given, "output_router_logits": False}
     return with_mask(given) if count < given["seq_idx"].numel() else given
-
-
-def pools(model: Model) -> bool:
-    return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__)
 
 
 def _read_outputs(model: Model, given: Arguments) -> Tensor | None:

@@ -83,6 +83,20 @@ def unpatch(module: Any) -> None:
 
 
 @contextlib.contextmanager
+def overriding(holder: object, **attributes: object) -> Iterator[None]:
+    """Gives one object these attributes of its own, for the length of the block."""
+    own = vars(holder)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)
+
+
+@contextlib.contextmanager
 def implementation(config: Config, name: str) -> Iterator[None]:
     """Sets a config's attention. The public setter would reach the vision tower's config too."""
     before = config._attn_implementation

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packing.torch._model.inspection import builds_masks, nested_models, outermost
-from packing.torch._model.outer import pools
-from packing.torch._model.scoring import standing_in
+from packing.torch._model.inspection import builds_masks, nested_models, outermost, pools
+from packing.torch._model.patching import overriding
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.snapshot import home
 from packing.torch._model.state import Packing, find_packing, open_call
@@ -29,7 +28,7 @@ def pooled_logits(model: Module, batch: Arguments) -> Tensor:
             # A multimodal model would embed the whole padded batch before it calls its decoder.
             if base is not decoder and batch.keys() <= _TEXT and _passes_text(inner, packing):
                 stack.enter_context(
-                    standing_in(base, lambda *_, **__: decoder(**batch, use_cache=False))
+                    overriding(base, forward=lambda *_, **__: decoder(**batch, use_cache=False))
                 )
             stack.enter_context(open_call(packing)).pools = True
         logits: Tensor = model(**batch, use_cache=False).logits

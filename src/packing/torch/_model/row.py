@@ -30,10 +30,6 @@ class PackedRow:
     def __len__(self) -> int:
         return len(self.depths)
 
-    @property
-    def is_shared(self) -> bool:
-        return len(self.distinct) < len(self.samples.indices)
-
     def unpad(self, values: torch.Tensor) -> torch.Tensor:
         """`[B, T, ...]` to `[1, tokens, ...]`."""
         return values.flatten(0, 1).index_select(0, self.indices.to(values.device))[None]

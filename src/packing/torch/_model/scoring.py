@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._model.inspection import outermost
+from packing.torch._model.patching import overriding
 from packing.torch._model.row import PackedRow, select
 from packing.torch._model.sharding import is_fsdp, runs_in_pieces
 from packing.torch._model.state import find_packing, open_call
@@ -157,27 +158,17 @@ def _run(scoring: Scoring, call: Callable[[], Any]) -> Tensor:
     assert head is not None
     core = getattr(head, "_fsdp_wrapped_module", head)
     scoring.tail = _TAILS.get(scoring.model, Tail()) if runs_in_pieces(core) else None
+    model_forward = functools.partial(_model_forward, scoring, scoring.model.forward)
+    head_forward = functools.partial(_head_forward, scoring, head, core.forward)
     with scoring.announced(), contextlib.ExitStack() as stack:
-        stack.enter_context(standing_in(scoring.model, functools.partial(_model_forward, scoring)))
-        stack.enter_context(standing_in(core, functools.partial(_head_forward, scoring, head)))
+        stack.enter_context(overriding(scoring.model, forward=model_forward))
+        stack.enter_context(overriding(core, forward=head_forward))
         if is_fsdp(head):
             stack.enter_context(
                 head.register_forward_hook(functools.partial(_swap_for_probe, scoring))
             )
         scores: Tensor = call().logits
     return scores
-
-
-@contextlib.contextmanager
-def standing_in(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before = vars(module).get("forward")
-    module.forward = functools.partial(forward, module.forward)
-    try:
-        yield
-    finally:
-        del module.forward
-        if before is not None:
-            module.forward = before
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]

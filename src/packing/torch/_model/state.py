@@ -34,9 +34,7 @@ class Packing:
 
     share_prefixes: bool
     is_causal: bool
-    layers: dict[Layer, Callable[..., Any]] = field(
-        default_factory=dict
-    )  # their `forward`, by layer
+    layers: dict[Layer, Callable[..., Any]] = field(default_factory=dict)  # with our `forward`
     mixers: list[Layer] = field(default_factory=list)
     forks: bool = False  # whether those run on the packed row itself
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
@@ -126,6 +124,10 @@ def switched_off(*packings: Packing) -> Iterator[None]:
     finally:
         for each in packings:
             each.is_on = True
+
+
+def unpacked(*models: Any) -> contextlib.AbstractContextManager[None]:
+    return switched_off(*filter(None, map(find_packing, models)))
 
 
 def find_packing(model: Any) -> Packing | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from packing._core.types import Int64s
 from packing.torch._batch.media import Media
+from packing.torch._model.patching import overriding
 from packing.torch._model.types import Model
 
 # By the field with the values: the methods that encode them, or else the module that does.
@@ -34,11 +35,7 @@ def encoding_once(model: Model, found: list[Media]) -> Iterator[None]:
             if isinstance(tower := getattr(model, name), torch.nn.Module):
                 holder, name = tower, "forward"  # type: ignore[assignment]
             encode = functools.partial(_encode, getattr(holder, name), media, firsts, copies)
-            if name in vars(holder):
-                stack.callback(vars(holder).__setitem__, name, vars(holder)[name])
-            else:
-                stack.callback(vars(holder).pop, name)
-            vars(holder)[name] = encode
+            stack.enter_context(overriding(holder, **{name: encode}))
         yield
 
 

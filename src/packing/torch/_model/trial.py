@@ -15,6 +15,7 @@ from packing.torch._model.counting import counts_columns
 from packing.torch._model.dropout import devices_of, drawing_from, random_state, without_dropout
 from packing.torch._model.fallback import warn_slow, without_warnings
 from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.patching import overriding
 from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
 from packing.torch._model.snapshot import Snapshot, leaving_no_trace
 from packing.torch._model.state import Packing, find_packing, reading, switched_off
@@ -143,15 +144,12 @@ def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, 
             stack.callback(setattr, module, "training", module.training)
             module.training = training or _is_4_bit(module)
         if packing := find_packing(model):
-            stack.callback(vars(packing).update, counts=packing.counts, veto=packing.veto)
-            packing.counts, packing.veto = Counter(), None
+            stack.enter_context(overriding(packing, counts=Counter(), veto=None))
         stack.enter_context(drawing_from(random_state(devices_of(model))))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        for each in (torch.no_grad(), reading(None)):
+        for each in (torch.no_grad(), reading(None), without_dropout(model), without_warnings()):
             stack.enter_context(each)
-        stack.enter_context(without_dropout(model))
-        stack.enter_context(without_warnings())
         yield stack.enter_context(leaving_no_trace(model))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from packing.torch._model.patching import overriding
 from packing.torch._step.calls import answering
 
 
@@ -43,10 +44,7 @@ def reaching(loss: Tensor, weights: Collection[Tensor]) -> Tensor:
 
 def synchronising(ddp: DistributedDataParallel, loss: Tensor) -> Tensor:
     """`loss` as DDP's own output, since DDP decides in the forward pass whether to reduce."""
-    before, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
-    try:
-        with answering([ddp.module], lambda _, given: given), torch.enable_grad():
-            found: Tensor = ddp(loss)
-    finally:
-        ddp.require_backward_grad_sync = before
+    passing_through = answering([ddp.module], lambda _, given: given)
+    with overriding(ddp, require_backward_grad_sync=True), passing_through, torch.enable_grad():
+        found: Tensor = ddp(loss)
     return found

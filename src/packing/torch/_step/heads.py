@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing._core.types import Int64s
-from packing.torch._model.inspection import outermost
+from packing.torch._model.inspection import outermost, pad_id_of
 from packing.torch._model.pooling import pooled_logits
 from packing.torch._model.routers import router_loss, router_totals
 from packing.torch._model.scoring import Scoring, score
@@ -31,7 +31,7 @@ class Head:
     def __init__(self, model: Module) -> None:
         self.model, self.inner = model, outermost(model)
         self.config = self.inner.config.get_text_config()
-        self.pad_id = max(getattr(self.config, "pad_token_id", None) or 0, 0)
+        self.pad_id = pad_id_of(model)
 
     def rows(self, call: Call) -> list[Row]:
         raise NotImplementedError

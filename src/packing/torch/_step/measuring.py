@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from packing.torch._batch.names import IGNORED, LABELS, MEDIA_FIELDS
 from packing.torch._model.families import family_of
-from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.inspection import nested_models, outermost, pad_id_of
 from packing.torch._model.shifting import reads_columns
 
 _COLUMNS = 3  # of added padding
@@ -75,8 +75,7 @@ def with_more_padding(model: nn.Module, /, *args: Any, **call: Any) -> Any:
         call["labels"] = pad(call["labels"][:, 1:], (1, 0), value=IGNORED)  # nothing predicted it
     if not is_left and isinstance(keep, int) and keep:
         call["logits_to_keep"] = keep + _COLUMNS
-    pad_id = max(getattr(inner.config.get_text_config(), "pad_token_id", 0) or 0, 0)
-    fills = {"input_ids": pad_id, "support_ids": -1, **dict.fromkeys(LABELS, IGNORED)}
+    fills = {"input_ids": pad_id_of(inner), "support_ids": -1, **dict.fromkeys(LABELS, IGNORED)}
     sides = (_COLUMNS, 0) if is_left else (0, _COLUMNS)
     for name, value in call.items():
         if torch.is_tensor(value) and name == "position_ids":
@@ -88,9 +87,8 @@ def with_more_padding(model: nn.Module, /, *args: Any, **call: Any) -> Any:
 
     def cropped(value: Any) -> Any:
         if torch.is_tensor(value) and value.ndim > 1 and len(value) == rows * wider:
-            return cropped(value.view(rows, wider, *value.shape[1:])).flatten(
-                0, 1
-            )  # a router's logits
+            by_row = value.view(rows, wider, *value.shape[1:])  # a router's logits
+            return cropped(by_row).flatten(0, 1)
         if torch.is_tensor(value) and value.ndim > 1 and value.shape[1] in widths:
             return value[:, sides[0] : value.shape[1] - sides[1]].contiguous()
         if isinstance(value, Mapping):

@@ -16,7 +16,7 @@ from packing.torch._batch.samples import read_samples, tokens_of
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.attention.deferred import padding_of
 from packing.torch._model.inspection import nested_models, outermost
-from packing.torch._model.state import find_packing
+from packing.torch._model.state import by_name, find_packing
 from packing.torch._step.rows import Row
 
 
@@ -47,7 +47,7 @@ class Tally:
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def listen(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            given = {**dict(zip(decoder._argument_names, args, strict=False)), **kwargs}
+            given = by_name(decoder, args, kwargs)
             if packing.counts is counts and torch.is_grad_enabled():  # a trial has other counts
                 size = tokens_of(given).shape[:2].numel() * (not packing.is_on)
                 self._step.update(padded=size, computed=size, trained=size)

@@ -14,12 +14,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from packing.torch._batch.names import IGNORED
-from packing.torch._model.dropout import (
-    devices_of,
-    has_drawn,
-    random_state,
-)
-from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.dropout import devices_of, has_drawn, random_state
+from packing.torch._model.inspection import nested_models, outermost, pad_id_of
+from packing.torch._model.patching import overriding
 from packing.torch._model.routers import router_totals
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.snapshot import (
@@ -29,7 +26,7 @@ from packing.torch._model.snapshot import (
     holds,
     is_foreign,
 )
-from packing.torch._model.state import find_packing, switched_off
+from packing.torch._model.state import unpacked
 from packing.torch._model.trial import isolated, main_output, tolerance
 from packing.torch._step.heads import Call, Head, ScoreHead, targets_of
 from packing.torch._step.rows import TARGETS, Row, join
@@ -44,9 +41,8 @@ def trial_rows(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
     ids = torch.arange(24, device="cpu").view(3, 8) * 7 % max(min(size // 4, 19), 1) + size // 4
     ids[1, :4] = ids[0, :4]
     mask = torch.arange(8, device="cpu") < torch.tensor([[8], [6], [5]], device="cpu")
-    pad_id = max(getattr(outermost(model).config.get_text_config(), "pad_token_id", 0) or 0, 0)
     return {
-        "input_ids": ids.where(mask, pad_id).to(device),
+        "input_ids": ids.where(mask, pad_id_of(model)).to(device),
         "attention_mask": mask.long().to(device),
     }
 
@@ -106,7 +102,7 @@ def check_rows(model: nn.Module, batch: Call, training: bool = True) -> str | No
     """Compares outputs and gradients with those of the untouched model."""
     with _isolated(model, training):
         before = random_state(devices_of(model))
-        with switched_off(*filter(None, [find_packing(model)])):
+        with unpacked(model):
             expected = _run(model, batch, 1.0)
         if training and has_drawn(before):  # noise that we cannot turn off in training mode
             return check_rows(model, batch, training=False)
@@ -122,7 +118,7 @@ def check_rows(model: nn.Module, batch: Call, training: bool = True) -> str | No
 def runs_unpacked(model: nn.Module, batch: Call) -> bool:
     """Whether the untouched model takes the checks' calls."""
     try:
-        with _isolated(model), switched_off(*filter(None, [find_packing(model)])):
+        with _isolated(model), unpacked(model):
             _run(model, batch, 1.0)
     except Exception:
         return False
@@ -219,9 +215,8 @@ def check_head(model: nn.Module, head: Head, call: Call, device: torch.device) -
 def _isolated(model: nn.Module, training: bool = True) -> Iterator[tuple[Snapshot, Snapshot]]:
     with contextlib.ExitStack() as stack, keeping_tensors():
         for module in model.modules():  # `autograd.grad` cannot pass a reentrant checkpoint
-            if _is_reentrant(function := vars(module).get("_gradient_checkpointing_func")):
-                stack.callback(vars(module).update, _gradient_checkpointing_func=function)
-                vars(module)["_gradient_checkpointing_func"] = _CHECKPOINT
+            if _is_reentrant(vars(module).get("_gradient_checkpointing_func")):
+                stack.enter_context(overriding(module, _gradient_checkpointing_func=_CHECKPOINT))
         is_trained = any(each.requires_grad for each in model.parameters())
         yield stack.enter_context(isolated(model, training and is_trained))
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.inspection import outermost
+from packing.torch._model.patching import overriding
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.snapshot import foreign_hooks
 from packing.torch._model.state import find_packing, switched_off
@@ -107,8 +109,7 @@ class Checks:
             if self.fault:
                 stack.enter_context(switched_off(*packings.values()))
             for model, packing in packings.items() if has_own_loss else ():
-                stack.callback(setattr, packing, "veto", packing.veto)
-                packing.veto = lambda model=model: self._new_hook(model)
+                stack.enter_context(overriding(packing, veto=partial(self._new_hook, model)))
             yield
 
     def _new_hook(self, model: nn.Module) -> str | None:

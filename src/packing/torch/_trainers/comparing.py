@@ -17,7 +17,7 @@ from packing import PackingError
 from packing.torch._batch.names import MEDIA_FIELDS
 from packing.torch._model.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._model.snapshot import Snapshot, foreign_hooks
-from packing.torch._model.state import find_packing, switched_off
+from packing.torch._model.state import unpacked
 from packing.torch._step.calls import Conditions, answering
 from packing.torch._step.measuring import Measured, local, measuring, with_more_padding
 from packing.torch._trainers.backend import TrainerBackend
@@ -105,11 +105,10 @@ class Comparison:
         weights = [each for each in model.parameters() if each.requires_grad]
         trained, (after, random) = _gradient(weights), self._state(trainer)
         models = [model, *models_of(trainer)]
-        packings = list(filter(None, map(find_packing, models_of(trainer) + self._packer.helpers)))
         self._is_replaying = True
         try:
             with drawing_from(random), self._packer.replaying(trainer):
-                with switched_off(*packings):
+                with unpacked(*models_of(trainer), *self._packer.helpers):
                     # This one goes first, so that the timed ones both find the caches warm.
                     with answering(dict.fromkeys(models), with_more_padding):
                         self._replay(trainer, model, packs=False)

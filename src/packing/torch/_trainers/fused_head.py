@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from packing._core.types import Int64s
 from packing.torch._batch.moving import HOST
 from packing.torch._batch.names import IGNORED
 from packing.torch._batch.samples import read_samples
+from packing.torch._model.patching import overriding
 from packing.torch._model.scoring import Scoring
 from packing.torch._model.state import find_packing
 from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
@@ -56,19 +57,14 @@ class FusedHead(LanguageHead):
         values = {name: output[name][0, copies] for name in _FUSED if name in output}
         return {**values, **self._router(scoring, batch)}
 
-    @contextlib.contextmanager
-    def _tiled(self, targets: int) -> Iterator[None]:
+    def _tiled(self, targets: int) -> contextlib.AbstractContextManager[None]:
         """More targets get fewer words at a time, so that the buffer is no larger than it was."""
-        names = vars(sys.modules["trl.trainer.utils"])
-        usual = words = names.get(_TILE_WORDS, 0)
-        room = self._most_targets * min(usual, self.config.vocab_size)
+        module = sys.modules["trl.trainer.utils"]
+        words = getattr(module, _TILE_WORDS, 0)
+        room = self._most_targets * min(words, self.config.vocab_size)
         while words > _LEAST_WORDS and words * min(targets, _TILE_TARGETS) > room:
             words //= 2
-        names[_TILE_WORDS] = words
-        try:
-            yield
-        finally:
-            names[_TILE_WORDS] = usual
+        return overriding(module, **{_TILE_WORDS: words})
 
     def alone(self, call: Call) -> Values:
         """The values for one call, run by itself."""

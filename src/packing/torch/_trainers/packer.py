@@ -19,8 +19,8 @@ from packing.torch._batch.moving import on_host
 from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import disable_packing, enable_packing
-from packing.torch._model.inspection import is_causal, nested_models, outermost
-from packing.torch._model.outer import pools
+from packing.torch._model.inspection import is_causal, nested_models, outermost, pools
+from packing.torch._model.patching import overriding
 from packing.torch._model.sharding import is_sharded
 from packing.torch._model.state import find_packing, reading
 from packing.torch._model.trial import isolated
@@ -178,8 +178,9 @@ class Packer:
     def replaying(self, trainer: "Trainer") -> Iterator[None]:
         """For a step that runs again, and must leave our counts as they are."""
         with contextlib.ExitStack() as stack:
-            stack.callback(vars(self).update, tally=self.tally, _run=self._run)
-            self.tally, self._run = Tally(self.ranks), copy.copy(self._run)
+            stack.enter_context(
+                overriding(self, tally=Tally(self.ranks), _run=copy.copy(self._run))
+            )
             for packing in filter(None, map(find_packing, models_of(trainer) + self.helpers)):
                 stack.callback(setattr, packing, "counts", packing.counts.copy())
             yield

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from packing.torch._batch.moving import on_host
-from packing.torch._model.outer import pools
+from packing.torch._model.inspection import pools
 from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import find_packing, switched_off
+from packing.torch._model.state import find_packing, unpacked
 from packing.torch._step.backend import find_ddp
 from packing.torch._step.calls import answering
 from packing.torch._step.heads import CausalHead
@@ -96,7 +96,7 @@ def evaluating(
         stack.enter_context(packer.as_checked(trainer, inputs))
         if is_padded and not (is_loss_only or is_online or pools(packer.model)):
             # Whoever gets the logits may read those at padding.
-            stack.enter_context(switched_off(*filter(None, map(find_packing, models))))
+            stack.enter_context(unpacked(*models))
         elif packer.capacity and not is_online and packer.kind.head is not CausalHead:
             other = quiet(trainer, packer.stock, moves=False)
 

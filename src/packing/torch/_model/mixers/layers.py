@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from packing.torch._model.mixers.layout import MixerLayout
+from packing.torch._model.patching import overriding
 from packing.torch._model.state import LAYOUT, Packing
 from packing.torch._model.types import Layer
 
@@ -19,29 +20,14 @@ def layout_for(module: Layer, given: MixerLayout | None) -> MixerLayout | None:
 
 
 @contextlib.contextmanager
-def laid_out(packing: Packing, layout: MixerLayout | None) -> Iterator[None]:
-    before, packing.layout = packing.layout, layout
-    try:
-        yield
-    finally:
-        packing.layout = before
-
-
-@contextlib.contextmanager
-def checkpoints_laid_out(packing: Packing, layout: MixerLayout) -> Iterator[None]:
+def laid_out(packing: Packing, layout: MixerLayout) -> Iterator[None]:
     """An older transformers checkpoints a layer in `__call__`, before our `forward` can act."""
-    before = {
-        layer: vars(layer)[_CHECKPOINT]
-        for layer in packing.layers
-        if _CHECKPOINT in vars(layer) and type(layer).__call__ is not torch.nn.Module.__call__
-    }
-    for layer, checkpoint in before.items():
-        vars(layer)[_CHECKPOINT] = functools.partial(_checkpoint, checkpoint, layer, layout)
-    try:
+    with overriding(packing, layout=layout), contextlib.ExitStack() as stack:
+        for layer in packing.layers:
+            if _CHECKPOINT in vars(layer) and type(layer).__call__ is not torch.nn.Module.__call__:
+                ours = functools.partial(_checkpoint, vars(layer)[_CHECKPOINT], layer, layout)
+                stack.enter_context(overriding(layer, **{_CHECKPOINT: ours}))
         yield
-    finally:
-        for layer, checkpoint in before.items():
-            vars(layer)[_CHECKPOINT] = checkpoint
 
 
 def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
 from packing.torch._model.inspection import transformers_is_before
-from packing.torch._model.mixers.layers import laid_out
 from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
-from packing.torch._model.patching import argument_names
+from packing.torch._model.patching import argument_names, overriding
 from packing.torch._model.sharding import runs_in_pieces
 from packing.torch._model.state import LAYOUT
 from packing.torch._model.types import Arguments, Layer
@@ -59,7 +58,7 @@ def by_paths(
         inputs = _pytree.tree_unflatten(
             [spread.get(at, x) for at, x in enumerate(leaves)], structure
         )
-        with laid_out(packing, None):  # for any mixers within this one
+        with overriding(packing, layout=None):  # for any mixers within this one
             return run(masked(mixer, inputs, batch.real), batch.real)
 
     # Where a call gathers weights, each rank must make one, whatever its own rows are.
