@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each TRL trainer would report itself to the Hub.
 export HF_HUB_DISABLE_TELEMETRY = 1
+# pip compiles nothing, and Python keeps the bytecode of what the tests import.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := install --quiet --no-compile
 
 # The tests that compare kernels with the oracle run again uncompiled, where a bad index raises.
 UNJITTED := tests/packers/test_packers.py tests/packers/test_fewest.py \
@@ -22,7 +25,7 @@ CHECKED := $(patsubst %,tests/%.py,packers/test_packers balance/test_balance pla
 SIMULATED := PACKING_DEVICES=1 $(BIN)/pytest -q -p tests.support.on_device $(TWO_AT_ONCE)
 ON_A_GPU := $(patsubst %,tests/torch/model/test_%.py,attention enabling computing_less) \
 	$(patsubst %,tests/torch/trainers/test_%.py,compare computing_less random_runs)
-ON_A_GPU_IN_CI := tests/torch/model/test_computing_less.py \
+ON_A_GPU_IN_CI := tests/gpu/test_step_counts.py tests/torch/model/test_computing_less.py \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens[dpo] \
 	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick[grpo]
 
@@ -36,13 +39,11 @@ check: lint
 	PACKING_EXAMPLES=20 $(BIN)/pytest -q --hypothesis-seed=0 $(CHECKED) \
 		-k "not (spawn or deep_trees or every_rule_holds)"
 
-# The two environments are built side by side. The counts get their own process, since the
-# simulated GPU computes no large tensor after a hollow model.
+# The two environments are built side by side.
 test:
 	$(MAKE) --jobs=2 lint .venv-verl/.done
 	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
 	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
-	OMP_NUM_THREADS=1 $(SIMULATED) tests/gpu/test_step_counts.py
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl
 
@@ -59,7 +60,7 @@ test-gpu: $(VENV)/.test
 # Other versions and optional libraries, which do not fit CI's time. Each part is a target too.
 ON_OLD_TORCH := $(patsubst %,tests/torch/model/test_%.py,attention logprobs trial) \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens
-OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0
+OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0 stack-torch-2.11.0
 STACKS := stack-oldest $(OLD_TORCH) stack-newest stack-kernels stack-deepspeed stack-launchers \
 	stack-device
 .PHONY: $(STACKS)
@@ -122,30 +123,30 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.test: pyproject.toml tests/requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable . --requirement tests/requirements.txt
+	$(BIN)/pip $(INSTALL) torch==2.13.0
+	$(BIN)/pip $(INSTALL) --editable . --requirement tests/requirements.txt
 	touch $@
 
 .venv-verl/.done: pyproject.toml tests/verl/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --editable '.[verl]' --requirement tests/verl/requirements.txt
+	$(@D)/bin/pip $(INSTALL) torch==2.13.0
+	$(@D)/bin/pip $(INSTALL) --editable '.[verl]' --requirement tests/verl/requirements.txt
 	touch $@
 
 # An overlay is a folder of packages that go before those in $(VENV).
-OVERLAY = $(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target
+OVERLAY = $(BIN)/pip $(INSTALL) --no-deps --upgrade --target
 # PyPI's builds of older torch releases bring CUDA, and conda-forge's do not.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 
 .venv-oldest/.done: pyproject.toml tests/oldest.txt
 	rm -rf $(@D)
 	$(CONDA) ./$(@D) python=3.10 pip 'pytorch=2.6.0=cpu_generic*' numpy=1.26.4
-	$(@D)/bin/pip install --quiet --editable . --requirement tests/oldest.txt
+	$(@D)/bin/pip $(INSTALL) --editable . --requirement tests/oldest.txt
 	touch $@
 
 # It has the lowest transformers too, and takes the other packages from $(VENV).
@@ -153,7 +154,7 @@ CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 	rm -rf $(@D)
 	$(CONDA) ./$(@D) 'pytorch=$*=cpu_generic*' \
 		pip python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
-	$(@D)/bin/pip install --quiet --no-compile --no-deps transformers==5.27.0
+	$(@D)/bin/pip $(INSTALL) --no-deps transformers==5.27.0
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > $$($(@D)/bin/python $(SITE))/rest.pth
 	touch $@
 SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

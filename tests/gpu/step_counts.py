@@ -30,6 +30,7 @@ def padded(rows):
     return {"input_ids": ids.cuda(), "attention_mask": (ids > 0).long().cuda()}
 
 
+@mock.patch.object(second_device.state, "hollow_above", None)  # which `hollow` sets
 def peak_of_a_loss():
     """Two layers and the head of Qwen2.5-0.5B, with 8 rows on a prompt of 1,500 tokens."""
     sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14}
