@@ -15,7 +15,7 @@ pytest.importorskip("trl")
 
 from bench import trainer as command
 from bench.training.models import DEVICE, VOCABULARY, make_model
-from bench.training.trainers import GROUP, GRPO, difference, generated, grpo, measure
+from bench.training.trainers import GROUP, GRPO, difference, generated, grpo, measure, sampling
 from packing.torch import pack_trainer, packing_stats
 from tests.support.trainers import tokens_with_gradients
 
@@ -32,8 +32,9 @@ CASES = [
     ("rl_video", 8, "qwen3_moe"),
     ("rl_video", 8, "qwen3_5_text"),
 ]
+SHAPES = [(256, 48), (32, 128)]  # of prompts and responses
 TURNS = 3
-_TOLERANCE = 1e-3 if DEVICE == "cpu" else 0.1
+_TOLERANCE = 2e-5 if DEVICE == "cpu" else 0.1
 
 
 class _Own(GRPO):
@@ -85,7 +86,17 @@ def test_real_groups(benchmark, name, batch, family):
     _record(benchmark, found, kind="trainer", **info)
 
 
-@pytest.mark.parametrize(("prompt", "response"), [(256, 48), (32, 128)])
+@pytest.mark.parametrize(("prompt", "response"), SHAPES)
+def test_whole_run(benchmark, prompt, response):
+    groups = generated(prompt, response)
+    trainers = {way: sampling(make_model("padded"), groups, response) for way in ("padded", "ours")}
+    pack_trainer(trainers["ours"])
+    found = run_once(benchmark, partial(measure, trainers, TURNS))
+    wholes = {way: each.whole for way, each in found.items()}
+    _record(benchmark, found, kind="whole", prompt=prompt, response=response, wholes=wholes)
+
+
+@pytest.mark.parametrize(("prompt", "response"), SHAPES)
 @pytest.mark.parametrize(("trainer", "against"), command.CASES)
 def test_generated_groups(benchmark, trainer, against, prompt, response):
     """What `python -m bench.trainer` prints."""

@@ -20,14 +20,30 @@ def _memory(case, way: str) -> str:
     return f"{case.peaks[way] / case.peaks['padded']:.1f}"
 
 
+def _gains(case) -> list[float]:
+    """In the update, and in the whole step."""
+    return [each["padded"] / each["ours"] for each in (case.least, case.wholes)]
+
+
 @section
 def trainer_headline(results: Results) -> str:
-    long, short = (results.one("command", trainer="GRPO", prompt=n).speed for n in (256, 32))
+    long, short = (_gains(results.one("whole", prompt=n)) for n in (256, 32))
     return (
-        f"On a CPU with a small model, that makes the update of TRL's `GRPOTrainer` "
-        f"{long:.1f} times as fast when prompts are long, and "
-        f"{short:.1f} times when they are short."
+        "Measured with TRL's GRPO on one CPU thread and a small model: with 256-token prompts and "
+        f"48-token responses, the update is **{long[0]:.1f} times** as fast, and the whole run, "
+        f"generation included, **{long[1]:.1f} times**. With 32-token prompts and 128-token "
+        f"responses, those are {short[0]:.1f} and {short[1]:.1f} times."
     )
+
+
+@section
+def whole_run(results: Results) -> str:
+    rows = []
+    for case in results.all("whole"):
+        share = 1 - case.least["padded"] / case.wholes["padded"]
+        rows.append([case.prompt, case.response, f"{share:.0%}", *map(times, _gains(case))])
+    header = ["Generation's share, untouched", "Speed of the update", "Of the whole run"]
+    return table(["Prompt", "Response", *header], rows, 0)
 
 
 @section

@@ -13,7 +13,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from bench.training.memory import watch_memory
 from bench.training.models import DEVICE, VOCABULARY
@@ -24,6 +24,7 @@ GROUP = 8
 @dataclass
 class Measured:
     seconds: float = math.inf
+    whole: float = math.inf  # with generation
     peak: int = 0
     gradient: torch.Tensor | None = None
 
@@ -63,19 +64,22 @@ _FOLDER = tempfile.TemporaryDirectory()
 def tokenizer():
     words = Tokenizer(models.WordLevel({str(at): at for at in range(VOCABULARY)}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    pad, eos = (AddedToken(each, single_word=True) for each in "01")
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="1"
+        tokenizer_object=words, pad_token=pad, eos_token=eos
     )
 
 
 class GRPO(trl.GRPOTrainer):
-    left_out = 0.0
-
     def _generate_and_score_completions(self, inputs):
-        start = time.perf_counter()
+        start = _now()
         batch = super()._generate_and_score_completions(inputs)
-        self.left_out = time.perf_counter() - start
+        self.generating = _now() - start
         return batch
+
+
+def _drawn(completion_ids, **_):
+    return [sum(each) % 97 / 97 for each in completion_ids]
 
 
 def grpo(model, groups, batch=8, kind=GRPO, reward=None):
@@ -87,15 +91,20 @@ def grpo(model, groups, batch=8, kind=GRPO, reward=None):
             "logprobs": None,
         }
 
-    def drawn(completion_ids, **_):
-        return [sum(each) % 97 / 97 for each in completion_ids]
-
     config = trl.GRPOConfig(num_generations=GROUP, **arguments(GROUP * len(groups), batch))
     prompts = Dataset.from_dict({"prompt": list(map(str, range(len(groups))))})
     tokenizers = {"processing_class": tokenizer(), "reward_processing_classes": tokenizer()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        return kind(model, reward or drawn, config, prompts, rollout_func=recorded, **tokenizers)
+        return kind(model, reward or _drawn, config, prompts, rollout_func=recorded, **tokenizers)
+
+
+def sampling(model, groups, response, batch=8):
+    """GRPO on the groups' prompts, with TRL's own generation of up to `response` tokens."""
+    settings = arguments(GROUP * len(groups), batch)
+    config = trl.GRPOConfig(num_generations=GROUP, max_completion_length=response, **settings)
+    prompts = Dataset.from_dict({"prompt": [" ".join(map(str, each)) for each, _ in groups]})
+    return GRPO(model, _drawn, config, prompts, processing_class=tokenizer())
 
 
 def sft(model, groups, batch=8, **settings):
@@ -121,12 +130,17 @@ class _Watch(transformers.TrainerCallback):
         self.peak, self.start = watch_memory(DEVICE), _now()
 
     def on_optimizer_step(self, *_, model, **__):
-        seconds = _now() - self.start - getattr(self.trainer, "left_out", 0)
-        peak = self.peak()
+        whole, peak = _now() - self.start, self.peak()
+        update = whole - getattr(self.trainer, "generating", 0)
         gradients = [
             each.grad.flatten().cpu() for each in model.parameters() if each.grad is not None
         ]
-        self.found = Measured(min(seconds, self.found.seconds), peak, torch.cat(gradients))
+        self.found = Measured(
+            min(update, self.found.seconds),
+            min(whole, self.found.whole),
+            peak,
+            torch.cat(gradients),
+        )
 
 
 def _now():
@@ -146,6 +160,7 @@ def measure(trainers, turns=3):
     with skipping_head():
         for _ in range(turns):
             for trainer in trainers.values():
+                transformers.set_seed(0)  # so that all shuffle their rows alike
                 trainer.train()
     return {name: watch.found for name, watch in watches.items()}
 
