@@ -60,7 +60,7 @@ test-gpu: $(VENV)/.test
 # Other versions and optional libraries, which do not fit CI's time. Each part is a target too.
 ON_OLD_TORCH := $(patsubst %,tests/torch/model/test_%.py,attention logprobs trial) \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens
-OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0 stack-torch-2.11.0
+OLD_TORCH := stack-torch-2.6.0 stack-torch-2.8.0 stack-torch-2.10.0
 STACKS := stack-oldest $(OLD_TORCH) stack-newest stack-kernels stack-deepspeed stack-launchers \
 	stack-device
 .PHONY: $(STACKS)

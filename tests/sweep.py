@@ -22,7 +22,7 @@ from tests.support.architectures import padded_batch
 from tests.support.comparing import outputs_and_gradients
 from tests.support.sizes import tiny
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 EXACT = "exact"
 
 

@@ -44,14 +44,19 @@ OPTIONS = {
 
 
 def combinations():
+    """Each call with each option, and the options that shape a problem with all the others."""
     text = (DOCS / "packers.md").read_text(encoding="utf-8").split("## What combines")[1]
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", text)
-    )
-    for name, *cells in rows:
-        for column, cell in zip(header[1:], cells, strict=True):
-            if cell:
-                yield name, column, cell
+    refused = dict(re.findall(r"(?m)^\| (.*) \| (.*) \|$", text))
+    with_costs = ("`partition`", "`schedule`", "The sampler")
+    for name in (*CALLS, "`PrefixTree`", "`limits`", "`classes`", "`padded`", "`together`"):
+        for option in (each for each in OPTIONS if each != name):
+            listed = option in refused.get(name, "") or name in refused.get(option, "")
+            if option == "`equal_size`" and name in ("`PrefixTree`", "`padded`"):
+                continue  # no call takes both
+            takers = {"`cost` as a list": with_costs, "`equal_size`": with_costs[:1]}
+            is_absent = name in CALLS and name not in takers.get(option, CALLS)
+            if option in refused.get(name, "") or not listed:
+                yield name, option, "no" if listed or is_absent else "yes"
 
 
 @pytest.mark.parametrize(("row", "column", "cell"), list(combinations()))
@@ -112,4 +117,5 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            names = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in names or names.count(anchor.removesuffix("-1")) > 1
