@@ -140,7 +140,8 @@ class NoCache:
 
 
 def by_name(module: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(module._argument_names, args, strict=False)), **kwargs}
+    # torch 2.8 cannot compile a `zip` with `strict` across a graph break.
+    return {**dict(zip(module._argument_names, args)), **kwargs}  # noqa: B905
 
 
 def is_generating(given: dict[str, Any]) -> bool:
