@@ -69,7 +69,8 @@ test-stacks: $(STACKS)
 
 # The lowest versions that pyproject.toml allows, on Python 3.10, which transformers has left.
 stack-oldest: .venv-oldest/.done
-	.venv-oldest/bin/pytest -q $(addprefix tests/,$(CORE)) tests/torch/data/test_sampler.py
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-oldest/lib .venv-oldest/bin/pytest -q \
+		$(addprefix tests/,$(CORE)) tests/torch/data/test_sampler.py
 
 $(OLD_TORCH): stack-%: .venv-%/.done
 	.venv-$*/bin/python -m pytest -q $(ON_OLD_TORCH)

@@ -152,6 +152,7 @@ def calls_with_a_boolean():
 
 
 def test_text_is_no_boolean():
+    pytest.importorskip("ray")
     calls = list(calls_with_a_boolean())
     assert len(calls) >= 20
     for call, arguments, name in calls:

@@ -319,6 +319,7 @@ def test_a_tuple_holds_no_cache_under_checkpointing():
 
 
 def test_a_call_with_a_cache_compiles_to_one_graph():
+    torch.compiler.reset()  # it remembers the frames that it skipped on the simulated GPU
     model, tokens = enable_packing(small("llama")), padded_batch()["input_ids"]
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     with torch.no_grad(), _disable_current_modes():  # nothing compiles under the simulated GPU's

@@ -59,7 +59,10 @@ def test_a_system_prompt_is_shared_whatever_the_left_padding(name, shares):
 @pytest.mark.parametrize("make", [grpo, rloo])
 @pytest.mark.parametrize("idle_groups", [1, 2])
 @pytest.mark.parametrize("is_own", [False, True])
-def test_equal_rewards_get_no_backward_pass(make, idle_groups, is_own):
+def test_equal_rewards_get_no_backward_pass(make, idle_groups, is_own, monkeypatch):
+    # On a GPU, so few rows would not be worth a call of their own.
+    monkeypatch.setattr("packing.torch._step.planning._GPU_CALL", (64, 64))
+
     def reward(completion_ids, **_):
         return [at**0.5 * (at // 4 >= idle_groups) for at in range(8)]
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 import trl
+from accelerate.utils import send_to_device
 from torch.nn.functional import cross_entropy
 
 from packing import PackingError
@@ -226,11 +227,13 @@ class WithImages(trl.GRPOTrainer):
         batch["sampling_mask"] = torch.stack([responses, responses + 1, responses * 0 - 1], dim=2)
         ids = torch.cat([prompts["input_ids"], responses], dim=1)
         masks = torch.cat([prompts["attention_mask"], mask], dim=1)
+        moved = functools.partial(send_to_device, device=self.accelerator.device)
         with torch.no_grad():
-            old = self._get_per_token_logps_and_entropies(self.model, ids, masks, 5, 2, **batch)[0]
+            score = self._get_per_token_logps_and_entropies
+            old = score(self.model, *moved([ids, masks]), 5, 2, **moved(batch))[0]
         batch.update(prompt_ids=prompts["input_ids"], prompt_mask=prompts["attention_mask"])
         batch.update(completion_ids=responses, completion_mask=mask.long(), old_per_token_logps=old)
-        return {"advantages": torch.randn(8), **batch, "num_items_in_batch": mask.sum()}
+        return moved({"advantages": torch.randn(8), **batch, "num_items_in_batch": mask.sum()})
 
 
 def test_candidate_sets_of_other_widths_are_regrouped():
