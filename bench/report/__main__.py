@@ -19,9 +19,10 @@ def main(path: str) -> None:
             print(f"{match[1]}: left as it was ({error})")
             return match[0]
 
+    marked = rf"<!-- ({'|'.join(SECTIONS)}) -->\n.*?<!-- end -->"
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         text = page.read_text(encoding="utf-8")
-        text = re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", rewrite, text, flags=re.DOTALL)
+        text = re.sub(marked, rewrite, text, flags=re.DOTALL)
         page.write_text(text, encoding="utf-8")
 
 

@@ -29,8 +29,9 @@ def _gains(case) -> list[float]:
 def trainer_headline(results: Results) -> str:
     long, short = (_gains(results.one("whole", prompt=n)) for n in (256, 32))
     return (
-        "Measured with TRL's GRPO on one CPU thread and a small model: with 256-token prompts and "
-        f"48-token responses, the update is **{long[0]:.1f} times** as fast, and the whole run, "
+        "[Measured](docs/benchmarks.md#a-whole-run) with TRL's GRPO on one CPU thread and a small "
+        "model: with 256-token prompts and 48-token responses, "
+        f"the update is **{long[0]:.1f} times** as fast, and the whole run, "
         f"generation included, **{long[1]:.1f} times**. With 32-token prompts and 128-token "
         f"responses, those are {short[0]:.1f} and {short[1]:.1f} times."
     )

@@ -17,13 +17,17 @@ from bench.workloads import GENERATED, REAL
 from packing import ALGORITHMS
 
 
-def _speed(results: Results, workload: str, items: int, form: str) -> str:
-    """Against the fastest peer that takes and gives the same form."""
+def _theirs(results: Results, workload: str, items: int, form: str) -> float:
+    """The time of the fastest peer that takes and gives this form."""
     median = results.one("rivals", workload=workload, items=items).median
-    theirs = [median[name] for name in (PEERS if form == LISTS else ARRAY_PEERS) if name in median]
-    if not theirs:
-        raise NotMeasuredError("it needs seqpacker")
-    return times(min(theirs) / median[form])
+    if not median.keys() >= {*PEERS, *ARRAY_PEERS}:
+        raise NotMeasuredError("it needs lightbinpack and seqpacker")
+    return min(median[name] for name in (PEERS if form == LISTS else ARRAY_PEERS))
+
+
+def _speed(results: Results, workload: str, items: int, form: str) -> str:
+    ours = results.one("rivals", workload=workload, items=items).median[form]
+    return times(_theirs(results, workload, items, form) / ours)
 
 
 @section
@@ -40,8 +44,8 @@ def machine(results: Results) -> str:
 def headline(results: Results) -> str:
     lists, arrays = (_speed(results, "uniform", 4096, form)[:-1] for form in (LISTS, ARRAYS))
     return (
-        f"On 4,096 new lengths, `best_fit_decreasing` is {lists} times as fast as the best native "
-        f"packer that we know of with lists in and out, and {arrays} times with arrays."
+        f"On 4,096 new lengths, `best_fit_decreasing` is {lists} times as fast as the faster of "
+        f"lightbinpack (C++) and seqpacker (Rust) on lists, and {arrays} times seqpacker on arrays."
     )
 
 
@@ -81,13 +85,13 @@ def real_quality(results: Results) -> str:
 def scaling(results: Results) -> str:
     figure, panels = new_figure(len(GENERATED))
     for axes, workload in zip(panels, GENERATED, strict=True):
-        lines = {name: name for name in ALGORITHMS}
-        lines.update({"fastest native peer, lists": PEERS, "Python SortedList": "sortedlist_bfd"})
-        for label, method in lines.items():
-            sizes = [n for n in SIZES if n <= LARGEST.get(method, SIZES[-2])]
+        for method in (*ALGORITHMS, "sortedlist_bfd"):
+            sizes = [n for n in SIZES if n <= LARGEST[method]]
             cases = [results.one("pack", method=method, workload=workload, items=n) for n in sizes]
-            style = ".-" if method in ALGORITHMS else ".--"
+            style, label = (".-", method) if method in ALGORITHMS else (".--", "Python SortedList")
             axes.loglog(sizes, [c.seconds / c.items * 1e9 for c in cases], style, label=label)
+        theirs = [_theirs(results, workload, n, ARRAYS) / n * 1e9 for n in SIZES[:-1]]
+        axes.loglog(SIZES[:-1], theirs, ".--", label="seqpacker, on arrays")
         axes.set(title=workload, xlabel="items", ylim=(2, 2e4))
     panels[0].set(ylabel="nanoseconds per item")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right", frameon=False)
