@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+COVERAGE ?= --cov
 BIN := $(VENV)/bin
 # Each TRL trainer would report itself to the Hub.
 export HF_HUB_DISABLE_TELEMETRY = 1
@@ -42,7 +43,7 @@ check: lint
 # The two environments are built side by side.
 test:
 	$(MAKE) --jobs=2 lint .venv-verl/.done
-	OMP_NUM_THREADS=1 $(BIN)/pytest --cov $(TWO_AT_ONCE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(COVERAGE) $(TWO_AT_ONCE)
 	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl

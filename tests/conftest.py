@@ -53,20 +53,6 @@ def short_searches():
         yield
 
 
-# These spend their time in other libraries' Python, and reach few lines that other tests do not.
-UNTRACED = (
-    *("test_own_code.py", "test_compiling.py", "test_random_runs.py", "compiled_model"),
-    *("test_pack_trainer.py::test_settings", "test_a_small_cap_holds", "test_every_loss_of_grpo"),
-    *("test_the_first_steps_are_compared", "test_rows_of_several_blocks", "in_either_direction"),
-)
-
-
-def pytest_collection_modifyitems(config, items):
-    for item in items if config.getoption("cov_source", None) else ():
-        if any(name in item.nodeid for name in UNTRACED):
-            item.add_marker(pytest.mark.no_cover)
-
-
 def pytest_ignore_collect(collection_path):
     """The search for doctests would import scripts, and modules that patch torch."""
     is_helper = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")

@@ -47,7 +47,10 @@ def c_api(name: str, *types: Any) -> Callable[..., int]:
     """For a kernel that holds the GIL. An object is its address, and 0 is NULL."""
 
     def call(*arguments: int) -> int:
-        return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))(*map(int, arguments)) or 0
+        try:
+            return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))(*map(int, arguments)) or 0
+        except OverflowError:  # ctypes raises what a compiled call only notes
+            return -1
 
     C_API[call] = name, types
     return call
