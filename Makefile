@@ -1,6 +1,5 @@
 PYTHON ?= python3
 VENV ?= .venv
-COVERAGE ?= --cov
 BIN := $(VENV)/bin
 # Each TRL trainer would report itself to the Hub.
 export HF_HUB_DISABLE_TELEMETRY = 1
@@ -29,6 +28,10 @@ ON_A_GPU := $(patsubst %,tests/torch/model/test_%.py,attention enabling computin
 ON_A_GPU_IN_CI := tests/gpu/test_step_counts.py tests/torch/model/test_computing_less.py \
 	tests/torch/trainers/test_pack_trainer.py::test_the_same_weights_and_logs_from_fewer_tokens[dpo] \
 	tests/torch/trainers/test_compare.py::test_in_bfloat16_rounding_is_the_yardstick[grpo]
+# QUICK=1 keeps `make test` under 30 minutes on a slow machine. It leaves out these, and coverage.
+LONG := test_as_the_rows_vary or test_with_a_compiled_model or test_lightning_on_two_ranks \
+	or example_learns or test_a_random_run or test_eight_processes or test_a_fork_during \
+	or test_context_parallel_shards or test_rows_of_several_blocks
 
 .PHONY: demo check test test-gpu test-verl test-stacks lint bench bench-verl bench-quick report clean
 
@@ -43,7 +46,7 @@ check: lint
 # The two environments are built side by side.
 test:
 	$(MAKE) --jobs=2 lint .venv-verl/.done
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(COVERAGE) $(TWO_AT_ONCE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(if $(QUICK),-k 'not ($(LONG))',--cov) $(TWO_AT_ONCE)
 	OMP_NUM_THREADS=1 $(SIMULATED) $(ON_A_GPU_IN_CI)
 	NUMBA_DISABLE_JIT=1 $(BIN)/pytest -q $(TWO_AT_ONCE) $(UNJITTED)
 	$(MAKE) test-verl
