@@ -182,14 +182,14 @@ def _by_class(
     numbers = [number for number in rules.order if number in present or rules.least[number]]
     owns = [present.get(number, np.empty(0, np.int64)) for number in numbers]
     check_spare(len(problem), ranks * sum(rules.least))
-    small, mixed = {}, _of_one_class(pieces)
+    small, whole = {}, _of_one_class(pieces)
     if len(present) >= MANY and owner_of is None and isinstance(problem.load, Sum):
         small = balance_small_classes(pieces.filling(), ranks, short_seed(seed or 0))
     shares = [
-        Balanced(mixed, own, small[number], ranks)
+        Balanced(whole, own, small[number], ranks)
         if number in small and rules.least[number] <= 1
         else _share(
-            mixed.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number])
+            whole.take(own), pick(owner_of, own), ranks, Counting(least=rules.least[number])
         )
         for number, own in zip(numbers, owns, strict=True)
     ]

@@ -37,11 +37,10 @@ def annealed(sharding: Sharding, plan: list[list[Group]], best_possible: float) 
             state[:, group.items] = [[group.items[0]], [group.level], [slot]]
     parts = max(min(count // _ITEMS_A_PART, len(plan) // _SLOTS_A_PART), 1)
     budget = max(min(_BASE_MOVES, 500 * (count + 2) ** 2), _MOVES_AN_ITEM * count)
-    rounds, held = (
-        max(_ROUNDS, budget // parts // _MOST_MOVES_A_CALL),
-        np.empty(count + 4, np.int64),
-    )
-    best_time, heat, place = math.inf, _HEAT / count, np.empty(count, np.int64)
+    rounds = max(_ROUNDS, budget // parts // _MOST_MOVES_A_CALL)
+    held = np.empty(count + 4, np.int64)
+    place = np.empty(count, np.int64)  # by item: its index within its part
+    best_time, heat = math.inf, _HEAT / count
     for turn in range(rounds + 1):
         spent = sum_by(head_of, times[np.arange(count), level_of], count)
         if (time := math.fsum(max_by(slot_of, spent, len(plan)))) < best_time:

@@ -31,7 +31,7 @@ class Head:
     def __init__(self, model: Module) -> None:
         self.model, self.inner = model, outermost(model)
         self.config = self.inner.config.get_text_config()
-        self.pad_id = pad_id_of(model)
+        self.pad_id = pad_id_of(self.inner)
 
     def rows(self, call: Call) -> list[Row]:
         raise NotImplementedError

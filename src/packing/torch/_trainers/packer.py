@@ -177,10 +177,8 @@ class Packer:
     @contextlib.contextmanager
     def replaying(self, trainer: "Trainer") -> Iterator[None]:
         """For a step that runs again, and must leave our counts as they are."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                overriding(self, tally=Tally(self.ranks), _run=copy.copy(self._run))
-            )
+        apart = overriding(self, tally=Tally(self.ranks), _run=copy.copy(self._run))
+        with apart, contextlib.ExitStack() as stack:
             for packing in filter(None, map(find_packing, models_of(trainer) + self.helpers)):
                 stack.callback(setattr, packing, "counts", packing.counts.copy())
             yield

@@ -21,7 +21,10 @@ def layout_for(module: Layer, given: MixerLayout | None) -> MixerLayout | None:
 
 @contextlib.contextmanager
 def laid_out(packing: Packing, layout: MixerLayout) -> Iterator[None]:
-    """An older transformers checkpoints a layer in `__call__`, before our `forward` can act."""
+    """Gives the mixers `layout`, also in a checkpoint's second run.
+
+    An older transformers checkpoints a layer in `__call__`, before our `forward` can act.
+    """
     with overriding(packing, layout=layout), contextlib.ExitStack() as stack:
         for layer in packing.layers:
             if _CHECKPOINT in vars(layer) and type(layer).__call__ is not torch.nn.Module.__call__:
