@@ -53,7 +53,15 @@ def short_searches():
         yield
 
 
-def pytest_ignore_collect(collection_path):
-    """The search for doctests would import scripts, and modules that patch torch."""
-    is_helper = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
-    return is_helper or None
+def pytest_ignore_collect(collection_path, config):
+    """Keeps pytest from importing files that it would run nothing from."""
+    if collection_path.suffix != ".py":
+        return None
+    # The search for doctests would import scripts, and modules that patch torch.
+    if not collection_path.name.startswith("test_"):
+        return True
+    # Under `-m verl`, say, other files may import libraries that this environment lacks.
+    marker = config.getoption("markexpr").partition(" and ")[0]
+    if marker.isidentifier() and f"mark.{marker}" not in collection_path.read_text("utf-8"):
+        return True
+    return None

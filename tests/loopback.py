@@ -20,14 +20,15 @@ GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1
 
 
 def run_closed(*arguments, timeout=900, **variables):
-    """The output of `python *arguments`. Skips where a namespace cannot be made."""
+    """The output of `python *arguments`. Without a namespace it skips, or fails in CI."""
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if sys.platform != "linux":
-        pytest.skip("a network namespace needs Linux")
+        give_up("a network namespace needs Linux")
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     try:
         subprocess.run([*unshare, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"cannot make a network namespace: {error}")
+        give_up(f"cannot make a network namespace: {error}")
     done = subprocess.run(
         [*unshare, sys.executable, __file__, *map(str, arguments)],
         cwd=ROOT,

@@ -94,6 +94,7 @@ def test_recipes_run_on_a_tiny_model(recipe, tmp_path, monkeypatch):
     assert packing_stats(names["trainer"].model)["saved_tokens"] > 0
 
 
+@pytest.mark.long
 def test_the_benchmark_command_needs_no_test_tools():
     code = "import sys; sys.modules['pytest'] = None; from bench.trainer import main; main()"
     options = ["--prompt=8", "--response=4", "--prompts=2", "--turns=1"]

@@ -3,6 +3,8 @@ import pytest
 from tests.loopback import on_local_ray
 from tests.support.on_ray import CHECKS
 
+pytestmark = pytest.mark.frameworks
+
 
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):

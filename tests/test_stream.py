@@ -16,6 +16,8 @@ from packing import OversizeError, PackingError, StreamPacker, best_fit_decreasi
 from tests.support import naive
 from tests.support.strategies import problems
 
+pytestmark = pytest.mark.planners
+
 
 @given(problems(policies=("error", "alone", "drop")), st.integers(1, 12), st.integers(0, 40))
 def test_every_item_once_in_time_and_through_a_resume(problem, buffer_size, pause):

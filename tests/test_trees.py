@@ -10,6 +10,8 @@ from packing import Cost, OversizeError, PackingError, PrefixTree, fewest_bins, 
 from tests.conftest import jitted_only
 from tests.packers.test_rules import random_sequences
 
+pytestmark = pytest.mark.planners
+
 SEQUENCES = [[1, 2, 3], [], [1, 2], [1, 2, 3], [1, 2, 4, 5], [9], []]
 
 

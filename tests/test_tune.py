@@ -4,6 +4,8 @@ import torch
 from packing import InfeasibleError, PackingError, tune
 from tests.support.surfaces import KINDS, SPACE, make_surface, sweep
 
+pytestmark = pytest.mark.planners
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_near_a_full_sweep_on_a_third_of_its_runs(kind):

@@ -16,6 +16,7 @@ from packing._core.inputs import flag, whole_number
 from packing._core.types import Int64s, Labels
 from packing._extras import needs_extra
 from packing._files import written_whole
+from packing._private_names import require
 
 with needs_extra("datasets", "packing.datasets"):
     import datasets
@@ -71,6 +72,7 @@ def pack_dataset(
     >>> row["input_ids"], row["id"], row["seq_lengths"], row["position_ids"]
     ([3, 4, 5, 6], [8, 9], [3, 1], [0, 1, 2, 0])
     """
+    require("datasets")
     request = Request(
         capacity, column, token_columns, sample_columns, together, options, position_ids
     )

@@ -19,6 +19,8 @@ from packing._cli.reading import read_file
 from packing._files import written_whole
 from tests.support.corpora import check_packed, make_rows
 
+pytestmark = pytest.mark.planners
+
 ROWS = make_rows([5, 0, 9, 30, 2, 7] * 5)
 COMMAND = [
     "pack",

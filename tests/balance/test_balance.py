@@ -1,4 +1,4 @@
-"""`partition` and `schedule`. `make test` runs this file jitted and not."""
+"""`partition` and `schedule`."""
 
 import os
 import pickle
@@ -24,6 +24,8 @@ from packing._balance.starts import by_differencing
 from tests.conftest import jitted_only
 from tests.support import naive
 from tests.support.strategies import problems
+
+pytestmark = [pytest.mark.uncompiled, pytest.mark.planners]
 
 SQUARED = Cost(0, 1)
 whole_items = problems(max_size=24, policies=("error", "alone", "drop"))

@@ -10,6 +10,8 @@ import pytest
 from packing import ALGORITHMS, Cost, schedule
 from packing._cli.main import main
 
+pytestmark = pytest.mark.planners
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):

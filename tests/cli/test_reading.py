@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from packing import MAX_ITEMS, MAX_LENGTH, PackingError
 from packing._cli.reading import read_file
 
+pytestmark = pytest.mark.planners
+
 LENGTHS = [512, 0, 1200]
 
 

@@ -9,6 +9,8 @@ from packing.compat.megatron import DefaultDynamicCPScheduler
 from tests.conftest import UNJITTED, jitted_only
 from tests.support import naive
 
+pytestmark = pytest.mark.planners
+
 
 def padded(length, size, align=1):
     return naive.round_up(length, int(np.lcm(align, 2 * size if size > 1 else 1)))

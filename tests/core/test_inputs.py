@@ -15,6 +15,8 @@ import torch
 import packing
 from packing import OversizeError, PackingError, best_fit_decreasing, first_fit
 
+pytestmark = pytest.mark.planners
+
 LENGTHS = [5, 2, 8, 4, 0, 100]
 FORMS = {
     "tuple": tuple,

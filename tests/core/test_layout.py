@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from packing import PackingError, layout
 from tests.support.naive import round_up
 
+pytestmark = pytest.mark.planners
+
 
 @given(
     st.lists(st.integers(0, 20), max_size=8),

@@ -18,6 +18,7 @@ simulated = pytest.mark.skipif(not IS_SIMULATED, reason="it runs in a process of
     IS_SIMULATED or torch.backends.cuda.is_built() or torch.__version__ < "2.13",
     reason="it starts the simulated GPU, which needs a CPU build of torch 2.13",
 )
+@pytest.mark.frameworks
 def test_on_the_simulated_gpu():
     files = __file__, "tests/torch/model/test_attention.py"
     chosen = "counts or torchs or long_prompts or otherwise"

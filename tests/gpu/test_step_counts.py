@@ -5,7 +5,10 @@ import pytest
 from tests.gpu import step_counts
 from tests.support import second_device
 
-pytestmark = pytest.mark.skipif(second_device.state.mode is None, reason="needs the simulated GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(second_device.state.mode is None, reason="needs the simulated GPU"),
+]
 
 
 def test_a_loss_from_labels_works_on_the_distinct_logits():

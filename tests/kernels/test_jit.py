@@ -18,6 +18,8 @@ import packing
 from packing._kernels.jit import KERNELS
 from tests.core.test_inputs import FORMS, LENGTHS
 
+pytestmark = pytest.mark.planners
+
 SCRIPT = "import packing; print(packing.worst_fit([6, 7, 8, 9, 3, 2], 10).tolist())"
 ANSWER = "[[0, 4], [1, 5], [2], [3]]"
 
@@ -125,6 +127,7 @@ def test_an_upgrade_under_a_running_process_saves_nothing(cold):
         "del cpu.CPUTargetOptions.__base__.no_cfunc_wrapper",
     ],
 )
+@pytest.mark.long
 def test_numba_may_lose_its_private_parts(cold, change):
     imports = "import numba; from numba.core import caching, cpu"
     assert cold.run(f"{imports}; numba.njit(lambda: 0)(); {change}; ")[0] == ANSWER
@@ -138,12 +141,14 @@ def test_nowhere_to_write(cold):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a file size limit")
+@pytest.mark.long
 def test_a_full_disk(cold):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); "
     assert cold.run(limit) == (ANSWER, set())
     assert cold.run() == (ANSWER, {"saved"})
 
 
+@pytest.mark.long
 def test_eight_processes_on_a_cold_cache(cold):
     processes = [cold.start() for _ in range(8)]
     assert {finish(process)[0] for process in processes} == {ANSWER}
@@ -192,6 +197,7 @@ def test_memory_does_not_follow_the_capacity(name):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("pause", [0.01, 0.1, 0.3, 1])
+@pytest.mark.long
 def test_a_fork_during_another_threads_first_call(cold, pause):
     code = f"""
 import os, signal, threading, time, packing
@@ -223,6 +229,7 @@ assert os.waitstatus_to_exitcode(os.wait()[1]) == 16
         ("context_schedule", "context_schedule(lengths, 400, ranks=4)"),
     ],
 )
+@pytest.mark.long
 def test_warmup_takes_what_a_job_needs_and_not_all(names, call):
     code = f"""
 from packing import *

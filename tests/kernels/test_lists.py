@@ -12,6 +12,8 @@ from packing import PackingError, best_fit_decreasing, first_fit, schedule
 from packing._kernels.bins import group, group_any
 from tests.conftest import jitted_only
 
+pytestmark = [pytest.mark.uncompiled, pytest.mark.planners]
+
 LENGTHS = np.random.default_rng(0).integers(0, 100, 300).tolist()
 
 

@@ -1,4 +1,4 @@
-"""`fewest_bins` and `pack_histogram`. `make test` runs this file jitted and not."""
+"""`fewest_bins` and `pack_histogram`."""
 
 import os
 import pickle
@@ -25,6 +25,8 @@ from packing._packers.fewest.stock import Recipe, as_recipe, fill_exactly, fit_d
 from tests.conftest import jitted_only
 from tests.support import naive
 from tests.support.strategies import problems
+
+pytestmark = [pytest.mark.uncompiled, pytest.mark.planners]
 
 every_effort = pytest.mark.parametrize("effort", ["fast", "thorough"])
 

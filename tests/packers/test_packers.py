@@ -1,4 +1,4 @@
-"""The greedy packers against the oracle. `make test` runs this file jitted and not."""
+"""The greedy packers against the oracle."""
 
 import random
 
@@ -11,6 +11,8 @@ from packing import ALGORITHMS, InfeasibleError, OversizeError, PackingError
 from tests.conftest import jitted_only
 from tests.support import naive
 from tests.support.strategies import problems
+
+pytestmark = [pytest.mark.uncompiled, pytest.mark.planners, pytest.mark.versions]
 
 GREEDY = [name for name in ALGORITHMS if "_fit" in name]
 every_packer = pytest.mark.parametrize("packer", ALGORITHMS.values(), ids=list(ALGORITHMS))

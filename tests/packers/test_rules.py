@@ -16,6 +16,8 @@ from tests.packers.test_packers import GREEDY
 from tests.support import naive
 from tests.support.strategies import POLICIES
 
+pytestmark = pytest.mark.planners
+
 CASES = 40 if UNJITTED else 400
 
 

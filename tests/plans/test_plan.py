@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 
 from packing import PackingError, best_fit_decreasing, first_fit
 
+pytestmark = pytest.mark.planners
+
 
 @pytest.fixture
 def result():

@@ -11,6 +11,8 @@ from packing import Cost, PackingError, PrefixTree
 from packing._plans import saving
 from tests.conftest import EXAMPLES
 
+pytestmark = pytest.mark.planners
+
 LENGTHS = [7, 3, 6, 4, 5, 5, 2, 8]
 RULES = {"limits": {"<b>$x^^$": ([1, 0, 2, 1, 1, 0, 0, 2], 3)}, "classes": list("aabbaabb")}
 TREE = PrefixTree([[1] * length for length in LENGTHS])

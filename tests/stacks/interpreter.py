@@ -11,9 +11,9 @@ import pytest
 def require(package):
     """Skips the calling module unless the package's kernels can run. Call it before importing."""
     if not all(map(importlib.util.find_spec, ("triton", package))):
-        pytest.skip(f"{package} is not installed; run make test-stacks", allow_module_level=True)
+        pytest.skip(f"{package} is not installed; run make test-kernels", allow_module_level=True)
     if os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("TRITON_INTERPRET=1 is not set; run make test-stacks", allow_module_level=True)
+        pytest.skip("TRITON_INTERPRET=1 is not set; run make test-kernels", allow_module_level=True)
     _prepare()
 
 

@@ -9,7 +9,9 @@ from packing.torch import check_isolation, enable_packing
 from tests.support.architectures import small
 from tests.support.trainers import compare, sft
 
-bnb = pytest.importorskip("bitsandbytes", reason="it is not installed; run make test-stacks")
+pytestmark = pytest.mark.kernels
+
+bnb = pytest.importorskip("bitsandbytes", reason="it is not installed; run make test-kernels")
 
 
 @pytest.fixture(autouse=True)

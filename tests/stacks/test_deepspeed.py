@@ -6,9 +6,13 @@ import pytest
 
 from tests.loopback import on_two_ranks
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("deepspeed") is None, reason="`make test-stacks` installs DeepSpeed"
-)
+pytestmark = [
+    pytest.mark.deepspeed,
+    pytest.mark.skipif(
+        importlib.util.find_spec("deepspeed") is None,
+        reason="`make test-deepspeed` installs DeepSpeed",
+    ),
+]
 
 
 @pytest.mark.parametrize("check", ["stage_2", "stage_2_with_offload", "stage_3"])

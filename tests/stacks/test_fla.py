@@ -12,6 +12,8 @@ from transformers.integrations import hub_kernels  # noqa: E402
 from tests.support.comparing import check_alike  # noqa: E402
 from tests.support.sizes import tiny  # noqa: E402
 
+pytestmark = pytest.mark.kernels
+
 # transformers reads this as it imports a model's module.
 hub_kernels._PACKAGE_SUPPORTED_DEVICES["fla"] += ("cpu",)
 

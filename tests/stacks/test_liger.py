@@ -2,11 +2,14 @@
 
 from unittest import mock
 
+import pytest
 from transformers.models.qwen2 import modeling_qwen2
 
 from tests.stacks import interpreter
 from tests.support.architectures import small
 from tests.support.trainers import compare, plain
+
+pytestmark = pytest.mark.kernels
 
 interpreter.require("liger_kernel")
 

@@ -177,7 +177,9 @@ def check_same(ours, theirs, start, tolerance=2e-4, least_move=1e-3):
     assert moved >= least_move
     assert (gap := (weights(ours) - weights(theirs)).norm() / max(moved, 1e-3)) <= tolerance, gap
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
-        close = pytest.approx(expected, rel=5 * tolerance, abs=tolerance, nan_ok=True)
+        close = pytest.approx(
+            expected, rel=min(5 * tolerance, 0.05), abs=min(tolerance, 5e-3), nan_ok=True
+        )
         assert mine == close, (mine, expected)
 
 

@@ -7,7 +7,10 @@ import pytest
 
 from tests.loopback import on_two_ranks, run_closed
 
-pytestmark = pytest.mark.skipif(not find_spec("verl"), reason="needs verl: run make test-verl")
+pytestmark = [
+    pytest.mark.verl,
+    pytest.mark.skipif(not find_spec("verl"), reason="needs verl: run make test-verl"),
+]
 
 
 def test_its_worker_gives_the_same_from_fewer_tokens():

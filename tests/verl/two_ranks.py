@@ -115,7 +115,12 @@ def compare(
         )
     for mine, other in ((ours, theirs), (outputs["metrics"], their_outputs["metrics"])):
         for name in (each for each in other if not each.startswith("perf/")):
-            close = {"rtol": 10 * tolerance, "atol": 10 * tolerance, "err_msg": name}
+            # bfloat16 keeps about three digits of a metric.
+            close = {
+                "rtol": min(10 * tolerance, 0.02),
+                "atol": min(10 * tolerance, 5e-3),
+                "err_msg": name,
+            }
             np.testing.assert_allclose(numbers(mine[name]), numbers(other[name]), **close)
     assert counts[0] <= most * their_counts[0], (counts, their_counts)
     assert counts[1] <= their_counts[1]

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import inspect
+import warnings
 from typing import Any
 
 import numba
@@ -11,6 +12,7 @@ from numba.extending import lower_builtin, type_callable, typeof_impl
 
 from packing._core.types import Bools, FloatRows, Floats, Frozen, Int32s, Int64s, Rows, UInt32s
 from packing._kernels.jit import C_API, Kernel, copy_bytes, count_bits, pointer_at, word_at
+from packing._private_names import require
 
 _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _TYPES: dict[object, Any] = {
@@ -105,10 +107,12 @@ def compile_kernel(kernel: Kernel) -> Any:
     was_collecting = gc.isenabled()
     gc.disable()  # numba makes millions of objects, and each collection walks torch's too
     try:
+        require("kernel cache")
         from packing._kernels.cache import compile_cached
 
         return compile_cached(kernel, signature, options)
-    except Exception:  # numba has changed, or there is nowhere to keep a cache
+    except Exception as error:  # numba has changed
+        warnings.warn(f"packing compiles its kernels in every process: {error}", stacklevel=1)
         return numba.njit(signature, **options)(kernel.function)
     finally:
         if was_collecting:

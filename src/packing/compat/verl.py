@@ -10,6 +10,7 @@ import numpy as np
 from packing import Cost, fewest_bins, partition
 from packing._core.inputs import flag
 from packing._extras import needs_extra
+from packing._private_names import require
 from packing.compat._shared import (
     IndexLists,
     as_capacity,
@@ -122,6 +123,7 @@ def _select(batch: Any, rows: IndexLists) -> list[Any]:
 
 
 def _select_nested(value: Any, rows: IndexLists) -> list[torch.Tensor]:
+    require("nested tensors")
     samples = value.unbind()
     ragged = getattr(value, "_ragged_idx", 1)
     selected = []

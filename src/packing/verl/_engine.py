@@ -24,6 +24,7 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.utils import detach_tree, postprocess_batch_func, prepare_micro_batches
 
 from packing import PackingError
+from packing._private_names import missing
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.enabling import disable_packing, enable_packing
 from packing.torch._model.families import scales_by_width
@@ -72,7 +73,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def forward_backward_batch(
         self, data: Any, loss_function: Loss | None, forward_only: bool = False
     ) -> Any:
-        if (cause := self._fault or self._obstacle(data)) is None:
+        if (cause := self._fault or missing("verl") or self._obstacle(data)) is None:
             try:
                 with self._packed() as packing, torch.set_grad_enabled(not forward_only):
                     return self._run(packing, data, loss_function, not forward_only)

@@ -25,7 +25,7 @@ WORKERS = {
     "persistent": {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
     "spawn": {"num_workers": 1, "multiprocessing_context": "spawn"},
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|set_vital).*")
+pytestmark = [pytest.mark.planners, pytest.mark.filterwarnings("ignore:.*(fork|set_vital).*")]
 
 
 def make(capacity=200, epoch=None, **options):

@@ -26,10 +26,12 @@ def output(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
+@pytest.mark.frameworks
 def test_on_two_ranks(output, name):
     assert output.count(f"passed {name}") == 2
 
 
+@pytest.mark.long
 def test_context_parallel_shards_give_the_unsharded_output():
     assert on_ranks(4, "-m", "tests.torch.distributed.four_ranks").count("passed") == 4
 
@@ -50,6 +52,7 @@ def test_the_loss_does_not_depend_on_the_split(capacity):
     assert total * loss_scale(plan) == pytest.approx(1.3)
 
 
+@pytest.mark.long
 def test_the_grpo_example_learns():
     steps = re.findall(r"reward ([\d.]+), (\d+)%", on_two_ranks("examples/grpo.py"))
     assert float(steps[0][0]) < 0.6 < 0.8 < float(steps[-1][0])
@@ -66,11 +69,13 @@ def test_the_grpo_example_has_the_gradient_of_the_padded_batch():
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (packed, plain)))
 
 
+@pytest.mark.long
 def test_the_trainer_example_learns():
     losses = re.findall(r"loss ([\d.]+) after", on_two_ranks("examples/trainer.py"))
     assert max(map(float, losses)) < 3.9  # chance is log(64) = 4.16
 
 
+@pytest.mark.frameworks
 def test_lightning_on_two_ranks(tmp_path):
     closed = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     assert (

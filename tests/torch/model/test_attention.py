@@ -27,6 +27,8 @@ from tests.support.comparing import (
 )
 from tests.support.models import tiny_vision_model
 
+pytestmark = [pytest.mark.gpu, pytest.mark.old_torch]
+
 on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="tests/gpu runs it on the simulated GPU")
 never_slow = pytest.mark.filterwarnings("error:packed attention runs")
 

@@ -51,6 +51,7 @@ def by_accelerate(model, backend):
 @pytest.mark.parametrize(
     ("compiled", "checkpointing"), [(by_layer, True), (whole, False), (by_accelerate, False)]
 )
+@pytest.mark.long
 def test_as_the_rows_vary(compiled, checkpointing, graphs):
     plain, model = small("mistral").train(), small("mistral").train()
     if checkpointing:

@@ -10,6 +10,8 @@ from tests.support.comparing import check_alike, moved
 from tests.support.models import VISION_MODELS, images_encoded, tiny_vision_model
 from tests.support.sizes import tiny
 
+pytestmark = pytest.mark.gpu
+
 
 def staggered():
     """Three rows that share 12 tokens, after different amounts of left padding."""

@@ -45,6 +45,8 @@ from tests.support.comparing import (
 from tests.support.models import VISION_MODELS, tiny_vision_model
 from tests.support.sizes import tiny
 
+pytestmark = pytest.mark.gpu
+
 
 @every_mode
 @pytest.mark.parametrize("name", CAUSAL)
@@ -71,6 +73,7 @@ def test_reward_models_and_critics(kind, share):
 
 @every_mode
 @pytest.mark.parametrize("window", [None, 100, 700])
+@pytest.mark.long
 def test_rows_of_several_blocks(window, share):
     check_alike(small("mistral", sliding_window=window), padded_batch(24 * 70), share)
 

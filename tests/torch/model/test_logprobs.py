@@ -12,6 +12,8 @@ from tests.support.architectures import image_sample, padded_batch, padded_image
 from tests.support.comparing import DEVICE, by_logits, moved, saved_bytes
 from tests.support.models import VISION_MODELS, tiny_vision_model
 
+pytestmark = pytest.mark.old_torch
+
 every_way = pytest.mark.parametrize("share", [None, False, True], ids=["plain", "packed", "shared"])
 
 

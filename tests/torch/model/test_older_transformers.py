@@ -4,21 +4,20 @@ import copy
 
 import pytest
 import torch
-import transformers
 
-from packing import PackingError, PrefixTree
+from packing import PrefixTree
 from packing.torch import (
-    PackedTrainerMixin,
     enable_packing,
     microbatches,
-    pack_trainer,
     token_logprobs,
 )
 from packing.torch._model.inspection import transformers_is_before
-from tests.support.architectures import image_sample, padded_batch, padded_images, small
+from tests.support.architectures import image_sample, padded_batch, padded_images
 from tests.support.comparing import DEVICE, by_logits, check_alike, moved
 from tests.support.models import VISION_MODELS, tiny_vision_model
 from tests.support.sizes import tiny
+
+pytestmark = [pytest.mark.versions, pytest.mark.verl]
 
 never_slow = pytest.mark.filterwarnings("error:.*(whole path|runs unpacked)")
 TEXT_MODELS = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "qwen3_5_text"]
@@ -100,16 +99,3 @@ def test_a_checkpointed_layer_that_is_passed_no_keywords(name, reentrant):
     model = tiny(name).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check_alike(model, without_holes(), share=True, use_cache=False)
-
-
-@pytest.mark.skipif(not transformers_is_before(5, 27), reason="needs an older transformers")
-def test_the_trainers_name_the_version_that_they_need(tmp_path):
-    class Packed(PackedTrainerMixin, transformers.Trainer):
-        pass
-
-    given = small("llama"), transformers.TrainingArguments(tmp_path, use_cpu=True)
-    message = rf"needs transformers>=5\.27, and this is {transformers.__version__}"
-    with pytest.raises(PackingError, match=message):
-        pack_trainer(transformers.Trainer(*given))
-    with pytest.raises(PackingError, match=message):
-        Packed(*given, capacity=64)

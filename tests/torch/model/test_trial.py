@@ -20,6 +20,8 @@ from tests.support.architectures import leaky, padded_batch, small
 from tests.support.comparing import by_logits, check_alike, traces
 from tests.support.models import tiny_model
 
+pytestmark = pytest.mark.old_torch
+
 
 @pytest.mark.parametrize("share", [0.07, 1e-4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -9,6 +9,8 @@ import torch
 from packing.torch import pack_trainer
 from tests.support.trainers import build, compare, plain, sft
 
+pytestmark = pytest.mark.versions
+
 ADAPTERS = {
     "tokens": lambda: peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules=["q_proj"], trainable_token_indices=[*range(3, 20)]

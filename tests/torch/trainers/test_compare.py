@@ -13,6 +13,8 @@ from tests.support.trainers import build, compare, dpo, grpo, kto, logs, plain, 
 from tests.torch.trainers.test_own_code import MOE, clamp_weights, penalty, prepared, with_loss
 from tests.torch.trainers.test_pack_trainer import WithImages, lora
 
+pytestmark = [pytest.mark.gpu, pytest.mark.versions]
+
 KEYS = {f"packing/{name}" for name in ("speed", "memory", "gradient_difference", "rounding")}
 
 

@@ -28,6 +28,8 @@ from tests.support.trainers import (
 from tests.torch.trainers.test_own_code import prepared, with_loss
 from tests.torch.trainers.test_pack_trainer import WithImages, image_rows
 
+pytestmark = [pytest.mark.gpu, pytest.mark.versions]
+
 RATIO = "packing/computed_over_distinct"
 SYSTEM = " ".join(map(str, random.Random(1).choices(range(3, 45), k=90)))
 QUESTIONS = {

@@ -6,6 +6,8 @@ from datasets import Dataset
 from packing.torch import pack_trainer
 from tests.support.trainers import PROMPTS, build, check_same, peak_bytes, sft, text, weights
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize("words", [64, 9000])
 def test_its_buffer_does_not_grow_with_the_targets(monkeypatch, words):

@@ -3,8 +3,6 @@
 import itertools
 import json
 import math
-import re
-from pathlib import Path
 
 import datasets
 import pytest
@@ -31,6 +29,8 @@ from packing.torch import (
 )
 from tests.support.models import lengths_of, rollouts, tiny_model, tiny_tokenizer, tiny_vision_model
 from tests.torch.distributed.two_ranks import PackedTrainer
+
+pytestmark = pytest.mark.versions
 
 SAMPLES = rollouts(21)
 EVEN = [{"input_ids": [5] * 16, "index": index} for index in range(40)]
@@ -215,12 +215,8 @@ def test_setups_that_cannot_be_served(tmp_path, monkeypatch):
 @pytest.mark.parametrize("hook", ["get_batch_samples", "_run_epoch"])
 def test_a_version_that_lacks_a_hook_is_refused(tmp_path, monkeypatch, hook):
     monkeypatch.delattr(Trainer, hook)  # the mixin's override stays, and would never be called
-    with pytest.raises(PackingError, match=f"PackedTrainer inherits no {hook} from") as caught:
+    with pytest.raises(PackingError, match=f"transformers .* has no {hook} in"):
         make_trainer(tmp_path)
-    project = (Path(__file__).parents[3] / "pyproject.toml").read_text(encoding="utf-8")
-    advised = re.findall(r"\w+>=\S+", str(caught.value))
-    assert len(advised) == 2
-    assert all(f'"{versions}"' in project for versions in advised)
 
 
 def test_the_mixin_needs_a_trainer_behind_it():

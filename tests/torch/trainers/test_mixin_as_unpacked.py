@@ -31,6 +31,8 @@ from tests.support.models import rollouts, tiny_model, tiny_tokenizer
 from tests.torch.distributed.two_ranks import PackedTrainer
 from tests.torch.trainers.test_mixin import EVEN, ONE_STEP, QUIET, joined, rates
 
+pytestmark = pytest.mark.versions
+
 SAMPLES = [{name: each[name] for name in ("input_ids", "labels")} for each in rollouts(8)]
 
 

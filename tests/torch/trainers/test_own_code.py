@@ -31,6 +31,8 @@ from tests.support.trainers import (
     weights,
 )
 
+pytestmark = pytest.mark.versions
+
 CAP = {"capacity": 60}
 MOE = {"name": "qwen3_moe", "changes": {"router_aux_loss_coef": 0.5, "output_router_logits": True}}
 STOCK = {
@@ -157,7 +159,7 @@ def test_a_new_formula_for_the_routers_loss(monkeypatch):
 
     monkeypatch.setattr(modeling_qwen3_moe, "load_balancing_loss_func", by_layer)
     compare(plain, tells="router's usual loss", **MOE)
-    compare(plain, tells="router's usual loss", tolerance=0.2, bf16=True, **MOE)
+    compare(plain, tells="router's usual loss", tolerance=0.03, bf16=True, **MOE)
 
 
 class Attached(torch.autograd.Function):

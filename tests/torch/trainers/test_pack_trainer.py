@@ -22,6 +22,7 @@ from packing.torch import (
     pack_trainer,
     packing_stats,
 )
+from packing.torch._model.state import CACHES
 from packing.torch._step.heads import flat_targets
 from packing.torch._step.rows import TARGETS, forms, read_rows
 from packing.torch._trainers.kinds import KINDS
@@ -46,6 +47,8 @@ from tests.support.trainers import (
     weights,
 )
 
+pytestmark = pytest.mark.versions
+
 ALL = [grpo, rloo, dpo, kto, reward, sft, plain]
 MOE = {"name": "qwen3_moe", "changes": {"router_aux_loss_coef": 0.5}}
 
@@ -55,6 +58,7 @@ def lora():
 
 
 @pytest.mark.parametrize("make", ALL)
+@pytest.mark.old_torch
 def test_the_same_weights_and_logs_from_fewer_tokens(make):
     trainer, stats = compare(make)
     in_the_model = build(make)
@@ -72,17 +76,19 @@ def test_a_small_cap_holds_in_training_and_in_evaluation(make):
     if make in (grpo, rloo):
         evaluated["given"] = {"eval_dataset": PAIRS.select_columns("prompt").take(2)}
     trainer, _ = compare(make, {"capacity": 52}, **evaluated)
+    assert any("eval_loss" in each for each in trainer.state.log_history)
+    if make is plain:  # its evaluation keeps the logits, and so its own batches
+        trainer.args.eval_strategy = "no"
     seen = []
     for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
         model.base_model.layers[0].register_forward_pre_hook(
             lambda _, given, call: seen.append(
-                given[0].shape[:2].numel() * (call["cache"] is None)
+                given[0].shape[:2].numel() * all(call.get(name) is None for name in CACHES)
             ),
             with_kwargs=True,
         )
-    trainer.train() if make is not plain else None
-    assert max(seen, default=0) <= 52
-    assert any("eval_loss" in each for each in trainer.state.log_history)
+    trainer.train()
+    assert 0 < max(seen) <= 52
 
 
 @pytest.mark.parametrize("make", [grpo, dpo])
@@ -152,6 +158,7 @@ def test_in_bfloat16():
     compare(sft, tolerance=0.05, bf16=True)
 
 
+@pytest.mark.long
 def test_with_a_compiled_model():
     def make(*arguments):
         trainer = sft(*arguments, max_steps=1, activation_checkpointing=False)
@@ -179,6 +186,7 @@ def test_a_second_pass_has_the_first_ones_dropout():
     torch.testing.assert_close(outputs[False], outputs[True][1:])
 
 
+@pytest.mark.long
 def test_a_second_pass_has_every_devices_dropout():
     command = [sys.executable, "-m", "tests.torch.trainers.on_two_devices"]
     assert "passed" in subprocess.check_output(command, cwd=ROOT, text=True)

@@ -9,6 +9,8 @@ import pytest
 from tests.support.trainers import compare, dpo, grpo, kto, plain, reward, rloo, sft
 from tests.torch.trainers.test_own_code import STOCK, penalty, with_loss
 
+pytestmark = [pytest.mark.gpu, pytest.mark.versions]
+
 MODELS = ["llama", "qwen3", "gemma3_text", "gpt_neox", "olmo2", "qwen3_moe", "mixtral", "phi3"]
 ONLINE = {"beta": [0.0, 0.1], "num_iterations": [1, 2], "temperature": [1.0, 0.7]}
 ONLINE |= {"steps_per_generation": [4, 4, 8], "mask_truncated_completions": [False] * 5 + [True]}

@@ -6,6 +6,7 @@ from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import with_context
+from packing._private_names import require
 from packing.torch._model import inspection
 from packing.torch._model.attention import switch
 from packing.torch._model.decoder import decoder_forward
@@ -36,6 +37,7 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
             weights are not loaded, the trial runs at the first call.
     """
     inner, before = inspection.outermost(model), find_packing(model)
+    require("model")
     try:
         inspection.refuse_by_structure(inner, share_prefixes)
         decoder = inspection.nested_models(inner)[-1]

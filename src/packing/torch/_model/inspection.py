@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from packing import PackingError
+from packing._private_names import release_of
 from packing.torch._model.families import family_of
 from packing.torch._model.patching import home_of
 from packing.torch._model.state import CACHES, NAME, ONE_THREAD
@@ -23,9 +24,9 @@ _TORCH_CONTEXT_PARALLELISM = "torch.distributed.tensor.experimental._context_par
 
 
 def transformers_is_before(*release: int) -> bool:
-    from transformers import __version__ as version
+    import transformers
 
-    return tuple(map(int, version.split(".")[:2])) < release
+    return release_of(transformers) < release
 
 
 def outermost(model: object) -> Any:
@@ -132,7 +133,7 @@ def stateful_layer(model: Model) -> str | None:
             return type(module).__name__
     kinds = getattr(text.config, "layer_types", None) or ()
     recurrent = (kind for kind in kinds if any(word in kind for word in _STATEFUL))
-    return next(recurrent, type(model).__name__ if getattr(model, "_is_stateful", False) else None)
+    return next(recurrent, None)
 
 
 def refuse_by_structure(model: Model, share_prefixes: bool) -> None:

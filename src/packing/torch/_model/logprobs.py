@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import bad_argument
+from packing._private_names import require
 from packing.torch._batch.samples import read_samples
 from packing.torch._model.inputs import one_token_for_no_rows
 from packing.torch._model.inspection import is_causal, nested_models, outermost
@@ -88,6 +89,7 @@ def token_logprobs(
 
 def _check_model(model: Module) -> None:
     inner = outermost(model)
+    require("model")
     name = type(inner).__name__
     if inner.get_output_embeddings() is None:
         raise PackingError(f"{name} has no language head; load it with AutoModelForCausalLM")

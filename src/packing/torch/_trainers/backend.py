@@ -33,6 +33,12 @@ def stock_step(
     return Trainer.training_step(other, model, inputs, count)
 
 
+def _defers_by_itself(trainer: "Trainer") -> bool:
+    """From transformers 5.24, `Trainer` has its own `no_sync` for a model sharded as it loaded."""
+    is_offered = hasattr(trainer, "_defer_fsdp_gradient_reduction")
+    return is_offered and trainer.is_distributed_loading_by_transformers
+
+
 class TrainerBackend:
     """Making one puts the model and the optimizer in training mode.
 
@@ -62,7 +68,7 @@ class TrainerBackend:
             found = self._ddp.no_sync()
         elif always or trainer.is_deepspeed_enabled:
             found = contextlib.nullcontext()
-        elif trainer.is_distributed_loading_by_transformers and self._is_sharded:
+        elif self._is_sharded and _defers_by_itself(trainer):
             found = trainer._defer_fsdp_gradient_reduction()
         else:
             found = accelerator.no_sync(self._model)

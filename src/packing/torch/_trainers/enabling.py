@@ -9,15 +9,17 @@ from torch import nn
 
 from packing import PackingError
 from packing._core.inputs import flag, whole_number
+from packing._private_names import require
 from packing.torch._model import enabling
 from packing.torch._model.state import find_packing
 from packing.torch._trainers import passes
 from packing.torch._trainers.comparing import Comparison
-from packing.torch._trainers.hooks import TrainerPart, require_hooks
+from packing.torch._trainers.hooks import TrainerPart
 from packing.torch._trainers.kinds import (
     LOG_PROBS,
     helpers_of,
     models_of,
+    packs_by_itself,
     refuse_parallelism,
     stock_class,
 )
@@ -27,11 +29,6 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 Target = TypeVar("Target")
-_HOOKS = (
-    *("training_step", "prediction_step", "compute_loss", "log", "_prepare_inputs"),
-    "get_batch_samples",
-    *("get_tp_size", "get_cp_size", "get_sp_size", "_defer_fsdp_gradient_reduction"),
-)
 
 
 def pack_trainer(
@@ -68,10 +65,10 @@ def pack_trainer(
     capacity = None if capacity is None else whole_number(capacity, "capacity")
     shares, check = flag(share_prefixes, "share_prefixes"), flag(check, "check")
     steps = whole_number(compare, "compare", 0)
-    if any(each.__name__ == "AsyncGRPOTrainer" for each in type(trainer).__mro__):
+    if packs_by_itself(trainer):
         warnings.warn("AsyncGRPOTrainer packs by itself, so it is left as it is", stacklevel=2)
         return given
-    require_hooks(trainer, *_HOOKS)
+    require("pack_trainer")
     refuse_parallelism(trainer)
     if "_packer" in vars(trainer):
         disable_packing(trainer)

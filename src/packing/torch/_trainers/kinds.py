@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from packing import PackingError
+from packing._private_names import missing, release_of
 from packing.torch._model.families import scales_by_width
 from packing.torch._model.inspection import is_causal, nested_models, outermost
 from packing.torch._model.snapshot import foreign_hooks, home, is_foreign
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 LOG_PROBS = "_get_per_token_logps_and_entropies"
+_FIRST_FUSED_HEAD = (1, 15)  # the release of TRL that added it
 _OWN_FORWARD = "its model has a forward or a loss_function that is not transformers' own"
 
 
@@ -66,6 +68,28 @@ def _is_theirs(each: Any) -> bool:
 
 def stock_class(kind: type) -> type:
     return next(each for each in kind.__mro__ if each.__name__ in KINDS and _is_theirs(each))
+
+
+def packs_by_itself(trainer: "Trainer") -> bool:
+    """TRL's `AsyncGRPOTrainer` does. Axolotl has another class of that name, which does not."""
+    return any(
+        each.__name__ == "AsyncGRPOTrainer" and each.__module__.startswith("trl.")
+        for each in type(trainer).__mro__
+    )
+
+
+def library_obstacle(stock: type) -> str | None:
+    """Why this release of TRL cannot be regrouped, if so."""
+    if KINDS[stock.__name__].head is FusedHead:
+        trl = sys.modules["trl"]
+        if release_of(trl) < _FIRST_FUSED_HEAD:
+            return (
+                f"TRL {trl.__version__} computes all the logits of each one; upgrading to TRL 1.15 "
+                "or later would gain more"
+            )
+        if cause := missing("fused head"):
+            return cause
+    return missing(stock.__name__)
 
 
 def models_of(trainer: "Trainer") -> list[nn.Module]:
@@ -159,13 +183,16 @@ def own_loss(trainer: "Trainer", stock: type) -> list[Any]:
     found = own_code(trainer, stock, "compute_loss")
     found += own_code(trainer, stock, "_prepare_inputs", follows=False)
     found += own_code(trainer, stock, "training_step", follows=False)
-    return found + [each for each in [trainer.compute_loss_func] if each is not None]
+    # TRL's trainers have set this to a string, only so that `Trainer` does not scale their loss.
+    return found + [each for each in [trainer.compute_loss_func] if callable(each)]
 
 
 def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | None:
     """Why the gradients of a step's micro-batches must come one by one, or their calls be run."""
     from transformers import TrainerCallback
 
+    if cause := library_obstacle(stock):
+        return cause
     inner, head, ddp = outermost(model), KINDS[stock.__name__].head, find_ddp(model)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
     own = own_loss(trainer, stock)
@@ -173,7 +200,7 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> str | No
     substeps = (each.on_substep_end for each in trainer.callback_handler.callbacks)
     causes = {
         "it has its own training_step": own_code(trainer, stock, "training_step", follows=False),
-        "it has a compute_loss_func": trainer.compute_loss_func is not None,
+        "it has a compute_loss_func": callable(trainer.compute_loss_func),
         "it smooths labels": trainer.label_smoother is not None,
         "its loss takes or reads gradients": names & {"grad", "backward", "clip_grad_norm_"},
         "DDP has a static graph, which its own loss may change": own and ddp and ddp.static_graph,

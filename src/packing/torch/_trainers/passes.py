@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from packing._private_names import missing
 from packing.torch._batch.moving import on_host
 from packing.torch._model.inspection import pools
 from packing.torch._model.sharding import is_sharded
@@ -19,6 +20,7 @@ from packing.torch._step.rows import Unsupported
 from packing.torch._trainers.fused_head import FusedHead
 from packing.torch._trainers.kinds import (
     LOG_PROBS,
+    library_obstacle,
     model_obstacle,
     models_of,
     own_loss,
@@ -53,6 +55,7 @@ def computing_loss(packer: Packer, trainer: "Trainer", model: nn.Module) -> Iter
     is_served = packer.window is not None and packer.window.is_regrouped
     helps = packer.is_in_loss and not is_served and packer.ranks.device.type == "cpu"
     helps = helps and not is_sharded(model) and not model_obstacle(trainer)
+    helps = helps and not missing("fused head")
     try:
         with answering({model, *models_of(trainer)} if helps else (), answer):
             yield
@@ -69,6 +72,8 @@ def scoring(
 ) -> contextlib.AbstractContextManager[None]:
     """Stands around a pass for old or reference log-probabilities."""
     if torch.is_grad_enabled() or packer.is_in_loss or packer.window is not None:
+        return contextlib.nullcontext()
+    if library_obstacle(packer.stock):
         return contextlib.nullcontext()
     method = getattr(quiet(trainer, packer.stock, moves=False), LOG_PROBS)
     try:

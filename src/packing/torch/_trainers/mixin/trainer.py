@@ -7,26 +7,17 @@ from torch.utils.data import DataLoader
 
 from packing import PackingError
 from packing._core.inputs import whole_number
+from packing._private_names import require
 from packing.torch._data.accelerate import without_sharding
 from packing.torch._data.collator import PackedCollator
 from packing.torch._data.sampler import PackedBatchSampler, config_of
 from packing.torch._model.guard import trust
 from packing.torch._model.state import find_packing
-from packing.torch._trainers.hooks import require_hooks
 from packing.torch._trainers.mixin.evaluation import PaddedEvaluation
 from packing.torch._trainers.mixin.fitting import fitted, for_model, lowered, new_sampler
 from packing.torch._trainers.mixin.resuming import Resuming
 from packing.torch._trainers.mixin.unpacked import AsUnpacked
 from packing.torch._trainers.mixin.validation import CappedCollator, check_model, pack_model
-
-# What the mixin and its parts override or call.
-_HOOKS = (
-    *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "get_tp_size"),
-    *("_get_collator_with_removed_columns", "get_batch_samples", "compute_loss"),
-    *("loss_is_scaled_for_ga", "log", "save_model", "_prepare_for_training"),
-    *("set_initial_training_values", "_init_training_state", "_run_epoch", "training_step"),
-    *("_inner_training_loop", "_track_num_input_tokens", "_set_signature_columns_if_needed"),
-)
 
 
 class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
@@ -51,7 +42,14 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         check: bool = True,
         **kwargs: object,
     ) -> None:
-        require_hooks(self, *_HOOKS)
+        from transformers import Trainer
+
+        if not isinstance(self, Trainer):
+            name = type(self).__name__
+            raise PackingError(
+                f"{name} is no Trainer; write class {name}(PackedTrainerMixin, Trainer)"
+            )
+        require("mixin")
         if (batch_sampler is None) == (capacity is None):
             raise PackingError("give the trainer either capacity or batch_sampler")
         settings = args[1] if len(args) > 1 else kwargs.get("args")

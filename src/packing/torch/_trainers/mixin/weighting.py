@@ -36,7 +36,7 @@ class LossWeighting(TrainerPart):
         batches, labels = super().get_batch_samples(*args, **kwargs)
         self._label_weight, self._shares = None, ()
         # Without a count, the model gives each batch's mean, and Trainer the mean of those.
-        averages = labels is None and not self.loss_is_scaled_for_ga
+        averages = labels is None and not getattr(self, "loss_is_scaled_for_ga", False)
         counted = batches if averages or hasattr(self, "_metrics") else []
         if counts := [each for each in map(self._count_labels, counted) if each is not None]:
             totals = self._sum_over_ranks(torch.stack(counts))

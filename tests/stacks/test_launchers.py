@@ -1,7 +1,4 @@
-"""`packing run` on TRL's own scripts and a YAML config, under both launchers on two ranks.
-
-It is too slow for CI, so pytest runs this file only when it is named.
-"""
+"""`packing run` on TRL's own scripts and a YAML config, under both launchers on two ranks."""
 
 import os
 
@@ -14,6 +11,8 @@ from tests.loopback import on_two_ranks, run_closed
 from tests.support.architectures import small
 from tests.support.models import tiny_tokenizer
 from tests.support.trainers import PAIRS, SETTINGS
+
+pytestmark = pytest.mark.long
 
 # With or without us, gloo can deadlock when DDP frees a group that the script has destroyed.
 KEEP_THE_GROUP = "import torch; torch.distributed.destroy_process_group = lambda *_: None"
