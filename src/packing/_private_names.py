@@ -153,6 +153,7 @@ TABLE = (
     Names(
         "mixin",
         _TRAINER,
+        "_get_num_items_in_batch "
         "_get_collator_with_removed_columns _prepare_for_training _init_training_state _run_epoch "
         "_inner_training_loop _track_num_input_tokens _set_signature_columns_if_needed "
         "get_train_dataloader get_eval_dataloader get_test_dataloader get_tp_size "

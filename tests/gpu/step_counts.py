@@ -45,7 +45,10 @@ def peak_of_a_loss():
             enable_packing(model, share_prefixes=True, check=False)
             model._packing.ignores_left_padding = False  # a hollow model has no values to try
         model.zero_grad()
-        with Count() as count, mock.patch("packing.torch._model.head._are_copies", lambda *_: True):
+        with (
+            Count() as count,
+            mock.patch("packing.torch._model.heads.logits._are_copies", lambda *_: True),
+        ):
             model(**batch).loss.backward()
         peaks.append(count.peak)
     return peaks[::-1]

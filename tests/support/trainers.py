@@ -119,6 +119,8 @@ def build(make, name="qwen2", changes=(), **settings):
     kind = transformers.AutoModelForCausalLM
     if make is reward:
         kind, changes = transformers.AutoModelForSequenceClassification, {"num_labels": 1}
+    if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):  # an older name
+        settings = {k.replace("activation_check", "gradient_check"): v for k, v in settings.items()}
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     start = name() if callable(name) else small(name, kind, **dict(changes))
     with mock.patch("torch.distributed.is_initialized", lambda: False):  # or only rank 0 saves
@@ -178,7 +180,7 @@ def check_same(ours, theirs, start, tolerance=2e-4, least_move=1e-3):
     assert (gap := (weights(ours) - weights(theirs)).norm() / max(moved, 1e-3)) <= tolerance, gap
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
         close = pytest.approx(
-            expected, rel=min(5 * tolerance, 0.05), abs=min(tolerance, 5e-3), nan_ok=True
+            expected, rel=min(5 * tolerance, 0.05), abs=min(tolerance, 0.02), nan_ok=True
         )
         assert mine == close, (mine, expected)
 

@@ -19,7 +19,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 from verl.workers.utils.losses import sft_loss
 
-from packing.torch._model.inspection import outermost
+from packing.torch._model.core.inspection import outermost
 from tests.support.models import IMAGE, IMAGE_END, IMAGE_START, VIDEO, tiny_model, tiny_vision_model
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}

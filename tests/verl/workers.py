@@ -26,7 +26,7 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import ppo_loss
 
-from packing.torch._model.inspection import nested_models, outermost
+from packing.torch._model.core.inspection import nested_models, outermost
 from tests.support.models import tiny_tokenizer
 
 FLOAT32 = {"param_dtype": "fp32"}

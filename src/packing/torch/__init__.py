@@ -17,11 +17,11 @@ with needs_extra("torch", "packing.torch"):
         scatter,
     )
     from packing.torch._model import guard as _guard  # noqa: F401 (it listens for collators)
+    from packing.torch._model.checks.isolation import check_isolation
     from packing.torch._model.enabling import enable_packing
-    from packing.torch._model.isolation import check_isolation
-    from packing.torch._model.logprobs import token_logprobs
-    from packing.torch._trainers.enabling import disable_packing, pack_trainer, packing_stats
+    from packing.torch._model.heads.logprobs import token_logprobs
     from packing.torch._trainers.mixin.trainer import PackedTrainerMixin
+    from packing.torch._trainers.pack_trainer import disable_packing, pack_trainer, packing_stats
 
 __all__ = [
     "Microbatches",

@@ -26,12 +26,12 @@ from verl.workers.engine.utils import detach_tree, postprocess_batch_func, prepa
 from packing import PackingError
 from packing._private_names import missing
 from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.checks.trial import distance, isolated, tolerance
+from packing.torch._model.core.families import scales_by_width
+from packing.torch._model.core.inspection import adds_tokens, outermost
+from packing.torch._model.core.sharding import entry_point
+from packing.torch._model.core.state import ModelPacking, find_packing, switched_off
 from packing.torch._model.enabling import disable_packing, enable_packing
-from packing.torch._model.families import scales_by_width
-from packing.torch._model.inspection import adds_tokens, outermost
-from packing.torch._model.sharding import entry_point
-from packing.torch._model.state import Packing, find_packing, switched_off
-from packing.torch._model.trial import distance, isolated, tolerance
 from packing.torch._step.gradients import GradientCache
 from packing.torch._step.heads import Call, Values
 from packing.torch._step.planning import Planner, call_tokens, cost_of
@@ -102,7 +102,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return next((cause for cause, holds in causes.items() if holds), None)
 
     @contextlib.contextmanager
-    def _packed(self) -> Iterator[Packing]:
+    def _packed(self) -> Iterator[ModelPacking]:
         with contextlib.ExitStack() as stack:
             for kind, forward in _ATTENTION.items():
                 stack.callback(setattr, kind, "forward", kind.forward)
@@ -137,7 +137,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         tu.assign_non_tensor(data, **counts)
         return prepare_micro_batches(data=data, dp_group=group, same_micro_num_in_dp=True)  # type: ignore[no-any-return]
 
-    def _run(self, packing: Packing, data: Any, loss: Loss | None, trains: bool) -> Any:
+    def _run(self, packing: ModelPacking, data: Any, loss: Loss | None, trains: bool) -> Any:
         (calls, indices), known = self._split(data), KnownLoss(loss if trains else None)
         returns_outputs = not trains or setting(data, "return_model_output")
         head = VerlHead(self, data, None if returns_outputs else known.reads)
@@ -241,7 +241,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         cache.replay(pending, syncs=True)
         return outputs
 
-    def _check(self, packing: Packing, head: VerlHead, rows: Regrouping, trains: bool) -> None:
+    def _check(self, packing: ModelPacking, head: VerlHead, rows: Regrouping, trains: bool) -> None:
         """The first pass of each kind compares real rows with verl's own results."""
         model, device, call = self.module, self._ranks.device, rows.calls[0]
         with self._refusing(), self._autocast(), entry_point(model, model):

@@ -12,8 +12,8 @@ from verl.utils.model import extract_multi_modal_inputs
 
 from packing._core.types import Int64s
 from packing.torch._batch.names import TOKEN_KINDS
-from packing.torch._model.row import PackedRow
-from packing.torch._model.scoring import Scoring
+from packing.torch._model.core.packed_row import PackedRow
+from packing.torch._model.heads.scoring import Scoring
 from packing.torch._step.heads import Call, Head, Values, flat_targets
 from packing.torch._step.rows import TARGETS, Row, Unsupported, join, read_rows
 

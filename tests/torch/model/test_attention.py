@@ -164,7 +164,7 @@ class ByRun(varlen.Flash):
 )
 def test_a_kernel_that_attends_otherwise_is_not_used(kernel, dropout, message, monkeypatch):
     monkeypatch.setitem(KERNELS, "flash", kernel())
-    monkeypatch.setattr("packing.torch._model.fallback._told", set())
+    monkeypatch.setattr("packing.torch._model.core.warning._told", set())
     model = small("qwen2", initializer_range=0.1, attention_dropout=dropout).bfloat16().train()
     with pytest.warns(UserWarning, match=message):
         check_alike(model, padded_batch(), True, 0.03)
@@ -172,7 +172,7 @@ def test_a_kernel_that_attends_otherwise_is_not_used(kernel, dropout, message, m
 
 def test_a_kernel_that_raises_is_reported_once_with_its_error(monkeypatch):
     without_kernels(monkeypatch)
-    monkeypatch.setattr("packing.torch._model.fallback._told", set())
+    monkeypatch.setattr("packing.torch._model.core.warning._told", set())
     with pytest.warns(UserWarning, match="padded batches.*no such keyword") as caught:
         model = enable_packing(small("qwen2").to(DEVICE))  # its trial is the first to find out
         for _ in range(2):

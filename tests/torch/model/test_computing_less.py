@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from packing.torch import enable_packing, packing_stats
-from packing.torch._model.inspection import transformers_is_before
+from packing.torch._model.core.inspection import transformers_is_before
 from tests.support.architectures import image_sample, padded_images, small
 from tests.support.comparing import check_alike, moved
 from tests.support.models import VISION_MODELS, images_encoded, tiny_vision_model

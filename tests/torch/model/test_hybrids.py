@@ -21,7 +21,7 @@ from packing.torch import (
     packing_stats,
     token_logprobs,
 )
-from packing.torch._model.families import FAMILIES
+from packing.torch._model.core.families import FAMILIES
 from tests import sweep
 from tests.support.architectures import padded_batch, small
 from tests.support.comparing import (

@@ -11,7 +11,7 @@ from packing.torch import (
     microbatches,
     token_logprobs,
 )
-from packing.torch._model.inspection import transformers_is_before
+from packing.torch._model.core.inspection import transformers_is_before
 from tests.support.architectures import image_sample, padded_batch, padded_images
 from tests.support.comparing import DEVICE, by_logits, check_alike, moved
 from tests.support.models import VISION_MODELS, tiny_vision_model

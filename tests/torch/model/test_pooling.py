@@ -6,7 +6,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
 from packing.torch import enable_packing, pack_trainer
-from packing.torch._model.pooling import pooled_logits
+from packing.torch._model.heads.pooling import pooled_logits
 from tests.support.architectures import padded_batch, small
 from tests.support.trainers import build, peak_bytes, reward
 from tests.torch.model.test_hybrids import gemma_with_images

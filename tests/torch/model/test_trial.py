@@ -11,9 +11,9 @@ from packing.torch import (
     packing_stats,
     token_logprobs,
 )
-from packing.torch._model.families import FAMILIES
-from packing.torch._model.state import find_packing
-from packing.torch._model.trial import Trial
+from packing.torch._model.checks.trial import Trial
+from packing.torch._model.core.families import FAMILIES
+from packing.torch._model.core.state import find_packing
 from tests import sweep
 from tests.support import kernels
 from tests.support.architectures import leaky, padded_batch, small

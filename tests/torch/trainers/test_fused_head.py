@@ -11,7 +11,7 @@ pytestmark = pytest.mark.versions
 
 @pytest.mark.parametrize("words", [64, 9000])
 def test_its_buffer_does_not_grow_with_the_targets(monkeypatch, words):
-    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True)  # skips prompts
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True, raising=False)
     rows = [{"prompt": " ".join(PROMPTS * 4), "completion": f" {text(20, 20)}"} for _ in range(16)]
     settings = {"given": {"train_dataset": Dataset.from_list(rows)}, "max_length": None}
     settings |= {"changes": {"vocab_size": words}, "gradient_accumulation_steps": 8}

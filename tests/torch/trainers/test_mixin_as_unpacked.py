@@ -26,6 +26,7 @@ from packing.torch import (
     enable_packing,
     packing_stats,
 )
+from packing.torch._model.core.inspection import transformers_is_before
 from tests.support.architectures import small
 from tests.support.models import rollouts, tiny_model, tiny_tokenizer
 from tests.torch.distributed.two_ranks import PackedTrainer
@@ -66,7 +67,7 @@ def unpackable(monkeypatch):
     def refuse(*_):
         raise PackingError("planted")
 
-    monkeypatch.setattr("packing.torch._model.inspection.refuse_by_structure", refuse)
+    monkeypatch.setattr("packing.torch._model.core.inspection.refuse_by_structure", refuse)
 
 
 @pytest.mark.parametrize("field", ["completion_mask", "shift_labels"])
@@ -290,6 +291,7 @@ def test_a_scheduler_that_cannot_follow_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.skipif(transformers_is_before(5, 10), reason="its Trainer counts first labels too")
 def test_packed_rows_under_a_plain_trainer(tmp_path, has_mask):
     tokens = [[11, 12, 13], [21, 22], [31, 32, 33, 34], [41]]
     samples = [{"input_ids": each, "labels": each} for each in tokens]

@@ -155,7 +155,7 @@ def test_a_new_formula_for_the_routers_loss(monkeypatch):
     old = modeling_qwen3_moe.load_balancing_loss_func
 
     def by_layer(logits, *rest):
-        return sum(old((each,), *rest) for each in logits) / len(logits)
+        return logits and sum(old((each,), *rest) for each in logits) / len(logits)
 
     monkeypatch.setattr(modeling_qwen3_moe, "load_balancing_loss_func", by_layer)
     compare(plain, tells="router's usual loss", **MOE)

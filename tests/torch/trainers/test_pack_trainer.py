@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ from packing.torch import (
     pack_trainer,
     packing_stats,
 )
-from packing.torch._model.state import CACHES
+from packing.torch._model.core.state import CACHES
 from packing.torch._step.heads import flat_targets
 from packing.torch._step.rows import TARGETS, forms, read_rows
 from packing.torch._trainers.kinds import KINDS
@@ -232,7 +233,12 @@ class WithImages(trl.GRPOTrainer):
         batch["mm_token_type_ids"] = torch.nn.functional.pad(prompts["mm_token_type_ids"], (0, 5))
         if hasattr(self, "_get_image_inputs"):  # from TRL 1.21, each call processes its images
             batch, self.processing_class = {"images": [[at // 4] for at in range(8)]}, Processor()
-        batch["sampling_mask"] = torch.stack([responses, responses + 1, responses * 0 - 1], dim=2)
+        if (
+            "sampling_mask"
+            in inspect.signature(trl.GRPOTrainer._get_per_token_logps_and_entropies).parameters
+        ):
+            supports = [responses, responses + 1, responses * 0 - 1]
+            batch["sampling_mask"] = torch.stack(supports, dim=2)
         ids = torch.cat([prompts["input_ids"], responses], dim=1)
         masks = torch.cat([prompts["attention_mask"], mask], dim=1)
         moved = functools.partial(send_to_device, device=self.accelerator.device)
@@ -275,7 +281,9 @@ def test_the_head_scores_only_targets_however_a_step_runs(has_callback, monkeypa
     settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     settings["given"] = {"callbacks": [Watching()] * has_callback}
     compare(grpo, tells="a callback" if has_callback else None, **settings)
-    assert min(scored[:3]) > 4 * 20 and max(scored[3:]) <= 4 * 6
+    assert max(scored[3:]) <= 4 * 6
+    if hasattr(trl.trainer.utils, "_use_triton"):  # before that, its head ran only as on a GPU
+        assert min(scored[:3]) > 4 * 20
 
 
 def test_grpo_with_images_and_supports():

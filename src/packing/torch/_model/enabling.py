@@ -7,17 +7,17 @@ from torch.nn import Module
 from packing import PackingError
 from packing._core.errors import with_context
 from packing._private_names import require
-from packing.torch._model import inspection
 from packing.torch._model.attention import switch
-from packing.torch._model.decoder import decoder_forward
-from packing.torch._model.families import family_of
-from packing.torch._model.head import add_hooks, remove_hooks
+from packing.torch._model.checks.trial import try_packing
+from packing.torch._model.core import inspection
+from packing.torch._model.core.families import family_of
+from packing.torch._model.core.patching import patch, patch_layer, unpatch
+from packing.torch._model.core.state import ModelPacking, find_packing
+from packing.torch._model.forward.decoder import decoder_forward
+from packing.torch._model.forward.outer import outer_forward
+from packing.torch._model.heads.logits import add_hooks, remove_hooks
 from packing.torch._model.mixers import layers
 from packing.torch._model.mixers import switch as mixers
-from packing.torch._model.outer import outer_forward
-from packing.torch._model.patching import patch, patch_layer, unpatch
-from packing.torch._model.state import Packing, find_packing
-from packing.torch._model.trial import try_packing
 
 Given = TypeVar("Given")
 _PAD_INSTEAD = "to batch it with little padding, plan with padded=True"
@@ -41,7 +41,7 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
     try:
         inspection.refuse_by_structure(inner, share_prefixes)
         decoder = inspection.nested_models(inner)[-1]
-        packing = Packing(
+        packing = ModelPacking(
             share_prefixes=bool(share_prefixes), is_causal=inspection.is_causal(decoder)
         )
         packing.attends_by_paths = family_of(decoder).masks_itself or inspection.has_odd_attention(
@@ -61,7 +61,7 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
     return model
 
 
-def _install(model: Any, packing: Packing | None) -> None:
+def _install(model: Any, packing: ModelPacking | None) -> None:
     """Patches the model's modules to follow `packing`, in place of any other."""
     disable_packing(model)
     if packing is None:

@@ -15,13 +15,13 @@ from packing import PackingError
 from packing.torch._batch.names import FIRST_LABELS, IGNORED
 from packing.torch._data.batch import ON_USE
 from packing.torch._data.collator import PackedCollator
-from packing.torch._model import inspection
+from packing.torch._model.checks.isolation import PAD_INSTEAD, TRYING, isolation_fault
+from packing.torch._model.core import inspection
+from packing.torch._model.core.families import family_of
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import has_several_samples
+from packing.torch._model.core.types import Arguments
 from packing.torch._model.enabling import enable_packing
-from packing.torch._model.families import family_of
-from packing.torch._model.isolation import PAD_INSTEAD, TRYING, isolation_fault
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import has_several_samples
-from packing.torch._model.types import Arguments
 
 _TAKES = "_takes_collated_rows"  # a model's attribute: which calls with such a row need no check
 _PLAIN, _ALL = "plain", "all"

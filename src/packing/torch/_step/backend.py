@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from packing.torch._model.patching import overriding
-from packing.torch._step.calls import answering
+from packing.torch._model.core.patching import overriding
+from packing.torch._trainers.calls import answering
 
 
 class Backend(Protocol):

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 
 from packing import PackingError
 from packing.torch._batch.moving import HOST, on_host
-from packing.torch._model.dropout import RandomState, devices_of, drawing_from, random_state
+from packing.torch._model.core.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._step.backend import Backend
 from packing.torch._step.heads import Values
 from packing.torch._step.regrouping import Regrouping

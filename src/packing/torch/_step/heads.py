@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing._core.types import Int64s
-from packing.torch._model.inspection import outermost, pad_id_of
-from packing.torch._model.pooling import pooled_logits
-from packing.torch._model.routers import router_loss, router_totals
-from packing.torch._model.scoring import Scoring, score
-from packing.torch._model.state import find_packing, reading
+from packing.torch._model.core.inspection import outermost, pad_id_of
+from packing.torch._model.core.state import find_packing, reading
+from packing.torch._model.heads.pooling import pooled_logits
+from packing.torch._model.heads.routers import router_loss, router_totals
+from packing.torch._model.heads.scoring import Scoring, score
 from packing.torch._step.rows import TARGETS, Row, Unsupported, read_rows
 
 Values = dict[str, Tensor]

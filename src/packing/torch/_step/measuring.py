@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from packing.torch._batch.names import IGNORED, LABELS, MEDIA_FIELDS
-from packing.torch._model.families import family_of
-from packing.torch._model.inspection import nested_models, outermost, pad_id_of
-from packing.torch._model.shifting import reads_columns
+from packing.torch._model.checks.left_padding import reads_columns
+from packing.torch._model.core.families import family_of
+from packing.torch._model.core.inspection import nested_models, outermost, pad_id_of
 
 _COLUMNS = 3  # of added padding
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from packing.torch._batch.caps import note_cap
 from packing.torch._batch.moving import on_host
 from packing.torch._distributed.exchange import Ranks
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import find_packing
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import find_packing
 from packing.torch._step.heads import BY_ROW, Call, Head, Values
 from packing.torch._step.planning import Entry, Offer, Place, Planner, entry_of
 from packing.torch._step.rows import Row, Unsupported, forms, join

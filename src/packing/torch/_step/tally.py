@@ -15,8 +15,8 @@ from packing.torch._batch.hashing import hash_by_token
 from packing.torch._batch.samples import read_samples, tokens_of
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.attention.deferred import padding_of
-from packing.torch._model.inspection import nested_models, outermost
-from packing.torch._model.state import by_name, find_packing
+from packing.torch._model.core.inspection import nested_models, outermost
+from packing.torch._model.core.state import by_name, find_packing
 from packing.torch._step.rows import Row
 
 

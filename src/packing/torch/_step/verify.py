@@ -14,23 +14,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from packing.torch._batch.names import IGNORED
-from packing.torch._model.dropout import devices_of, has_drawn, random_state
-from packing.torch._model.inspection import nested_models, outermost, pad_id_of
-from packing.torch._model.patching import overriding
-from packing.torch._model.routers import router_totals
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.snapshot import (
+from packing.torch._model.checks.snapshot import (
     BACKWARD_HOOKS,
     Snapshot,
     foreign_hooks,
     holds,
     is_foreign,
 )
-from packing.torch._model.state import unpacked
-from packing.torch._model.trial import isolated, main_output, tolerance
+from packing.torch._model.checks.trial import isolated, main_output, tolerance
+from packing.torch._model.core.dropout import devices_of, has_drawn, random_state
+from packing.torch._model.core.inspection import nested_models, outermost, pad_id_of
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import unpacked
+from packing.torch._model.heads.routers import router_totals
 from packing.torch._step.heads import Call, Head, ScoreHead, targets_of
 from packing.torch._step.rows import TARGETS, Row, join
-from packing.torch._step.step import keeping_tensors
+from packing.torch._trainers.interception import keeping_tensors
 
 _SMALL_WEIGHT = 2**14  # values; the gradients of such weights are compared too
 

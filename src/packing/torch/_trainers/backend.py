@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from packing.torch._model.sharding import is_sharded
+from packing.torch._model.core.sharding import is_sharded
 from packing.torch._step.backend import find_ddp, reaching, synchronising
 from packing.torch._trainers.stock import Overlay
 

@@ -8,14 +8,13 @@ from typing import Any
 from torch import nn
 
 from packing.torch._distributed.exchange import Ranks
-from packing.torch._model.inspection import outermost
-from packing.torch._model.patching import overriding
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.snapshot import foreign_hooks
-from packing.torch._model.state import find_packing, switched_off
+from packing.torch._model.checks.snapshot import foreign_hooks
+from packing.torch._model.core.inspection import outermost
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import find_packing, switched_off
 from packing.torch._step.heads import Call, Head
 from packing.torch._step.rows import Unsupported
-from packing.torch._step.step import Step
 from packing.torch._step.verify import (
     check_guards,
     check_head,
@@ -24,6 +23,7 @@ from packing.torch._step.verify import (
     runs_unpacked,
     trial_rows,
 )
+from packing.torch._trainers.interception import Step
 
 
 class Checks:

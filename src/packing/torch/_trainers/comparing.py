@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from packing import PackingError
 from packing.torch._batch.names import MEDIA_FIELDS
-from packing.torch._model.dropout import RandomState, devices_of, drawing_from, random_state
-from packing.torch._model.snapshot import Snapshot, foreign_hooks
-from packing.torch._model.state import unpacked
-from packing.torch._step.calls import Conditions, answering
+from packing.torch._model.checks.snapshot import Snapshot, foreign_hooks
+from packing.torch._model.core.dropout import RandomState, devices_of, drawing_from, random_state
+from packing.torch._model.core.state import unpacked
 from packing.torch._step.measuring import Measured, local, measuring, with_more_padding
 from packing.torch._trainers.backend import TrainerBackend
+from packing.torch._trainers.calls import Conditions, answering
 from packing.torch._trainers.kinds import has_gradient_hook, models_of, own_loss
 from packing.torch._trainers.packer import Packer
 

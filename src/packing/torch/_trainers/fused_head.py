@@ -13,9 +13,9 @@ from packing._core.types import Int64s
 from packing.torch._batch.moving import HOST
 from packing.torch._batch.names import IGNORED
 from packing.torch._batch.samples import read_samples
-from packing.torch._model.patching import overriding
-from packing.torch._model.scoring import Scoring
-from packing.torch._model.state import find_packing
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.state import find_packing
+from packing.torch._model.heads.scoring import Scoring
 from packing.torch._step.heads import Call, LanguageHead, Values, flat_targets, targets_of
 from packing.torch._step.rows import TARGETS, Row, join, origins_of
 

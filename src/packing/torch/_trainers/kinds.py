@@ -10,9 +10,9 @@ from torch import nn
 
 from packing import PackingError
 from packing._private_names import missing, release_of
-from packing.torch._model.families import scales_by_width
-from packing.torch._model.inspection import is_causal, nested_models, outermost
-from packing.torch._model.snapshot import foreign_hooks, home, is_foreign
+from packing.torch._model.checks.snapshot import foreign_hooks, home, is_foreign
+from packing.torch._model.core.families import scales_by_width
+from packing.torch._model.core.inspection import is_causal, nested_models, outermost
 from packing.torch._step.backend import find_ddp
 from packing.torch._step.heads import CausalHead, Head, ScoreHead
 from packing.torch._trainers.fused_head import FusedHead

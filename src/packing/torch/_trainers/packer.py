@@ -18,20 +18,20 @@ from packing import PackingError
 from packing.torch._batch.moving import on_host
 from packing.torch._batch.samples import predicting
 from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.checks.trial import isolated
+from packing.torch._model.core.inspection import is_causal, nested_models, outermost, pools
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import find_packing, reading
 from packing.torch._model.enabling import disable_packing, enable_packing
-from packing.torch._model.inspection import is_causal, nested_models, outermost, pools
-from packing.torch._model.patching import overriding
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import find_packing, reading
-from packing.torch._model.trial import isolated
 from packing.torch._step.heads import Call
 from packing.torch._step.planning import Planner, StepPlan, call_tokens, cost_of
 from packing.torch._step.rows import Unsupported
-from packing.torch._step.step import Step
 from packing.torch._step.tally import Tally
 from packing.torch._step.verify import trial_rows
 from packing.torch._trainers.backend import TrainerBackend, stock_step
 from packing.torch._trainers.checks import Checks
+from packing.torch._trainers.interception import Step
 from packing.torch._trainers.kinds import (
     KINDS,
     helpers_of,

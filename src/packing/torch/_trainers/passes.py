@@ -10,13 +10,13 @@ from torch import nn
 
 from packing._private_names import missing
 from packing.torch._batch.moving import on_host
-from packing.torch._model.inspection import pools
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.state import find_packing, unpacked
+from packing.torch._model.core.inspection import pools
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import find_packing, unpacked
 from packing.torch._step.backend import find_ddp
-from packing.torch._step.calls import answering
 from packing.torch._step.heads import CausalHead
 from packing.torch._step.rows import Unsupported
+from packing.torch._trainers.calls import answering
 from packing.torch._trainers.fused_head import FusedHead
 from packing.torch._trainers.kinds import (
     LOG_PROBS,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from packing.torch._batch.moving import on_host
-from packing.torch._model.snapshot import is_foreign
+from packing.torch._model.checks.snapshot import is_foreign
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -17,12 +17,12 @@ from packing.torch._model.attention.kernels import choose_kernel
 from packing.torch._model.attention.mask import PackedMask, is_flash
 from packing.torch._model.attention.operator import attention
 from packing.torch._model.attention.pattern import Settings
-from packing.torch._model.fallback import warn_slow
-from packing.torch._model.families import family_named
-from packing.torch._model.patching import implementation
-from packing.torch._model.row import select
-from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Arguments, Layer
+from packing.torch._model.core.families import family_named
+from packing.torch._model.core.packed_row import select
+from packing.torch._model.core.patching import implementation
+from packing.torch._model.core.state import LAYOUT
+from packing.torch._model.core.types import Arguments, Layer
+from packing.torch._model.core.warning import warn_slow
 
 # cuDNN would build a graph for each bucket's shape.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packing._core.types import Int64s
 from packing.torch._model.attention.pattern import BLOCK, Pattern, on_device
-from packing.torch._model.row import select, walk
+from packing.torch._model.core.packed_row import select, walk
 
 # One more bucket must save this many scores in each head. A GPU's figure is an estimate.
 _CPU_CALL, _GPU_CALL = 2**12, 2**21

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from packing.torch._model.attention.mask import is_flash
-from packing.torch._model.patching import implementation
-from packing.torch._model.types import Config
+from packing.torch._model.core.patching import implementation
+from packing.torch._model.core.types import Config
 
 NAME = "packing_deferred"
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from packing.torch._model.attention import tiles, varlen
 from packing.torch._model.attention.pattern import Pattern, Settings
-from packing.torch._model.dropout import drawing_from, random_state
-from packing.torch._model.fallback import warn_slow
-from packing.torch._model.row import walk
+from packing.torch._model.core.dropout import drawing_from, random_state
+from packing.torch._model.core.packed_row import walk
+from packing.torch._model.core.warning import warn_slow
 
 KERNELS: dict[str, Any] = {"tiled": tiles, "flash": varlen.Flash(), "efficient": varlen.Efficient()}
 # The trials' rows, as each run's first depth and length. The last has a long prefix.

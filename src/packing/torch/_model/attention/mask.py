@@ -5,10 +5,10 @@ import torch
 
 from packing.torch._model.attention.pattern import Pattern
 from packing.torch._model.attention.rules import Seen
-from packing.torch._model.families import family_named
-from packing.torch._model.mixers.layout import MixerLayout
-from packing.torch._model.row import PackedRow
-from packing.torch._model.types import Arguments, Config
+from packing.torch._model.core.families import family_named
+from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.packed_row import PackedRow
+from packing.torch._model.core.types import Arguments, Config
 
 
 def is_flash(implementation: str | None) -> bool:

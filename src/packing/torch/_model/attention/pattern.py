@@ -11,7 +11,7 @@ import torch
 
 from packing._core.lazy import cached
 from packing._core.types import Int64s
-from packing.torch._model.row import stretch_edges, walk
+from packing.torch._model.core.packed_row import stretch_edges, walk
 
 BLOCK = 512  # queries under one mask
 _MOST_GATHERED = 5  # keys for each token, past which long prefixes get a call of their own

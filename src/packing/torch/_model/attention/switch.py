@@ -12,12 +12,12 @@ from packing.torch._model.attention.backends import attend
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.rules import UNKNOWN_PATTERN, Rule, read_spans, read_window
+from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.patching import implementation
+from packing.torch._model.core.state import LAYOUT, NAME, ONE_THREAD, PackedCall
+from packing.torch._model.core.types import Config, Layer
 from packing.torch._model.mixers.layers import layout_for
-from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths
-from packing.torch._model.patching import implementation
-from packing.torch._model.state import LAYOUT, NAME, ONE_THREAD, PackedCall
-from packing.torch._model.types import Config, Layer
 
 _CALL = "_packed_call"  # kept on the config, which is all that a mask function gets of the model
 

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packing.torch._model.fallback import warn_slow
-from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
-from packing.torch._model.row import select
-from packing.torch._model.types import Arguments, Layer
+from packing.torch._model.core.mixer_layout import Batch, MixerLayout, gather, scatter
+from packing.torch._model.core.packed_row import select
+from packing.torch._model.core.types import Arguments, Layer
+from packing.torch._model.core.warning import warn_slow
 
 Kernel = Callable[..., Any]
 _SWAPPING = threading.RLock()

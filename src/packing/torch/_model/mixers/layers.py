@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from packing.torch._model.mixers.layout import MixerLayout
-from packing.torch._model.patching import overriding
-from packing.torch._model.state import LAYOUT, Packing
-from packing.torch._model.types import Layer
+from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.state import LAYOUT, ModelPacking
+from packing.torch._model.core.types import Layer
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -20,7 +20,7 @@ def layout_for(module: Layer, given: MixerLayout | None) -> MixerLayout | None:
 
 
 @contextlib.contextmanager
-def laid_out(packing: Packing, layout: MixerLayout) -> Iterator[None]:
+def laid_out(packing: ModelPacking, layout: MixerLayout) -> Iterator[None]:
     """Gives the mixers `layout`, also in a checkpoint's second run.
 
     An older transformers checkpoints a layer in `__call__`, before our `forward` can act.

@@ -13,12 +13,12 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
-from packing.torch._model.inspection import transformers_is_before
-from packing.torch._model.mixers.layout import Batch, MixerLayout, gather, scatter
-from packing.torch._model.patching import argument_names, overriding
-from packing.torch._model.sharding import runs_in_pieces
-from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Arguments, Layer
+from packing.torch._model.core.inspection import transformers_is_before
+from packing.torch._model.core.mixer_layout import Batch, MixerLayout, gather, scatter
+from packing.torch._model.core.patching import argument_names, overriding
+from packing.torch._model.core.sharding import runs_in_pieces
+from packing.torch._model.core.state import LAYOUT
+from packing.torch._model.core.types import Arguments, Layer
 
 _MASKS = ("attention_mask", "conv_mask", "padding_mask")
 

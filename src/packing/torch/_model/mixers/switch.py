@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
+from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.patching import argument_names, home_of
+from packing.torch._model.core.state import LAYOUT
+from packing.torch._model.core.types import Arguments, Layer
 from packing.torch._model.mixers.forking import by_forking, ignores_left_padding
 from packing.torch._model.mixers.layers import layout_for
-from packing.torch._model.mixers.layout import MixerLayout
 from packing.torch._model.mixers.paths import by_name, by_paths, ignores_one_rows_mask, masked
-from packing.torch._model.patching import argument_names, home_of
-from packing.torch._model.state import LAYOUT
-from packing.torch._model.types import Arguments, Layer
 
 
 def forward(mixer: Layer, /, *args: Any, **kwargs: Any) -> Any:

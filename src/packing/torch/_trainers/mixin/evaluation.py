@@ -12,7 +12,7 @@ from packing.torch._batch.names import LABELS, TOKEN_KINDS
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
 from packing.torch._data.fields import LOSS_MASKS, Collate, Sample, unpack_rows
 from packing.torch._data.row import ROW_FIELDS, RowSettings
-from packing.torch._trainers.hooks import TrainerPart
+from packing.torch._trainers.base import TrainerPart
 
 _FOR_LABELS = (*LABELS, *LOSS_MASKS, TOKEN_KINDS)  # columns that Trainer would drop
 Loader = DataLoader[Sample]

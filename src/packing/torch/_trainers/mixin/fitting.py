@@ -17,7 +17,7 @@ from packing.torch._batch.images import find_rope_index, placeholder_ids
 from packing.torch._data.collator import PackedCollator, settings_of, with_settings
 from packing.torch._data.fields import Collate, count_tokens
 from packing.torch._data.sampler import PackedBatchSampler, config_of, with_config
-from packing.torch._model.inspection import SEQUENCE_HEADS, TOKEN_HEADS, has_head
+from packing.torch._model.core.inspection import SEQUENCE_HEADS, TOKEN_HEADS, has_head
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -10,7 +10,7 @@ from typing import Any
 
 from packing.torch._data.fields import Fields
 from packing.torch._data.sampler import cursor_of
-from packing.torch._trainers.hooks import TrainerPart
+from packing.torch._trainers.base import TrainerPart
 from packing.torch._trainers.mixin.checkpoints import Timeline, load_position, save_position
 from packing.torch._trainers.mixin.pacing import PacedScheduler, paced
 

@@ -11,8 +11,8 @@ from packing._private_names import require
 from packing.torch._data.accelerate import without_sharding
 from packing.torch._data.collator import PackedCollator
 from packing.torch._data.sampler import PackedBatchSampler, config_of
+from packing.torch._model.core.state import find_packing
 from packing.torch._model.guard import trust
-from packing.torch._model.state import find_packing
 from packing.torch._trainers.mixin.evaluation import PaddedEvaluation
 from packing.torch._trainers.mixin.fitting import fitted, for_model, lowered, new_sampler
 from packing.torch._trainers.mixin.resuming import Resuming
@@ -45,9 +45,9 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         from transformers import Trainer
 
         if not isinstance(self, Trainer):
-            name = type(self).__name__
             raise PackingError(
-                f"{name} is no Trainer; write class {name}(PackedTrainerMixin, Trainer)"
+                "the mixin is no trainer by itself; derive it from a Trainer, as in "
+                "class Mine(PackedTrainerMixin, Trainer)"
             )
         require("mixin")
         if (batch_sampler is None) == (capacity is None):

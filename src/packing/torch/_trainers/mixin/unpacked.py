@@ -8,9 +8,9 @@ from torch import nn
 from packing import PackingError
 from packing.torch._data.fields import Fields
 from packing.torch._data.row import with_mask
-from packing.torch._model.families import neftune_as_padded
-from packing.torch._model.inspection import outermost
-from packing.torch._model.state import find_packing
+from packing.torch._model.core.families import neftune_as_padded
+from packing.torch._model.core.inspection import outermost
+from packing.torch._model.core.state import find_packing
 from packing.torch._trainers.mixin.weighting import LossWeighting
 
 

@@ -13,11 +13,11 @@ from packing.torch._batch.names import IGNORED, LABELS
 from packing.torch._data.collator import PackedCollator, settings_of
 from packing.torch._data.fields import Collate, Fields, tokens_of
 from packing.torch._data.sampler import PackedBatchSampler, config_of
+from packing.torch._model.checks.isolation import ADDS_TOKENS, isolation_fault
+from packing.torch._model.core.inspection import SEQUENCE_HEADS, adds_tokens, has_head, outermost
+from packing.torch._model.core.sharding import CannotRun
+from packing.torch._model.core.state import find_packing
 from packing.torch._model.enabling import enable_packing
-from packing.torch._model.inspection import SEQUENCE_HEADS, adds_tokens, has_head, outermost
-from packing.torch._model.isolation import ADDS_TOKENS, isolation_fault
-from packing.torch._model.sharding import CannotRun
-from packing.torch._model.state import find_packing
 from packing.torch._trainers.mixin.weighting import token_labels
 
 

@@ -1,5 +1,6 @@
 """Makes a step's loss the mean over its labels, however they fall into batches."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 
 from packing.torch._batch.names import IGNORED
 from packing.torch._data.fields import Fields
-from packing.torch._model.inspection import SEQUENCE_HEADS, TOKEN_HEADS, has_head
-from packing.torch._trainers.hooks import TrainerPart
+from packing.torch._model.core.inspection import SEQUENCE_HEADS, TOKEN_HEADS, has_head
+from packing.torch._trainers.base import TrainerPart
 
 _MEANS = ("entropy", "mean_token_accuracy")  # TRL logs the mean of each batch's mean
 
@@ -21,6 +22,17 @@ def token_labels(batch: Fields) -> Tensor | None:
     return labels if by_token else None
 
 
+def _computes_its_own_mean(model: nn.Module) -> bool:
+    """Some models of older releases, such as Mamba, call torch's loss and ignore the count."""
+    forwards = (inspect.unwrap(type(module).forward) for module in model.modules())
+    codes = [forward.__code__ for forward in forwards if inspect.isfunction(forward)]
+    return any(
+        "CrossEntropyLoss" in code.co_names and "loss_function" not in code.co_names
+        for code in codes
+        if "num_items_in_batch" not in (*code.co_varnames, *code.co_consts)
+    )
+
+
 class LossWeighting(TrainerPart):
     _label_weight: Tensor | None = None  # set for a step whose batches each give their own mean
     _shares: Sequence[float] = ()  # each coming batch's labels, over the mean of the step's batches
@@ -28,9 +40,20 @@ class LossWeighting(TrainerPart):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._scores_samples = has_head(self.model, SEQUENCE_HEADS)
-        if self._scores_samples or has_head(self.model, TOKEN_HEADS):
+        self._labels_tokens = has_head(self.model, TOKEN_HEADS)
+        if self._scores_samples or self._labels_tokens or _computes_its_own_mean(self.model):
             # These take the step's count of labels, and give a batch's mean all the same.
             self.model_accepts_loss_kwargs = False
+
+    def _get_num_items_in_batch(self, batches: list[Fields], *args: object) -> object:
+        """transformers 5.9 also counts each row's first label, which nothing predicts."""
+        if not hasattr(self, "_loss_shifts_labels"):
+            counted = map(self._counted_labels, batches)
+            batches = [
+                batch if labels is None else {**batch, "labels": labels}
+                for batch, labels in zip(batches, counted, strict=True)
+            ]
+        return super()._get_num_items_in_batch(batches, *args)
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> tuple[list[Fields], object]:
         batches, labels = super().get_batch_samples(*args, **kwargs)
@@ -69,9 +92,16 @@ class LossWeighting(TrainerPart):
         """How many labels count, if there is one per token or a score per sample."""
         if self._scores_samples and torch.is_tensor(labels := batch.get("labels")):
             return torch.as_tensor(batch.get("num_samples", len(labels)), device=labels.device)
+        labels = self._counted_labels(batch)
+        return None if labels is None else (labels != IGNORED).sum()
+
+    def _counted_labels(self, batch: Fields) -> Tensor | None:
+        """The tokens' labels, without the first column if the loss shifts them."""
         labels = token_labels(batch)
-        shift = int(getattr(self, "_loss_shifts_labels", True) and "shift_labels" not in batch)
-        return None if labels is None else (labels[:, shift:] != IGNORED).sum()
+        shifts = getattr(self, "_loss_shifts_labels", not self._labels_tokens)
+        if labels is None or not shifts or "shift_labels" in batch:
+            return labels
+        return labels[:, 1:]
 
     def _sum_over_ranks(self, counts: Tensor) -> Tensor:
         return torch.sum(self.accelerator.gather(counts[None].to(self.args.device)), dim=0)

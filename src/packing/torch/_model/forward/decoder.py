@@ -15,18 +15,25 @@ from packing.torch._batch.samples import tokens_of
 from packing.torch._model.attention.deferred import padding_of, replaced, requests_in
 from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.switch import attending_to
-from packing.torch._model.families import neftune_as_padded
-from packing.torch._model.inputs import one_token_for_no_rows
+from packing.torch._model.checks.left_padding import ignores_left_padding
+from packing.torch._model.checks.trial import try_at_first_call
+from packing.torch._model.core.families import neftune_as_padded
+from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.packed_row import repad, select
+from packing.torch._model.core.patching import close, patch_layer
+from packing.torch._model.core.state import (
+    CACHES,
+    LAYOUT,
+    NoCache,
+    by_name,
+    is_generating,
+    open_call,
+)
+from packing.torch._model.core.types import Arguments, Model
+from packing.torch._model.forward.inputs import one_token_for_no_rows
+from packing.torch._model.forward.row_plan import RowPlan, plan_call
+from packing.torch._model.heads.scoring import Scoring
 from packing.torch._model.mixers.layers import laid_out
-from packing.torch._model.mixers.layout import MixerLayout
-from packing.torch._model.patching import close, patch_layer
-from packing.torch._model.planning import RowPlan, plan_call
-from packing.torch._model.row import repad, select
-from packing.torch._model.scoring import Scoring
-from packing.torch._model.shifting import ignores_left_padding
-from packing.torch._model.state import CACHES, LAYOUT, NoCache, by_name, is_generating, open_call
-from packing.torch._model.trial import try_at_first_call
-from packing.torch._model.types import Arguments, Model
 
 
 def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packing.torch._model.inspection import builds_masks, nested_models, outermost, pools
-from packing.torch._model.patching import overriding
-from packing.torch._model.sharding import is_sharded
-from packing.torch._model.snapshot import home
-from packing.torch._model.state import Packing, find_packing, open_call
-from packing.torch._model.trial import Trial, distance, isolated
-from packing.torch._model.types import Arguments, Model
+from packing.torch._model.checks.snapshot import home
+from packing.torch._model.checks.trial import Trial, distance, isolated
+from packing.torch._model.core.inspection import builds_masks, nested_models, outermost, pools
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.state import ModelPacking, find_packing, open_call
+from packing.torch._model.core.types import Arguments, Model
 
 _TEXT = {"input_ids", "attention_mask", "position_ids"}
 
@@ -35,7 +35,7 @@ def pooled_logits(model: Module, batch: Arguments) -> Tensor:
     return logits
 
 
-def _passes_text(model: Model, packing: Packing) -> bool:
+def _passes_text(model: Model, packing: ModelPacking) -> bool:
     """Whether the decoder alone gives text the states that the whole base model does."""
     if packing.passes_text is None and not is_sharded(model):
         trial = Trial(model)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from packing.torch._model.sharding import is_fsdp1
+from packing.torch._model.core.sharding import is_fsdp1
 
 _LIBRARIES = frozenset(
     ("torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "liger_kernel", "verl")

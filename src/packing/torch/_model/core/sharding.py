@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from packing import PackingError
-from packing.torch._model.inspection import outermost
+from packing.torch._model.core.inspection import outermost
 
 
 class CannotRun(PackingError):

@@ -8,10 +8,10 @@ import torch
 
 from packing.torch._batch.names import BOUNDARY_FIELDS
 from packing.torch._batch.samples import Samples, read_samples, token_keys, tokens_of
-from packing.torch._model.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
-from packing.torch._model.row import PackedRow
-from packing.torch._model.state import CACHES, PackedCall
-from packing.torch._model.types import Model
+from packing.torch._model.core.families import BY_IMAGE_TOKEN, IMAGE_TOKENS, family_of
+from packing.torch._model.core.packed_row import PackedRow
+from packing.torch._model.core.state import CACHES, PackedCall
+from packing.torch._model.core.types import Model
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

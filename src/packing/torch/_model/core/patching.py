@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from packing.torch._model.types import Config, Layer
+from packing.torch._model.core.types import Config, Layer
 
 
 @functools.cache

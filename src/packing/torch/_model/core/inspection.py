@@ -11,10 +11,10 @@ from torch.nn import Module
 
 from packing import PackingError
 from packing._private_names import release_of
-from packing.torch._model.families import family_of
-from packing.torch._model.patching import home_of
-from packing.torch._model.state import CACHES, NAME, ONE_THREAD
-from packing.torch._model.types import Layer, Model
+from packing.torch._model.core.families import family_of
+from packing.torch._model.core.patching import home_of
+from packing.torch._model.core.state import CACHES, NAME, ONE_THREAD
+from packing.torch._model.core.types import Layer, Model
 
 SEQUENCE_HEADS = ("ForSequenceClassification",)  # one score for each sample
 TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")  # a token's label is not the next one's

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from packing.torch._model.families import family_of
-from packing.torch._model.inspection import attention_layers
-from packing.torch._model.state import Packing
-from packing.torch._model.types import Model
+from packing.torch._model.core.families import family_of
+from packing.torch._model.core.inspection import attention_layers
+from packing.torch._model.core.state import ModelPacking
+from packing.torch._model.core.types import Model
 
 _INDEXING = ("etitem", "index", "gather", "scatter", "take")  # these only move values
 
 
 class _ColumnWatch(TorchFunctionMode):
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: ModelPacking) -> None:
         super().__init__()
         self.packing, self.reached_values = packing, False
         self.by_column: dict[int, Tensor] = {}  # by id: the tensors made from column numbers alone

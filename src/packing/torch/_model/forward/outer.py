@@ -13,12 +13,12 @@ from packing.torch._batch.names import BOUNDARY_FIELDS, IGNORED, MEDIA_FIELDS
 from packing.torch._batch.samples import predicting, read_samples, tokens_of
 from packing.torch._data.row import with_mask
 from packing.torch._model.attention.deferred import deferring_masks
-from packing.torch._model.head import loss_on_distinct_logits
-from packing.torch._model.inspection import builds_masks, pools
-from packing.torch._model.patching import close
-from packing.torch._model.state import PackedCall, by_name, is_generating, open_call
-from packing.torch._model.towers import encoding_once
-from packing.torch._model.types import Arguments, Model
+from packing.torch._model.core.inspection import builds_masks, pools
+from packing.torch._model.core.patching import close
+from packing.torch._model.core.state import PackedCall, by_name, is_generating, open_call
+from packing.torch._model.core.types import Arguments, Model
+from packing.torch._model.forward.towers import encoding_once
+from packing.torch._model.heads.logits import loss_on_distinct_logits
 
 
 def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:

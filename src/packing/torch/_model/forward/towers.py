@@ -11,8 +11,8 @@ from torch import Tensor
 
 from packing._core.types import Int64s
 from packing.torch._batch.media import Media
-from packing.torch._model.patching import overriding
-from packing.torch._model.types import Model
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.types import Model
 
 # By the field with the values: the methods that encode them, or else the module that does.
 _ENCODERS = {

@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from packing import PackingError
 from packing.torch._batch.moving import HOST
 from packing.torch._distributed.exchange import Ranks
-from packing.torch._model.sharding import is_sharded
+from packing.torch._model.core.sharding import is_sharded
 from packing.torch._step.backend import Backend
-from packing.torch._step.calls import Conditions, LossOnly, answering, same_rows
 from packing.torch._step.gradients import GradientCache
 from packing.torch._step.heads import Call, Head, Values
 from packing.torch._step.planning import Planner
 from packing.torch._step.regrouping import Regrouping
 from packing.torch._step.rows import Unsupported, known_arguments
+from packing.torch._trainers.calls import Conditions, LossOnly, answering, same_rows
 
 
 @dataclass(eq=False)

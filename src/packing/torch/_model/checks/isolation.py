@@ -14,11 +14,11 @@ from packing._core.inputs import whole_number
 from packing._core.options import aligned
 from packing.torch._batch.images import find_rope_index
 from packing.torch._data.collator import PackedCollator, settings_of
-from packing.torch._model import inspection
-from packing.torch._model.sharding import entry_point
-from packing.torch._model.state import find_packing
-from packing.torch._model.trial import LEAK, Trial, distance, isolated, main_output
-from packing.torch._model.types import Arguments, Model
+from packing.torch._model.checks.trial import LEAK, Trial, distance, isolated, main_output
+from packing.torch._model.core import inspection
+from packing.torch._model.core.sharding import entry_point
+from packing.torch._model.core.state import find_packing
+from packing.torch._model.core.types import Arguments, Model
 
 PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 TRYING = contextvars.ContextVar("trying", default=False)  # whether the call is the trial's own

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packing.torch._model.patching import overriding
-from packing.torch._model.types import Config, Layer, Model
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.types import Config, Layer, Model
 
 # Qwen3-VL's decoder takes a list of `[image tokens, hidden]`, and a mask of where those stand.
 BY_IMAGE_TOKEN, IMAGE_TOKENS = "deepstack_visual_embeds", "visual_pos_masks"

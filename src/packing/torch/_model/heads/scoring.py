@@ -20,12 +20,12 @@ from torch.utils.checkpoint import checkpoint
 
 from packing import PackingError
 from packing._core.types import Int64s
-from packing.torch._model.inspection import outermost
-from packing.torch._model.patching import overriding
-from packing.torch._model.row import PackedRow, select
-from packing.torch._model.sharding import is_fsdp, runs_in_pieces
-from packing.torch._model.state import find_packing, open_call
-from packing.torch._model.types import Arguments, Model
+from packing.torch._model.core.inspection import outermost
+from packing.torch._model.core.packed_row import PackedRow, select
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import is_fsdp, runs_in_pieces
+from packing.torch._model.core.state import find_packing, open_call
+from packing.torch._model.core.types import Arguments, Model
 
 _SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
 

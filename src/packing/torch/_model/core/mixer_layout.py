@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packing._core.types import Int64s
-from packing.torch._model.row import PackedRow, select, stretch_edges
+from packing.torch._model.core.packed_row import PackedRow, select, stretch_edges
 
 _MOST_PADDING = 1.25, 4  # a batch's rows times width over its tokens, on a CPU and on a GPU
 _CHUNK = 64  # scans work on no fewer tokens at a time

@@ -12,13 +12,13 @@ from packing.torch._batch.caps import check_cap, has_caps
 from packing.torch._batch.samples import Samples, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import Seen, read_spans, read_window
-from packing.torch._model.families import scales_by_width
-from packing.torch._model.inputs import Inputs, odd_argument, read_inputs
-from packing.torch._model.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
-from packing.torch._model.row import PackedRow, plan_row
-from packing.torch._model.shifting import reads_columns
-from packing.torch._model.state import PackedCall, Packing, has_several_samples
-from packing.torch._model.types import Model
+from packing.torch._model.checks.left_padding import reads_columns
+from packing.torch._model.core.families import scales_by_width
+from packing.torch._model.core.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
+from packing.torch._model.core.packed_row import PackedRow, plan_row
+from packing.torch._model.core.state import ModelPacking, PackedCall, has_several_samples
+from packing.torch._model.core.types import Model
+from packing.torch._model.forward.inputs import Inputs, odd_argument, read_inputs
 
 _MOST_KEPT = 0.98  # of a batch's tokens, if packing it on a GPU is to pay
 _NONE = np.empty(0, np.int64)
@@ -72,7 +72,7 @@ def plan_call(
     return None if row is None else RowPlan(inputs, row, seen)
 
 
-def _count(packing: Packing, padded: int, real: int, computed: int) -> None:
+def _count(packing: ModelPacking, padded: int, real: int, computed: int) -> None:
     trained = computed * torch.is_grad_enabled()
     packing.counts.update(padded=padded, real=real, computed=computed, trained=trained)
 
@@ -94,7 +94,7 @@ def _other_keys(
     return found
 
 
-def _as_it_is(packing: Packing, given: dict[str, Any], call: PackedCall, cause: str) -> None:
+def _as_it_is(packing: ModelPacking, given: dict[str, Any], call: PackedCall, cause: str) -> None:
     edges = given.get("cu_seq_lens_q")
     if has_several_samples(given) or (edges is not None and len(edges) > 2):
         raise PackingError(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from packing.torch._model.patching import overriding
+from packing.torch._model.core.patching import overriding
 
 RandomState = dict[torch.device, Tensor]
 

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig as Config
     from transformers import PreTrainedModel
 
-    from packing.torch._model.state import Packing
+    from packing.torch._model.core.state import ModelPacking
 
     class Layer(Module):
-        _packing: Packing
+        _packing: ModelPacking
         _unpacked_forward: Callable[..., Any]
         _argument_names: tuple[str, ...]
         config: Config

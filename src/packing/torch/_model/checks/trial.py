@@ -11,15 +11,20 @@ from torch.nn import Module
 
 from packing import PackingError
 from packing._core.errors import with_context
-from packing.torch._model.counting import counts_columns
-from packing.torch._model.dropout import devices_of, drawing_from, random_state, without_dropout
-from packing.torch._model.fallback import warn_slow, without_warnings
-from packing.torch._model.inspection import nested_models, outermost
-from packing.torch._model.patching import overriding
-from packing.torch._model.sharding import CannotRun, entry_point, is_sharded
-from packing.torch._model.snapshot import Snapshot, leaving_no_trace
-from packing.torch._model.state import Packing, find_packing, reading, switched_off
-from packing.torch._model.types import Model
+from packing.torch._model.checks.columns import counts_columns
+from packing.torch._model.checks.snapshot import Snapshot, leaving_no_trace
+from packing.torch._model.core.dropout import (
+    devices_of,
+    drawing_from,
+    random_state,
+    without_dropout,
+)
+from packing.torch._model.core.inspection import nested_models, outermost
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.sharding import CannotRun, entry_point, is_sharded
+from packing.torch._model.core.state import ModelPacking, find_packing, reading, switched_off
+from packing.torch._model.core.types import Model
+from packing.torch._model.core.warning import warn_slow, without_warnings
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
 
@@ -178,7 +183,7 @@ def main_output(output: Any) -> Tensor:
     return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
 
 
-def try_packing(model: Any, packing: Packing) -> None:
+def try_packing(model: Any, packing: ModelPacking) -> None:
     """Raises unless the packed model agrees with itself unpacked, now or at its first call."""
     inner = outermost(model)
     try:
@@ -202,7 +207,7 @@ def try_at_first_call(decoder: Model, device: torch.device) -> None:
         raise with_context(error, place=place, advice="call disable_packing") from error.__cause__
 
 
-def _compare(trial: Trial, root: Module | None, decoder: Model, packing: Packing) -> None:
+def _compare(trial: Trial, root: Module | None, decoder: Model, packing: ModelPacking) -> None:
     """If our attention fails, the model's own gets a trial too, on each sample's whole path."""
     try:
         _compare_once(trial, root, decoder, packing)
@@ -219,7 +224,7 @@ def _compare(trial: Trial, root: Module | None, decoder: Model, packing: Packing
         warn_slow(f"{name} attends over each sample's whole path, which is slower: {error}")
 
 
-def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Packing) -> None:
+def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: ModelPacking) -> None:
     """Runs padded batches through `root`, or else straight through the decoder's `forward`."""
 
     def padded(samples: list[Tensor]) -> list[Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from packing.torch._batch.moving import on_host
-from packing.torch._model.inspection import outermost
-from packing.torch._model.sharding import is_fsdp1, is_sharded
-from packing.torch._model.snapshot import foreign_hooks, plain_attributes
+from packing.torch._model.checks.snapshot import foreign_hooks, plain_attributes
+from packing.torch._model.core.inspection import outermost
+from packing.torch._model.core.sharding import is_fsdp1, is_sharded
 from packing.torch._step.heads import Call
 
 _HOOK = "_compiled_call_impl"  # if set, a module calls this in place of its hooks and forward

@@ -10,30 +10,30 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing.torch._batch.names import IGNORED
-from packing.torch._model.patching import overriding
-from packing.torch._model.row import repad
-from packing.torch._model.snapshot import is_foreign
-from packing.torch._model.state import PackedCall, Packing
-from packing.torch._model.types import Model
+from packing.torch._model.checks.snapshot import is_foreign
+from packing.torch._model.core.packed_row import repad
+from packing.torch._model.core.patching import overriding
+from packing.torch._model.core.state import ModelPacking, PackedCall
+from packing.torch._model.core.types import Model
 
 
-def add_hooks(head: Module, packing: Packing) -> None:
+def add_hooks(head: Module, packing: ModelPacking) -> None:
     head.register_forward_pre_hook(functools.partial(_before, packing), prepend=True)
     head.register_forward_hook(functools.partial(_after, packing))
 
 
-def remove_hooks(module: Module, packing: Packing) -> None:
+def remove_hooks(module: Module, packing: ModelPacking) -> None:
     """By argument, because a handle would not follow a copy of the model."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [k for k, hook in hooks.items() if getattr(hook, "args", ()) == (packing,)]:
             del hooks[key]
 
 
-def _before(packing: Packing, _: object, args: tuple[Tensor, ...]) -> Tensor | None:
+def _before(packing: ModelPacking, _: object, args: tuple[Tensor, ...]) -> Tensor | None:
     return _distinct(packing, *args) if packing.head_skips and len(args) == 1 else None
 
 
-def _after(packing: Packing, _: object, args: object, logits: Tensor) -> Tensor | None:
+def _after(packing: ModelPacking, _: object, args: object, logits: Tensor) -> Tensor | None:
     return _spread(packing, logits) if packing.head_skips else None
 
 
@@ -48,7 +48,7 @@ def _kept(tokens: Tensor, logits_to_keep: int | Tensor) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _distinct(packing: Packing, hidden: Tensor) -> Tensor | None:
+def _distinct(packing: ModelPacking, hidden: Tensor) -> Tensor | None:
     """`[B, kept, hidden]` to `[1, distinct, hidden]`. None if that saves nothing, or differs."""
     if (call := packing.call) is None or call.row is None or not call.is_this_thread:
         return None
@@ -73,7 +73,7 @@ def _are_copies(states: Tensor, originals: Tensor, is_padding: Tensor) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _spread(packing: Packing, logits: Tensor) -> Tensor | None:
+def _spread(packing: ModelPacking, logits: Tensor) -> Tensor | None:
     if (call := packing.call) is None or call.head_inverse is None or not call.is_this_thread:
         return None
     inverse, call.head_inverse = call.head_inverse, None

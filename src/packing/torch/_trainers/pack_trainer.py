@@ -11,10 +11,10 @@ from packing import PackingError
 from packing._core.inputs import flag, whole_number
 from packing._private_names import require
 from packing.torch._model import enabling
-from packing.torch._model.state import find_packing
+from packing.torch._model.core.state import find_packing
 from packing.torch._trainers import passes
+from packing.torch._trainers.base import TrainerPart
 from packing.torch._trainers.comparing import Comparison
-from packing.torch._trainers.hooks import TrainerPart
 from packing.torch._trainers.kinds import (
     LOG_PROBS,
     helpers_of,

@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from packing.torch._model.families import family_of, scales_by_width
-from packing.torch._model.inspection import attention_layers
+from packing.torch._model.checks.trial import Trial, distance, isolated, main_output
+from packing.torch._model.core.families import family_of, scales_by_width
+from packing.torch._model.core.inspection import attention_layers
+from packing.torch._model.core.state import switched_off
+from packing.torch._model.core.types import Model
 from packing.torch._model.mixers.switch import reads_left_padding
-from packing.torch._model.state import switched_off
-from packing.torch._model.trial import Trial, distance, isolated, main_output
-from packing.torch._model.types import Model
 
 _NEAR = 5
 _SCALING = ("mul", "__mul__", "__rmul__", "rms_norm", "layer_norm")

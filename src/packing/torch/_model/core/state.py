@@ -12,13 +12,13 @@ import torch
 
 from packing import PackingError
 from packing.torch._batch.media import Media
-from packing.torch._model.row import PackedRow
-from packing.torch._model.types import Config, Layer
+from packing.torch._model.core.packed_row import PackedRow
+from packing.torch._model.core.types import Config, Layer
 
 if TYPE_CHECKING:
     from packing.torch._model.attention.mask import PackedMask
-    from packing.torch._model.mixers.layout import MixerLayout
-    from packing.torch._model.scoring import Scoring
+    from packing.torch._model.core.mixer_layout import MixerLayout
+    from packing.torch._model.heads.scoring import Scoring
 
 CACHES = ("cache", "past_key_values")
 NAME = "packing"  # of our attention
@@ -29,7 +29,7 @@ _READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("rea
 
 
 @dataclass(kw_only=True, eq=False)
-class Packing:
+class ModelPacking:
     """A model's settings and counts. Each module that we patch holds it as `_packing`."""
 
     share_prefixes: bool
@@ -90,7 +90,7 @@ class PackedCall:
 
 
 @contextlib.contextmanager
-def open_call(packing: Packing) -> Iterator[PackedCall]:
+def open_call(packing: ModelPacking) -> Iterator[PackedCall]:
     """The call that is running, or else a new one that ends with this block."""
     with _OPENING:
         before = packing.call
@@ -116,7 +116,7 @@ def reading(read: torch.Tensor | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def switched_off(*packings: Packing) -> Iterator[None]:
+def switched_off(*packings: ModelPacking) -> Iterator[None]:
     for each in packings:
         each.is_on = False
     try:
@@ -130,7 +130,7 @@ def unpacked(*models: Any) -> contextlib.AbstractContextManager[None]:
     return switched_off(*filter(None, map(find_packing, models)))
 
 
-def find_packing(model: Any) -> Packing | None:
+def find_packing(model: Any) -> ModelPacking | None:
     found = (vars(each).get("_packing") for each in model.modules())
     return next((each for each in found if each is not None and each.is_on), None)
 

@@ -1,0 +1,1 @@
+"""Finds out by running whether a packed model gives what the untouched one does."""

@@ -1,0 +1,1 @@
+"""The `forward` methods that stand in for a model's own, and how they plan a call."""

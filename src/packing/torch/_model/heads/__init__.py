@@ -1,0 +1,1 @@
+"""What follows the decoder: logits, log-probabilities, pooled scores and routers' losses."""
