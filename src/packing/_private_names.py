@@ -51,6 +51,7 @@ class Names:
 
 
 _FSDP = "torch.distributed.fsdp"
+_FSDP2_STATE = f"{_FSDP}._fully_shard._fsdp_state"
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _SFT = "trl.trainer.sft_trainer"
 _TRAINER = "transformers.trainer:Trainer"
@@ -70,7 +71,8 @@ TABLE = (
         "model",
         "torch.nn.modules.module:Module",
         "_call_impl _compiled_call_impl",
-        "_modules _buffers _forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks",
+        "_modules _parameters _buffers _forward_pre_hooks _forward_hooks "
+        "_backward_pre_hooks _backward_hooks",
     ),
     Names(
         "model",
@@ -80,13 +82,22 @@ TABLE = (
     ),
     Names("model", "torch.nn.modules.batchnorm", "_BatchNorm"),
     Names("model", "torch:_C._functions.EmbeddingBackward0", "_saved_indices _sequence_nr"),
-    Names("model", "torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks"),
+    Names("model", "torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks _version"),
     Names(
         "model",
         "torch.distributed.fsdp._common_utils",
         mentions="_fsdp_wrapped_module",
         used_with=_FSDP,
     ),
+    Names("model", f"{_FSDP}._runtime_utils", mentions="_sync_gradients", used_with=_FSDP),
+    Names(
+        "model",
+        f"{_FSDP}._fully_shard._fully_shard",
+        mentions="_get_fsdp_state reduce_grads all_reduce_grads",
+        used_with=_FSDP,
+    ),
+    Names("model", _FSDP2_STATE, mentions="_fsdp_param_group", used_with=_FSDP),
+    Names("model", _FSDP2_STATE, mentions="_fsdp_param_groups", used_with=_FSDP, since=(2, 13)),
     Names(
         "model",
         "torch.distributed.tensor.experimental._context_parallel._attention",

@@ -15,7 +15,7 @@ from packing._private_names import TABLE, missing, release_of
 pytestmark = [pytest.mark.versions, pytest.mark.verl, pytest.mark.old_torch, pytest.mark.deepspeed]
 SOURCE = Path(packing.__file__).parent
 # These look private, but are the standard library's public names, or parts of longer strings.
-NOT_NAMES = {"_asdict", "_replace", "_is_gil_enabled", "_global", "_ref_cnt"}
+NOT_NAMES = {"_asdict", "_replace", "_is_gil_enabled", "_getframe", "_global", "_ref_cnt"}
 NOT_NAMES |= {"_head_dim", "_heads", "_token_", "_token_id", "_view"}
 # We put these on other libraries' objects, or into pickles.
 OURS = {"_packing", "_unpacked_forward", "_argument_names", "_packed_call", "_takes_collated_rows"}

@@ -136,6 +136,8 @@ class _TrainerHook:
             self.has_trained = True
             if "_packer" not in vars(trainer) and not isinstance(trainer, PackedTrainerMixin):
                 pack_trainer(trainer, **self.options)
+                if packer := vars(trainer).get("_packer"):
+                    packer.teller.set_capacity = "packing run --capacity={}"
             return train(trainer, *args, **kwargs)
 
         return packed_train

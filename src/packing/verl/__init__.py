@@ -6,7 +6,7 @@ verl imports it under `actor_rollout_ref.model.external_lib=packing.verl`.
 from packing._extras import needs_extra
 
 with needs_extra("verl", "packing.verl"):
-    from packing.verl._engine import register
+    from packing.verl._registering import register
 
 __all__: list[str] = []
 

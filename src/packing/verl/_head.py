@@ -14,7 +14,7 @@ from packing._core.types import Int64s
 from packing.torch._batch.names import TOKEN_KINDS
 from packing.torch._model.core.packed_row import PackedRow
 from packing.torch._model.heads.scoring import Scoring
-from packing.torch._step.heads import Call, Head, Values, flat_targets
+from packing.torch._step.heads import Call, Head, Values, Way, flat_targets
 from packing.torch._step.rows import TARGETS, Row, Unsupported, join, read_rows
 
 _POSITIONS = ("position_ids", "time", "height", "width")  # verl's axes, for a model with images
@@ -57,6 +57,10 @@ class VerlHead(Head):
     def __init__(self, engine: Any, data: Call, reads: Callable[[Call], Tensor] | None) -> None:
         super().__init__(engine.module)
         self._engine, self._reads = engine, reads
+        self._data = data
+        self._position_axes = (
+            data["position_ids"].values().shape[:-1] if data["position_ids"].dim() > 2 else ()
+        )
         self._settings = {name: setting(data, name) for name in _OUTPUTS}
         self._temperature = None if torch.is_tensor(data[_TEMPERATURE]) else data[_TEMPERATURE]
         # verl patches the `forward` of the models whose images are laid out as Qwen's are.
@@ -117,6 +121,10 @@ class VerlHead(Head):
         }
         if _POSITIONS[-1] in batch:
             given["position_ids"] = torch.stack([batch[name] for name in _POSITIONS])
+        elif "position_ids" not in batch:  # an audit's rows of text
+            ids = batch["input_ids"]
+            columns = torch.arange(ids.shape[1], device=ids.device)
+            given["position_ids"] = columns.repeat(*self._position_axes, len(ids), 1)
         if self._settings["use_fused_kernels"]:
             given |= {_TEMPERATURE: self._temperature, "return_dict": True}
         return given
@@ -157,6 +165,18 @@ class VerlHead(Head):
         """The values for one micro-batch, run by itself."""
         found = self.run(join(rows, self.pad_id, device), rows, False)
         return {name: each[: sum(len(x.sources) for x in rows)] for name, each in found.items()}
+
+    def form_of(self, call: Call) -> tuple[object, ...]:
+        return tuple(self._settings.values())
+
+    def in_both_ways(self, call: Call, device: torch.device) -> tuple[Way, Way]:
+        whole = VerlHead(self._engine, self._data, None)
+
+        def by_verl() -> Values:
+            output = self._engine.forward_step(call, None, forward_only=True)[1]["model_output"]
+            return {name: each.values() for name, each in output.items()}
+
+        return by_verl, lambda: whole.alone(whole.rows(call), device)
 
     def nested(self, call: Call, rows: Sequence[Row], values: Values) -> Values:
         """The outputs as verl's losses take them. Those that are not needed are zeros."""

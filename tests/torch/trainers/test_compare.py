@@ -1,7 +1,12 @@
 """`compare=N` measures the first steps, and training reaches the same weights."""
 
 import functools
+import itertools
+import random
+import re
 
+import numpy as np
+import peft
 import pytest
 import torch
 
@@ -10,6 +15,7 @@ from packing.torch import pack_trainer
 from packing.torch._trainers.fused_head import FusedHead
 from tests.support.models import tiny_vision_model
 from tests.support.trainers import build, compare, dpo, grpo, kto, logs, plain, reward, sft, weights
+from tests.torch.trainers.test_computing_less import distillation, rewarded
 from tests.torch.trainers.test_own_code import MOE, clamp_weights, penalty, prepared, with_loss
 from tests.torch.trainers.test_pack_trainer import WithImages, lora
 
@@ -82,7 +88,7 @@ def test_in_bfloat16_rounding_is_the_yardstick(make):
     )
 
 
-def test_a_wrong_gradient_shows(monkeypatch):
+def test_a_wrong_gradient_shows(monkeypatch, capsys):
     run = FusedHead.run
 
     def doubled(*arguments):
@@ -93,6 +99,58 @@ def test_a_wrong_gradient_shows(monkeypatch):
     trainer = pack_trainer(build(sft, max_steps=1), compare=1)
     trainer.train()
     assert compared(trainer)[0]["gradient_difference"] == pytest.approx(1, abs=1e-4)
+    assert "Verdict: the gradient differs by more than rounding" in capsys.readouterr().out
+
+
+def test_no_state_of_a_loss_changes_and_no_weight_outside_the_model():
+    def add_weight(trainer):
+        trainer.scale = torch.nn.Parameter(torch.ones(()))
+        trainer.optimizer = torch.optim.SGD([trainer.scale, *trainer.model.parameters()], 0.05)
+        trainer.calls, trainer.means = itertools.count(1), np.ones(1)
+
+    def change(trainer, model, inputs, stock):
+        trainer.means += random.random()
+        return stock() * trainer.scale / next(trainer.calls) / trainer.means[0]
+
+    trainer, _ = compare(prepared(sft, add_weight), {"compare": 2}, kind=with_loss(sft, change))
+    assert len(compared(trainer)) == 2
+
+
+def test_dropout_is_off_and_the_verdict_is_in_words(capsys):
+    config = peft.LoraConfig(init_lora_weights=False, lora_dropout=0.05)
+    trainer = pack_trainer(build(sft, given={"peft_config": config}), compare=1)
+    trainer.train()
+    assert compared(trainer)[0]["gradient_difference"] < 1e-4
+    assert re.search("(?s)dropout off.*Verdict: the same gradient", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"), [(distillation, {}), (sft, {"padding_free": True, "max_length": None})]
+)
+def test_every_kind_of_batch_has_a_yardstick(make, settings):
+    trainer, _ = compare(make, {"compare": 1}, tells=..., **settings)
+    (found,) = compared(trainer)
+    assert found["gradient_difference"] < 1e-4 and 0 < found["rounding"] < 1e-4
+
+
+def test_it_waits_for_a_step_that_has_a_gradient():
+    steps = itertools.count()
+    make = rewarded(lambda **_: [at * (next(steps) >= 8) for at in range(8)])
+    trainer = pack_trainer(build(make), compare=1)
+    trainer.train()
+    assert [each["step"] for each in trainer.state.log_history if KEYS & each.keys()] == [2]
+
+
+def test_batches_that_only_a_loss_of_ones_own_can_read_are_not_measured():
+    def rename(trainer):
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: {"pair": dict(collate(rows))}
+
+    kind = with_loss(plain, lambda _, __, inputs, stock: stock(inputs["pair"]))
+    trainer = pack_trainer(build(prepared(plain, rename), kind=kind), compare=1)
+    with pytest.warns(UserWarning, match="not measured"):
+        trainer.train()
+    assert trainer.state.global_step == 3 and not compared(trainer)
 
 
 def test_a_trainer_that_keeps_its_microbatches_is_compared():

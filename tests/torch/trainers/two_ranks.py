@@ -10,12 +10,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 from datasets import Dataset
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils
 
 from packing import PackingError
 from packing.torch import pack_trainer
+from packing.torch._distributed.exchange import Ranks
 from tests.support.architectures import image_sample
 from tests.support.models import IMAGE, VIDEO
 from tests.support.trainers import (
@@ -31,6 +35,7 @@ from tests.support.trainers import (
     text,
     tokens_with_gradients,
 )
+from tests.torch.trainers.test_audit import tile
 from tests.torch.trainers.test_computing_less import rewarded
 from tests.torch.trainers.test_own_code import penalty, prepared, with_loss
 from tests.torch.trainers.test_pack_trainer import MOE, image_rows
@@ -129,17 +134,82 @@ def a_rank_may_have_no_rows():
 
 
 def a_fault_on_one_rank_raises_on_all():
-    def fail(at, *_):
-        if dist.get_rank() and torch.is_grad_enabled() and next(calls) == at:
+    def fail(*_):
+        is_audit = trainer.model._packing.counts is not counts
+        if dist.get_rank() and torch.is_grad_enabled() and not is_audit:
             raise ArithmeticError("planted")
 
-    plans = {}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}
-    for options, at in [({}, 1), *((each, 3) for each in plans)]:  # the checks make two calls
-        trainer, calls = pack_trainer(build(sft), check=False, **options), iter(range(99))
-        trainer.model.model.norm.register_forward_hook(functools.partial(fail, at))
+    for options in ({}, {"share_prefixes": False, "capacity": 10**4}, {"capacity": 50}):
+        trainer = pack_trainer(build(sft), check=False, **options)
+        counts = trainer.model._packing.counts
+        trainer.model.model.norm.register_forward_hook(fail)
         expected = ArithmeticError if dist.get_rank() else PackingError
         with pytest.raises(expected, match="planted"):
             trainer.train()
+
+
+def code_on_one_rank_only():
+    """As `WANDB_WATCH=all`, a timer and a callback that logs scores add on rank 0."""
+
+    def watch(trainer):
+        if not dist.get_rank():
+            trainer.model.register_forward_hook(lambda *_: None)
+            for weight in trainer.model.parameters():
+                weight.register_hook(lambda _: None)
+
+    def time(trainer):
+        stock = trainer.compute_loss
+        if not dist.get_rank():
+            trainer.compute_loss = lambda *given, **options: stock(*given, **options)
+
+    def score(trainer):
+        class Scoring(transformers.TrainerCallback):
+            def on_step_end(self, *_, model, **__):
+                ids = torch.arange(3, 23).repeat(4, 1)
+                with torch.no_grad():
+                    trainer._get_per_token_logps_and_entropies(model, ids, ids > 0, 5, 1)
+
+        if not dist.get_rank():
+            trainer.add_callback(Scoring())
+
+    compare(prepared(grpo, watch), tells=..., beta=0.1, **SPLIT)
+    compare(prepared(dpo, watch), {"capacity": 50}, tells=..., eval_strategy="epoch")
+    compare(prepared(sft, time))
+    compare(prepared(grpo, score), **SPLIT)
+
+
+def messages_go_over_gloo():
+    """The default group passes for one of NCCL's, which cannot send from the host."""
+    ranks, send = Ranks(2, dist.get_rank(), torch.device("meta")), dist.all_to_all_single
+    with (
+        mock.patch.object(dist, "get_backend_config", lambda _: "cuda:nccl"),
+        mock.patch.object(dist, "all_to_all_single", wraps=send) as sent,
+    ):
+        assert ranks.gather(ranks.rank) == ranks.gather(ranks.rank) == [0, 1]
+    (group,) = {call.kwargs["group"] for call in sent.call_args_list}
+    assert group is not dist.group.WORLD and dist.get_backend(group) == "gloo"
+
+
+def whole_at_once(make, options, **settings):
+    """The most layers whose weights, and whose gradients, FSDP1 holds whole: untouched, and ours."""
+    found = []
+    for packs in (lambda trainer: trainer, functools.partial(pack_trainer, **options)):
+        trainer = packs(build(make, changes={"num_hidden_layers": 6}, max_steps=1, **settings))
+        counts = []
+
+        def count(trainer=trainer, counts=counts):
+            flat = [x._flat_param for x in FSDP.fsdp_modules(trainer.model) if x._has_params]
+            weights = sum(x._full_param_padded.untyped_storage().size() > 0 for x in flat)
+            grads = sum(x.grad is not None and x.grad.shape != x._sharded_size for x in flat)
+            counts.append((weights, grads))
+
+        reshard = _runtime_utils._pre_backward_hook
+        with mock.patch.object(
+            _runtime_utils, "_pre_backward_hook", lambda *x, f=count, g=reshard: (g(*x), f())[0]
+        ):
+            trainer.train()
+        found.append(tuple(map(max, zip(*counts, strict=True))))
+    return found
 
 
 def with_a_static_graph():
@@ -171,6 +241,14 @@ def under_fsdp1():
         own_losses(**fsdp)
         compared_steps(**fsdp)
         media_move_and_every_rank_runs_each_tower(**fsdp)
+        theirs, ours = whole_at_once(
+            plain,
+            {"capacity": 45},
+            gradient_accumulation_steps=1,
+            per_device_train_batch_size=4,
+            **fsdp,
+        )
+        assert ours[0] <= theirs[0] < 6 and ours[1] <= theirs[1], (theirs, ours)
 
 
 def under_fsdp():
@@ -181,6 +259,7 @@ def under_fsdp():
         compare(grpo, {"capacity": 50}, **MOE, **SPLIT, **fsdp)
         compare(dpo, {"capacity": 50}, **fsdp)
         compare(plain, **fsdp)
+        compare(prepared(sft, tile), activation_checkpointing=False, **fsdp)
         own_losses(**fsdp)
         compared_steps(**fsdp)
         media_move_and_every_rank_runs_each_tower(**fsdp)
@@ -197,6 +276,8 @@ CHECKS = [
     ranks_get_equal_work,
     a_rank_may_have_no_rows,
     a_fault_on_one_rank_raises_on_all,
+    code_on_one_rank_only,
+    messages_go_over_gloo,
     with_a_static_graph,
     with_one_more_microbatch_on_a_rank,
     under_fsdp,

@@ -1,7 +1,7 @@
 """Lets a packed model tell that a batch was planned under a cap, and refuse to pass it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,12 +10,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from packing import PackingError
 
 _CAPS = WeakIdKeyDictionary()
+_SHARING = WeakIdKeyDictionary()
+ON_SHARING: list[Callable[[], None]] = []  # called when a batch is planned that way
 _RECENT: deque[torch.Tensor] = deque(maxlen=64)
 
 
 def note_cap(signature: torch.Tensor, cap: int) -> None:
     """Notes the cap of a batch with these ids or sample lengths, while `signature` lives."""
     _CAPS[signature] = cap
+
+
+def note_sharing(ids: torch.Tensor, cap: int) -> None:
+    """Notes that a batch with these ids passes its cap, unless the model shares its prefixes."""
+    for listener in ON_SHARING:
+        listener()
+    if ids.numel() > cap:
+        _SHARING[ids] = True
+
+
+def needs_sharing(ids: object) -> bool:
+    return any(_equal(planned, ids) for planned in list(_SHARING.keys()))  # type: ignore[no-untyped-call]
 
 
 def note_lengths(lengths: Any, cap: int) -> None:

@@ -137,6 +137,28 @@ def tokens_of(given: Mapping[str, Any]) -> Any:
     return given.get("inputs_embeds") if ids is None else ids
 
 
+def has_equal_rows(given: Mapping[str, Any]) -> bool:
+    """Whether two rows of a call have the same tokens."""
+    tokens = tokens_of(given).detach().flatten(1)
+    return len(tokens.unique(dim=0)) < len(tokens)
+
+
+def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A call in place of an empty one, whose rank must still run every layer with the others."""
+    mask = given.get("attention_mask")
+    if not torch.is_tensor(mask) or mask.ndim != 2 or len(mask):
+        return None
+    stand_in = {
+        name: torch.cat([each, each.new_zeros(1, *each.shape[1:])])
+        if torch.is_tensor(each) and each.shape[:2] == mask.shape
+        else each
+        for name, each in given.items()
+        if name != "position_ids"
+    }
+    stand_in["attention_mask"][0, :1] = 1
+    return stand_in
+
+
 def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
     """Rows less their padding, split where a collator or restarting positions say."""
     mask, positions = given.get("attention_mask"), given.get("position_ids")

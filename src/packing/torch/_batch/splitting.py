@@ -1,5 +1,6 @@
 """`microbatches`, for padded batches."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,7 @@ from packing._core.inputs import check_one_each, read_lengths, whole_number
 from packing._core.options import with_amounts
 from packing._core.types import Bools, Int64s, Numbers
 from packing._plans.plan import NO_FILL
-from packing.torch._batch.caps import note_cap
+from packing.torch._batch.caps import note_cap, note_sharing
 from packing.torch._batch.columns import (
     may_be_unshifted,
     needed_spans,
@@ -51,6 +52,7 @@ class _Source:
     media: list[Media]
     spans: Int64s | None  # the columns that each row needs, if parts are trimmed
     loss_tokens: Int64s | None
+    shares_prefixes: bool = False
 
 
 class _NoWeight(float):
@@ -108,7 +110,10 @@ class Microbatches(Sequence[Any]):
             part.update(self._divisor(rows))
         self._last = part.get("input_ids", part["attention_mask"])
         if torch.is_tensor(self._last) and len(rows) > 1:
-            note_cap(self._last, max(self.plan.capacity, int(self.plan.loads[0, at])))
+            cap = max(self.plan.capacity, int(self.plan.loads[0, at]))
+            note_cap(self._last, cap)
+            if source.shares_prefixes:
+                note_sharing(self._last, cap)
         return part
 
     def _columns(self, rows: list[int]) -> slice:
@@ -228,6 +233,7 @@ def microbatches(
         planned: Any = source.computed.sum(axis=1)
         if share_prefixes:
             planned = read_tree(batch, source.computed, source.media)
+            source = dataclasses.replace(source, shares_prefixes=True)
         elif source.spans is not None:
             planned = rectangle_lengths(source.spans)
         return source, PlanRequest(planned, capacity, settings)

@@ -1,8 +1,10 @@
 """Messages between all ranks, which also carry one rank's fault to the others."""
 
 import contextlib
+import datetime
 import io
 import pickle
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -16,6 +18,11 @@ from packing.torch._distributed.ranks import has_group
 
 Group: TypeAlias = "dist.ProcessGroup | None"  # None is the default group
 Message = TypeVar("Message")
+_TWINS: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = (
+    weakref.WeakKeyDictionary()
+)
+# A rank may wait while another generates or saves. One that has died is noticed at once.
+_PATIENCE = datetime.timedelta(hours=12)
 
 
 class RankFault(PackingError):
@@ -29,7 +36,10 @@ class CommonFault(Exception):
 
 
 class Ranks:
-    """A process group, whose collectives run on `device`. A `count` of 1 needs no group."""
+    """A process group, whose models run on `device`. A `count` of 1 needs no group.
+
+    Messages are bytes on the host, so they go over gloo, and take no memory or time on a GPU.
+    """
 
     def __init__(self, count: int, rank: int, device: torch.device, group: Group = None) -> None:
         self.count, self.rank, self.device, self.group = count, rank, device, group
@@ -64,14 +74,16 @@ class Ranks:
         pickled = {key: _dumps(each) for key, each in others.items()}
         parts = [b"" if at == self.rank else pickled[id(each)] for at, each in enumerate(messages)]
         sizes = list(map(len, parts))
-        header = torch.empty(self.count, dtype=torch.int64, device=self.device)
-        dist.all_to_all_single(header, sign * header.new_tensor(sizes), group=self.group)
+        group = _over_gloo(self.group)
+        header = torch.empty(self.count, dtype=torch.int64, device="cpu")
+        dist.all_to_all_single(header, sign * header.new_tensor(sizes), group=group)
         signed = header.tolist()
         coming = list(map(abs, signed))
-        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(self.device)
+        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+        del pickled, parts
         received = sent.new_empty(sum(coming))
-        dist.all_to_all_single(received, sent, coming, sizes, group=self.group)
-        parts = [each.numpy().data for each in received.cpu().split(coming)]  # type: ignore[no-untyped-call]
+        dist.all_to_all_single(received, sent, coming, sizes, group=group)
+        parts = [each.numpy().data for each in received.split(coming)]  # type: ignore[no-untyped-call]
         for at, size in enumerate(signed):
             if size < 0 and (sign > 0 or at < self.rank):  # the first rank that failed
                 raise pickle.loads(parts[at])
@@ -79,6 +91,18 @@ class Ranks:
 
     def gather(self, value: object) -> list[Any]:
         return self.exchange([value] * self.count)
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on any rank."""
+        return any(self.gather(flag))
+
+    def first(self, value: Message | None) -> Message | None:
+        """The lowest rank's value that is not None, so that all act on the same one."""
+        return next((each for each in self.gather(value) if each is not None), None)
+
+    def alone(self) -> "Ranks":
+        """This rank by itself, for work that the others may not be doing."""
+        return Ranks(1, 0, self.device)
 
     def _report(self, error: Exception) -> RankFault:
         """Sends `error` in place of the next message. Returns the first failed rank's fault."""
@@ -123,6 +147,21 @@ class Ranks:
             raise common from (None if error is fault else error)
 
 
+def _over_gloo(group: Group) -> "dist.ProcessGroup":
+    """The group itself if it can send from the host, or else a twin that its ranks make once."""
+    group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+    if "cpu:" in dist.get_backend_config(group):
+        return group
+    if group not in _TWINS:
+        _TWINS[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            timeout=_PATIENCE,
+            backend="gloo",
+            use_local_synchronization=group is not dist.group.WORLD,
+        )
+    return _TWINS[group]
+
+
 def as_received(message: Message) -> Message:
     """A copy of `message` as another rank would get it."""
     return cast(Message, pickle.loads(_dumps(message)))
@@ -138,13 +177,16 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        # A view would take its whole storage along, and a GPU tensor would land on the same GPU.
-        copy = value.detach().to("cpu", copy=True)
+        copy = value.detach().cpu()  # a GPU tensor would land on the same GPU
         is_dense = copy.layout == torch.strided and not (copy.is_quantized or copy.is_nested)
         if type(copy) is not torch.Tensor or not is_dense:
-            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
-        # As bytes, because torch's own pickles cannot hold its newer types.
-        return _from_bytes, (_bytes_of(copy.resolve_conj().contiguous()), copy.dtype, copy.shape)
+            return copy.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
+        # As bytes, since torch's pickles hold a view's whole storage, and not its newer types.
+        return _from_bytes, (
+            _bytes_of(copy.resolve_conj().resolve_neg().contiguous()),
+            copy.dtype,
+            copy.shape,
+        )
 
 
 def _bytes_of(tensor: torch.Tensor) -> NDArray[np.uint8]:

@@ -2,16 +2,21 @@
 
 A collator never sees its model. So once one exists, a wrapper around the call of any model looks
 for the collator's fields. At the first such call the model gets the isolation trial, and one that
-fails is packed, or refused. All other calls pass through.
+fails is packed, or refused. The same wrapper keeps the cap of `microbatches` that share prefixes.
+All other calls pass through.
 """
 
+import contextlib
 import sys
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from packing import PackingError
+from packing.torch._batch.caps import ON_SHARING, check_cap, needs_sharing
 from packing.torch._batch.names import FIRST_LABELS, IGNORED
 from packing.torch._data.batch import ON_USE
 from packing.torch._data.collator import PackedCollator
@@ -21,11 +26,12 @@ from packing.torch._model.core.families import family_of
 from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import has_several_samples
 from packing.torch._model.core.types import Arguments
-from packing.torch._model.enabling import enable_packing
+from packing.torch._model.enabling import disable_packing, enable_packing
 
 _TAKES = "_takes_collated_rows"  # a model's attribute: which calls with such a row need no check
 _PLAIN, _ALL = "plain", "all"
 _GUARDED: set[type] = set()
+_TRIED: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def guard_models() -> None:
@@ -46,6 +52,7 @@ def guard_models() -> None:
 
 
 ON_USE.append(guard_models)
+ON_SHARING.append(guard_models)
 
 
 def _guard(kind: Any) -> None:
@@ -57,10 +64,39 @@ def _guard(kind: Any) -> None:
                 _keep_apart(model, kwargs)
             if FIRST_LABELS in kwargs:
                 kwargs = _with_first_labels(model, kwargs)
+        elif not torch.compiler.is_compiling() and needs_sharing(
+            ids := kwargs.get("input_ids", args[0] if args else None)
+        ):
+            with _within_the_cap(model, ids):
+                return call(model, *args, **kwargs)
         return call(model, *args, **kwargs)
 
     kind.__call__ = guarded
     _GUARDED.add(kind)
+
+
+@contextlib.contextmanager
+def _within_the_cap(model: Module, ids: Any) -> Iterator[None]:
+    """For a micro-batch that fits its cap only if the model shares prefixes.
+
+    A reference model is easily forgotten, so a call without gradients is packed for its length.
+    """
+    if _has_packing(model):
+        yield
+        return
+    advice = "it is not packed; call enable_packing(model, share_prefixes=True)"
+    if torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters()):
+        check_cap([ids], ids.numel(), advice)
+    enable_packing(model, share_prefixes=True, check=model not in _TRIED)
+    _TRIED.add(model)
+    try:
+        yield
+    finally:
+        disable_packing(model)
+
+
+def _has_packing(model: Module) -> bool:
+    return any("_packing" in vars(module) for module in model.modules())
 
 
 def _is_safe(model: Module, given: Arguments) -> bool:
@@ -101,7 +137,7 @@ def _keep_apart(model: Module, given: Arguments) -> None:
             enable_packing(model)
         except PackingError as error:
             if has_several_samples(given):
-                cause = str(error).rpartition("; ")[0]
+                cause = f"{type(inner).__name__} cannot be packed: {error.reason}"
                 raise PackingError(f"{fault}. {cause}; {PAD_INSTEAD}") from error
 
 
@@ -118,8 +154,8 @@ def _fault(model: Module, given: Arguments) -> str | None:
         width = None if is_sharded(model) else given["seq_idx"].numel()
         fault = isolation_fault(model, PackedCollator(), width)
     except (PackingError, NotImplementedError) as error:
-        fault = f"{type(inner).__name__} cannot be tried on a packed row: {error}"
-    return fault and fault.partition("; ")[0]
+        return f"{type(inner).__name__} cannot be tried on a packed row: {error}"
+    return fault.cause if fault else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from packing.torch._model.core.answering import answering
 from packing.torch._model.core.patching import overriding
-from packing.torch._trainers.calls import answering
 
 
 class Backend(Protocol):
@@ -18,21 +18,18 @@ class Backend(Protocol):
     Attributes:
         is_collective: all ranks must make the same backward passes, as under FSDP and ZeRO.
         holds_graphs: a graph may live from one of the framework's micro-batches to the next.
+        steps_in_backward: the last backward pass steps the optimizer, as under DeepSpeed.
     """
 
     is_collective: bool
     holds_graphs: bool
+    steps_in_backward: bool
 
     def unsynced(self) -> contextlib.AbstractContextManager[object]:
         """Stands around every pass but the last backward one, as DDP's `no_sync` does."""
 
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
         """With `syncs`, it also reduces the gradients of `weights`, which it may not reach."""
-
-
-def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
-    inner = getattr(model, "_orig_mod", model)
-    return inner if isinstance(inner, DistributedDataParallel) else None
 
 
 def reaching(loss: Tensor, weights: Collection[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from packing import PackingError
@@ -17,11 +17,11 @@ from packing.torch._batch.moving import HOST, on_host
 from packing.torch._model.core.dropout import RandomState, devices_of, drawing_from, random_state
 from packing.torch._step.backend import Backend
 from packing.torch._step.heads import Values
+from packing.torch._step.predicting import Predictor
 from packing.torch._step.regrouping import Regrouping
 
-Predictor = Callable[[int, Values], Values]  # from a call's values on the CPU, to gradients
 _ROUNDING = 1e-5, 1e-3  # between two runs of a loss: on the CPU, and there and on a GPU
-_WAY_OUT = "call disable_packing(trainer)"
+WAY_OUT = "train without packing"
 
 
 class GradientCache:
@@ -47,6 +47,7 @@ class GradientCache:
         self._last_nodes = range(0)
         self._scale: Tensor | float | None = None  # the back end's, during a backward pass
         self._reached: dict[Tensor, None] = {}  # the weights that the losses read themselves
+        self.is_used = False  # a real loss has given the model a gradient
 
     def forward(self, predict: Predictor | None) -> None:
         rows, last = self.rows, len(self.rows.plan.slots) - 1
@@ -62,7 +63,7 @@ class GradientCache:
             if holds:
                 self._last, self._last_nodes = values, range(first, _next_node())
             elif predict is not None and predicts:
-                self._push(values, rows.hand_out(slot, self._predict(slot, predict)), syncs=False)
+                self._push(values, rows.hand_out(self._predict(slot, predict), slot), syncs=False)
 
     def _run(self, slot: int) -> Values:
         with self._conditions():
@@ -77,13 +78,15 @@ class GradientCache:
         }
 
     def _predict(self, slot: int, predict: Predictor) -> Values:
-        found, self._predicted = self._zeros(), self._predicted or self._zeros()
-        for call in self.rows.calls_in(slot):
-            for name, each in predict(call, self.rows.of_call(call, HOST)).items():
-                found[name][self.rows.span(name, call)] = each.nan_to_num(0, 0, 0)
-        for name, each in found.items():
+        """The gradients of this rank's own rows in the slot. They are noted as applied."""
+        self._predicted = self._predicted or self._zeros()
+        predicted = predict(slot)
+        found = Values()
+        for name, applied in self._predicted.items():
             indices = self.rows.indices(name, slot)
-            self._predicted[name][indices] = each[indices]
+            if name in predicted:
+                applied[indices] = predicted[name].nan_to_num(0, 0, 0).to(applied)
+            found[name] = applied[indices]
         return found
 
     def outputs(self, call: int) -> Values:
@@ -97,8 +100,9 @@ class GradientCache:
         def keep(gradients: tuple[Tensor | None, ...]) -> None:
             if self._scale is None:
                 raise PackingError(
-                    f"the loss takes a gradient by itself, before its rows have theirs; {_WAY_OUT}"
+                    f"the loss takes a gradient by itself, before its rows have theirs; {WAY_OUT}"
                 )
+            self.is_used = True
             for name, each in zip(names, gradients, strict=True):
                 if each is not None:
                     self._real[name][self.rows.span(name, call)] += each / self._scale
@@ -117,10 +121,13 @@ class GradientCache:
         if self._weights and any(node._sequence_nr() in self._last_nodes for node in nodes):
             raise PackingError(
                 "the loss reads a tensor from inside the model, which ran on other rows than the "
-                f"loss gave it; {_WAY_OUT}"
+                f"loss gave it; {WAY_OUT}"
             )
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         self._reached.update(dict.fromkeys(leaves))
+        # With other ranks, a weight that a loss reads by itself still needs our pass to be reduced.
+        if self.rows.ranks.count > 1:
+            self.is_used |= any(isinstance(leaf, nn.Parameter) for leaf in leaves)
         check(bool(leaves))
         try:
             self._scale = 1.0
@@ -139,9 +146,11 @@ class GradientCache:
         found, rounding = [], _ROUNDING[self.rows.ranks.device.type != "cpu"]
         for name, real in self._real.items():
             if (predicted := self._predicted.get(name)) is not None and real.numel():
-                size = real.abs()
+                size = real.abs().nan_to_num(
+                    0, 0
+                )  # an infinite gradient is never the predicted one
                 is_right = (real - predicted).abs() <= rounding * (size + size.mean())
-                is_right &= (predicted != 0) & size.mean().isfinite()
+                is_right &= predicted != 0
                 real.sub_(predicted).masked_fill_(is_right, 0)
             found.append(torch.stack([real[self.rows.indices(name, at)].any() for at in slots]))
         return set(torch.stack(found).any(dim=0).nonzero().flatten().tolist())
@@ -158,9 +167,8 @@ class GradientCache:
             if values is None:
                 with self._backend.unsynced(), drawing_from(self._states[slot]):
                     values = self._run(slot)
-            self._push(values, self.rows.hand_out(slot, self._real), syncs and at == len(order))
-            for name, each in self._real.items():
-                each[self.rows.indices(name, slot)] = 0
+            own = {name: each[self.rows.indices(name, slot)] for name, each in self._real.items()}
+            self._push(values, self.rows.hand_out(own, slot), syncs and at == len(order))
 
     def _push(self, values: Values, gradients: Values, syncs: bool) -> None:
         names = [name for name in gradients if values[name].requires_grad]

@@ -3,7 +3,7 @@
 A head's values have one entry for each target, in the order of the rows, or one for each row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from packing._core.types import Int64s
 from packing.torch._model.core.inspection import outermost, pad_id_of
+from packing.torch._model.core.sharding import find_ddp, is_sharded
 from packing.torch._model.core.state import find_packing, reading
 from packing.torch._model.heads.pooling import pooled_logits
 from packing.torch._model.heads.routers import router_loss, router_totals
@@ -22,6 +23,7 @@ from packing.torch._step.rows import TARGETS, Row, Unsupported, read_rows
 
 Values = dict[str, Tensor]
 Call = Mapping[str, Any]
+Way = Callable[[], Values]  # to compute a call's values
 BY_ROW = ("logits", "router")
 
 
@@ -32,6 +34,12 @@ class Head:
         self.model, self.inner = model, outermost(model)
         self.config = self.inner.config.get_text_config()
         self.pad_id = pad_id_of(self.inner)
+        self.ddp = find_ddp(model)
+        self.is_sharded = is_sharded(model)
+
+    def arguments(self, batch: Call) -> Call:
+        """The model's arguments, for joined rows."""
+        return batch
 
     def rows(self, call: Call) -> list[Row]:
         raise NotImplementedError
@@ -43,6 +51,16 @@ class Head:
     def answer(self, call: Call, values: Values) -> Any:
         """What the model would return for `call`. With no values, something of the same form."""
         raise NotImplementedError
+
+    def form_of(self, call: Call) -> tuple[object, ...]:
+        """Calls of one form need one audit. All ranks get the same, whatever their rows."""
+        counted = ("labels", TARGETS, "num_items_in_batch")
+        names = (name for name, each in call.items() if each is not None)
+        return tuple(sorted(x for x in names if x in counted or isinstance(call[x], bool)))
+
+    def in_both_ways(self, call: Call, device: torch.device) -> tuple[Way, Way] | None:
+        """For the audit of a framework's own head: its way to a call's values, and then ours."""
+        return None
 
     def routes(self, call: Call) -> bool:
         """Whether the call has a router loss."""
@@ -99,8 +117,11 @@ class LanguageHead(Head):
             aux = loss.new_zeros(())
             if "router" in values:
                 aux = router_loss(values["router"], self.config.num_experts_per_tok)
-            loss = loss + getattr(self.config, "router_aux_loss_coef", 0.0) * aux
+            loss = loss + self._router_weight() * aux
         return loss, aux
+
+    def _router_weight(self) -> float:
+        return float(getattr(self.config, "router_aux_loss_coef", 0.0))
 
     def _reading(self, batch: Call, sources: Int64s) -> AbstractContextManager[None]:
         """Tells the decoder which outputs are read, since some may be those of padding."""
@@ -126,6 +147,10 @@ class CausalHead(LanguageHead):
         with self._reading(batch, sources):
             scoring, scores = score(self.model, given, sources, wanted)
         return {"log_probs": scores[0], **self._router(scoring, batch)}
+
+    def _router_weight(self) -> float:
+        """The model copies it from its config, and then reads its own copy."""
+        return float(getattr(self.inner, "router_aux_loss_coef", super()._router_weight()))
 
     def answer(self, call: Call, values: Values) -> Any:
         if not values:

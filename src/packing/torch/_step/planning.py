@@ -11,6 +11,7 @@ import torch
 
 from packing import Cost, PackingError, PrefixTree, schedule
 from packing._core.types import Bools, Int64s
+from packing.torch._step.blocks import hash_blocks, tree_of
 from packing.torch._step.rows import Row, Unsupported
 
 _FORWARD_SHARE = 1 / 3  # of the cost of a forward and a backward pass
@@ -32,9 +33,11 @@ class Entry(NamedTuple):
     """What all ranks know of a row, or of a pair that stays together."""
 
     places: list[Place]
-    hashes: Int64s
-    unattended: int
+    hashes: Int64s  # of its whole blocks
+    length: int  # the tokens to compute, with any padding that predicts a target
+    width: int  # its columns
     prompt: int  # the tokens before its first target
+    prompt_key: int  # equal for equal prompts
     is_idle: bool  # it is expected to have no gradient
     kinds: frozenset[str]  # of media
     media: int  # their size
@@ -42,18 +45,22 @@ class Entry(NamedTuple):
     lent: int  # its tokens when it stands in for its media
 
 
-def entry_of(row: Row, place: Place, is_idle: bool) -> Entry:
+def entry_of(row: Row, place: Place, is_idle: bool, block: int) -> Entry:
     real = row.columns["attention_mask"] != 0
+    hashes = row.hashes()
+    prompt = int(real[: row.sources[0] + 1 if len(row.sources) else None].sum())
     return Entry(
         places=[place],
-        hashes=row.hashes(),
-        unattended=row.unattended(),
-        prompt=int(real[: row.sources[0] + 1 if len(row.sources) else None].sum()),
+        hashes=hash_blocks(hashes, block),
+        length=len(hashes) + row.unattended(),
+        width=row.width,
+        prompt=prompt,
+        prompt_key=int(hashes[:prompt].sum()),
         is_idle=is_idle,
         kinds=row.kinds,
         media=row.media_size,
         media_key=row.media_key,
-        lent=len(row.for_media().hashes()) if row.media else 0,
+        lent=row.for_media().length if row.media else 0,
     )
 
 
@@ -63,6 +70,7 @@ class Offer(NamedTuple):
     entries: list[list[Entry]]  # by call, and then by row
     forms: set[tuple[str, object]]
     largest: int
+    has_stray_placeholder: bool  # a row with no media has a token that stands for an image, say
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -79,6 +87,7 @@ class StepPlan:
 
 
 Slots = list[list[list[int]]]  # by slot and rank: indices of entries
+Limits = dict[str, tuple[Int64s, int]]  # as `schedule` takes them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +103,17 @@ class Planner:
     in_pairs: bool = False  # the loss reads row `i` of a call's first half with that of its second
     is_additive: bool = True  # a row's or a pair's gradient can be predicted from its own outputs
 
-    def plan(self, offers: Sequence[Offer]) -> StepPlan:
+    def plan(self, offers: Sequence[Offer], block: int) -> StepPlan:
+        """`block` is the tokens that each of the entries' hashes stands for."""
         found = set.union(*(offer.forms for offer in offers))
         if differing := [name for name, form in found if dict(found)[name] != form]:
             raise Unsupported(f"its batches differ in their {min(differing)}")
         capacity = self.capacity or max(offer.largest for offer in offers)
-        rows, is_additive = _Rows(self, offers, self.in_pairs), self.is_additive
+        rows, is_additive = _Rows(self, offers, block, self.in_pairs), self.is_additive
+        if rows.lenders and any(offer.has_stray_placeholder for offer in offers):
+            raise Unsupported("a row with no image had an image's placeholder in one of its steps")
         if self.in_pairs and rows.tree.lengths.max() > capacity:
-            rows, is_additive = _Rows(self, offers, False), False
+            rows, is_additive = _Rows(self, offers, block, False), False
         slots, idle = rows.schedule(capacity)
         lent = rows.lend(slots, idle)
         if any(each for slot in lent for each in slot):
@@ -131,18 +143,20 @@ class Planner:
 class _Rows:
     """All ranks' entries, in an order that no shuffle changes, and their tree."""
 
-    def __init__(self, planner: Planner, offers: Sequence[Offer], in_pairs: bool) -> None:
-        self.planner, self.ranks = planner, len(offers)
+    def __init__(
+        self, planner: Planner, offers: Sequence[Offer], block: int, in_pairs: bool
+    ) -> None:
+        self.planner = planner
+        self.ranks = len(offers)
+        self.block = block
         calls = [each for offer in offers for each in offer.entries]
         entries = [each for call in calls for each in call]
         if in_pairs:
             pairs = (zip(x[: len(x) // 2], x[len(x) // 2 :], strict=True) for x in calls)
             entries = [self._paired(*pair) for each in pairs for pair in each]
-        self.entries = sorted(entries, key=lambda each: (len(each.hashes), int(each.hashes.sum())))
-        # No two rows share the padding that they read.
-        self.tree = PrefixTree(
-            [np.append(x.hashes, np.full(x.unattended, at)) for at, x in enumerate(self.entries)]
-        )
+        self.entries = sorted(entries, key=lambda each: (each.length, int(each.hashes.sum())))
+        hashes = [each.hashes for each in self.entries]
+        self.tree = tree_of(hashes, [each.length for each in self.entries], block)
         self.most_media = max(sum(each.media for each in call) for call in calls)
         self.largest = max(offer.largest for offer in offers)
         by_size = sorted(enumerate(self.entries), key=lambda each: -each[1].lent)
@@ -153,10 +167,13 @@ class _Rows:
         both, shared = [first.hashes, second.hashes], 0
         if self.planner.shares:
             shared = sum(map(len, both)) - PrefixTree(both).tokens()
+        # The first row's last tokens may be in no block, and then nothing after them is shared.
+        rest = second.hashes[shared:] if self.block == 1 else second.hashes[:0]
         return first._replace(
             places=first.places + second.places,
-            hashes=np.append(first.hashes, second.hashes[shared:]),
-            unattended=first.unattended + second.unattended,
+            hashes=np.append(first.hashes, rest),
+            length=first.length + second.length - shared * self.block,
+            width=max(first.width, second.width),
             is_idle=first.is_idle and second.is_idle,
             media=first.media + second.media * (first.media_key != second.media_key),
         )
@@ -176,15 +193,33 @@ class _Rows:
 
     def _idle(self) -> Bools:
         """Idle rows stay with an active one if computing their prompt again would cost more."""
-        prompts = [int(each.hashes[: each.prompt].sum()) for each in self.entries]
+        prompts = [each.prompt_key for each in self.entries]
         pairs, saved = list(zip(self.entries, prompts, strict=True)), Counter[int]()
         active = {prompt for each, prompt in pairs if not each.is_idle and self.planner.shares}
         for each, prompt in pairs:
-            saved[prompt] += (len(each.hashes) - each.prompt) * each.is_idle
+            saved[prompt] += (each.length - each.prompt) * each.is_idle
         stays = (x in active and 2 * saved[x] < each.prompt for each, x in pairs)
         return np.array([x.is_idle and not y for x, y in zip(self.entries, stays, strict=True)])
 
     def _schedule(self, chosen: Int64s, capacity: int) -> Slots:
+        limits = self._media_limit(capacity)
+        if not self.planner.is_multimodal:
+            return self._schedule_under(chosen, capacity, limits)
+        # Such a model embeds a padded batch before its decoder, so rows times width has a cap too.
+        rows = np.array([len(each.places) for each in self.entries])
+        widths = np.array([each.width for each in self.entries])
+        most = max(_MOST_EMBEDDED * capacity, int((rows * widths).max()))
+        limits["embedded"] = rows * widths, most
+        slots = self._schedule_under(chosen, capacity, limits)
+        batches = (batch for slot in slots for batch in slot if batch)
+        if all(rows[batch].sum() * widths[batch].max() <= most for batch in batches):
+            return slots
+        # A few long rows make the short ones beside them cost as much.
+        limits["embedded"] = np.minimum(rows * widths[chosen].max(), most), most
+        return self._schedule_under(chosen, capacity, limits)
+
+    def _schedule_under(self, chosen: Int64s, capacity: int, limits: Limits) -> Slots:
+        binding = {name: limit for name, limit in limits.items() if limit[0].sum() > limit[1]}
         made = schedule(
             self.tree if self.planner.shares else self.tree.lengths,
             capacity,
@@ -193,21 +228,18 @@ class _Rows:
             shortfall="empty",
             oversize="alone",
             subset=None if len(chosen) == len(self.entries) else chosen,
-            limits=self._limits(capacity),
+            limits=binding or None,
         )
-        return [[made[rank][at] for rank in range(self.ranks)] for at in range(len(made[0]))]
+        by_rank = [list(made[rank]) for rank in range(self.ranks)]
+        return [list(slot) for slot in zip(*by_rank, strict=True)]
 
-    def _limits(self, capacity: int) -> dict[str, Any] | None:
+    def _media_limit(self, capacity: int) -> Limits:
         """A tower gets no more than it did. Rows with the same media each pay a part of them."""
-        limits = {}
-        if self.lenders:
-            copies = Counter(each.media_key for each in self.entries)
-            sizes = [each.media // copies[each.media_key] for each in self.entries]
-            limits["media"] = sizes, int(self.most_media * max(capacity / self.largest, 1))
-        if self.planner.is_multimodal and self.planner.shares:
-            most = max(_MOST_EMBEDDED * capacity, int(self.tree.lengths.max()))
-            limits["embedded"] = self.tree.lengths.tolist(), most
-        return {name: each for name, each in limits.items() if sum(each[0]) > each[1]} or None
+        if not self.lenders:
+            return {}
+        copies = Counter(each.media_key for each in self.entries)
+        sizes = np.array([each.media // copies[each.media_key] for each in self.entries])
+        return {"media": (sizes, int(self.most_media * max(capacity / self.largest, 1)))}
 
     def lend(self, slots: Slots, idle: int) -> Slots:
         """The entries that each rank must borrow, so that it runs the towers that it has to.

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from packing.torch._batch.caps import note_cap
+from packing.torch._batch.images import placeholder_ids
 from packing.torch._batch.moving import on_host
 from packing.torch._distributed.exchange import Ranks
-from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import find_packing
+from packing.torch._step.blocks import block_size
 from packing.torch._step.heads import BY_ROW, Call, Head, Values
 from packing.torch._step.planning import Entry, Offer, Place, Planner, entry_of
 from packing.torch._step.rows import Row, Unsupported, forms, join
@@ -39,23 +40,36 @@ class Regrouping:
         """`idle`: by call and row, whether it is expected to have no gradient."""
         self.head, self.calls, self.ranks = head, calls, ranks
         self._media: dict[int, dict[str, Any]] = {}
-        offer: Offer | Unsupported
+        self.rows: list[list[Row]] = []
+        cause = None
         try:
             self.rows = [list(map(self._shared, head.rows(call))) for call in calls]
-            entries = [self._entries(at, idle[at] if idle else ()) for at in range(len(calls))]
-            offer = Offer(entries, forms([x for each in self.rows for x in each]), planner.largest)
-        except Unsupported as cause:
-            offer = cause
-        offers = ranks.gather(offer)
-        for each in offers:
-            if isinstance(each, Unsupported):
-                raise each
-        self.plan, self._checks_cap = planner.plan(offers), planner.capacity is not None
+        except Unsupported as error:
+            cause = error
+        own = [row for call in self.rows for row in call]
+        causes, tokens = zip(*ranks.gather((cause, sum(x.width for x in own))), strict=True)
+        for cause in filter(None, causes):
+            raise cause
+        block = block_size(sum(tokens))
+        placeholders = placeholder_ids(head.inner)
+        offer = Offer(
+            entries=[
+                self._entries(at, idle[at] if idle else (), block) for at in range(len(calls))
+            ],
+            forms=forms(own),
+            largest=planner.largest,
+            has_stray_placeholder=bool(placeholders)
+            and any(
+                np.isin(x.columns["input_ids"], placeholders).any() for x in own if not x.media
+            ),
+        )
+        self.plan = planner.plan(ranks.gather(offer), block)
+        self._checks_cap = planner.capacity is not None
         self.values = Values()
-        self._is_sharded = is_sharded(head.model)
         self._first_rows = np.cumsum([0, *map(len, self.rows)])
         self._first_targets = np.cumsum([0, *(len(x.sources) for each in self.rows for x in each)])
         self._dealt: dict[Place, Row] = {}
+        self._slot_indices: dict[tuple[bool, int], Tensor] = {}
 
     def _shared(self, row: Row) -> Row:
         """The row in the form in which it shares most. Equal media are kept, and sent, once."""
@@ -63,11 +77,12 @@ class Regrouping:
         row = row.unpadded() if packing and packing.ignores_left_padding else row
         return replace(row, media=self._media.setdefault(row.media_key, row.media))
 
-    def _entries(self, call: int, idle: Sequence[bool]) -> list[Entry]:
+    def _entries(self, call: int, idle: Sequence[bool], block: int) -> list[Entry]:
         rows = self.rows[call]
         idle = idle if len(idle) == len(rows) else [False] * len(rows)
         return [
-            entry_of(row, Place(self.ranks.rank, call, at), idle[at]) for at, row in enumerate(rows)
+            entry_of(row, Place(self.ranks.rank, call, at), idle[at], block)
+            for at, row in enumerate(rows)
         ]
 
     def infer(self) -> None:
@@ -77,31 +92,53 @@ class Regrouping:
             self.collect(slot, self.run(slot))
 
     def deal(self) -> None:
-        """Sends each row to the rank that runs it."""
+        """Sends each row to the rank that runs it. Media follow a slot at a time."""
         messages: list[dict[Place, Row]] = [{} for _ in range(self.ranks.count)]
         for slot in (*self.plan.slots, *self.plan.lent):
             for message, places in zip(messages, slot, strict=True):
                 own = (at for at in places if at.rank == self.ranks.rank)
-                message.update({at: self.rows[at.call][at.row] for at in own})
+                message.update({at: self.rows[at.call][at.row].without_media() for at in own})
         for message in self.ranks.exchange(messages):
             self._dealt.update(message)
         self._count(
             padded=sum(call["input_ids"].numel() for call in self.calls),
-            real=sum(int(x.columns["attention_mask"].sum()) for each in self.rows for x in each),
+            real=sum(x.length for each in self.rows for x in each),
         )
 
     def run(self, slot: int) -> Values:
         """This rank's forward pass."""
-        rows = [self._dealt[place] for place in self._held(slot)]
-        lent = [self._dealt[at].for_media() for at in self.plan.lent[slot][self.ranks.rank]]
+        media = self._deal_media(slot)
+        rows = [self._with(media, place) for place in self._held(slot)]
+        lent = [self._with(media, at).for_media() for at in self.plan.lent[slot][self.ranks.rank]]
         rows = rows + lent or [self.rows[0][0].stand_in()]
         batch = join(rows, self.head.pad_id, self.ranks.device)
         if self._checks_cap and len(rows) > 1 and not lent:
             note_cap(batch["input_ids"], self.plan.capacity)
-        real = sum(int(row.columns["attention_mask"].sum()) for row in rows)
+        real = sum(row.length for row in rows)
         self._count(padded=-batch["input_ids"].numel(), real=-real)
-        with self.ranks.unguarded(self._is_sharded):
+        with self.ranks.unguarded(self.head.is_sharded):
             return self.head.run(batch, rows, self.head.routes(self.calls[0]))
+
+    def _deal_media(self, slot: int) -> dict[Place, dict[str, Any]]:
+        """A step's pixels may be far larger than a micro-batch's activations."""
+        if not self.plan.has_media:
+            return {}
+        messages = [
+            {
+                place: self.rows[place.call][place.row].media
+                for place in (*held, *lent)
+                if place.rank == self.ranks.rank
+            }
+            for held, lent in zip(self.plan.slots[slot], self.plan.lent[slot], strict=True)
+        ]
+        return {k: v for message in self.ranks.exchange(messages) for k, v in message.items()}
+
+    def _with(self, media: dict[Place, dict[str, Any]], place: Place) -> Row:
+        row = self._dealt[place]
+        return replace(row, media=media[place]) if media else row
+
+    def are_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self.values.values())
 
     def _count(self, **tokens: int) -> None:
         """The model's counts are of the calls that it was given, not of those that we make."""
@@ -122,12 +159,12 @@ class Regrouping:
                 self.values[name] = each.new_zeros(size, *each.shape[1:])
             self.values[name][self.indices(name, slot)] = each
 
-    def hand_out(self, slot: int, gradients: Values) -> Values:
-        """Sends out gradients for `values`. Returns those of the rows that this rank runs."""
+    def hand_out(self, gradients: Values, slot: int) -> Values:
+        """Sends out the gradients of this rank's rows. Returns those of the rows that it runs."""
         parts = {}
         for name, each in gradients.items():
             sizes = [len(self._indices(name, places)) for places in self._own(slot)]
-            parts[name] = each[self.indices(name, slot)].split(sizes)  # type: ignore[no-untyped-call]
+            parts[name] = each.split(sizes)  # type: ignore[no-untyped-call]
         return self._exchange(parts)
 
     def of_call(self, at: int, device: torch.device | None = None) -> Values:
@@ -142,17 +179,25 @@ class Regrouping:
         rows = self._first_rows[call : call + 2]
         return slice(*(rows if name in BY_ROW else self._first_targets[rows]).tolist())
 
+    def places_in(self, slot: int) -> list[Place]:
+        """This rank's own rows in a slot, in the order of their values."""
+        return list(itertools.chain(*self._own(slot)))
+
     def calls_in(self, slot: int) -> list[int]:
-        return sorted({place.call for places in self._own(slot) for place in places})
+        return sorted({place.call for place in self.places_in(slot)})
 
     def indices(self, name: str, slot: int) -> Tensor:
         """Where the values of this rank's own rows in a slot lie."""
-        return self._indices(name, itertools.chain(*self._own(slot)))
+        key = name in BY_ROW, slot
+        if key not in self._slot_indices:
+            self._slot_indices[key] = self._indices(name, self.places_in(slot))
+        return self._slot_indices[key]
 
     def _indices(self, name: str, places: Iterable[Place]) -> Tensor:
         rows = np.array([self._first_rows[at.call] + at.row for at in places], np.int64)
         if name not in BY_ROW:
-            starts, counts = self._first_targets[rows], np.diff(self._first_targets)[rows]
+            starts = self._first_targets[rows]
+            counts = self._first_targets[rows + 1] - starts
             rows = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
         return torch.from_numpy(rows)
 

@@ -20,6 +20,7 @@ from packing.torch._batch.names import (
 )
 from packing.torch._batch.samples import read_samples
 from packing.torch._distributed.exchange import CommonFault
+from packing.torch._model.core.warning import Obstacle
 
 TARGETS = "shift_labels"
 _BY_COLUMN = ("input_ids", "attention_mask", "position_ids", "token_type_ids", TOKEN_KINDS)
@@ -31,7 +32,11 @@ _FOR_THE_CALL = (
 
 
 class Unsupported(CommonFault):
-    """Why rows cannot be regrouped exactly."""
+    """Why rows cannot be regrouped exactly. Its arguments are those of an `Obstacle`."""
+
+    @property
+    def obstacle(self) -> Obstacle:
+        return Obstacle(*self.args)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,6 +48,18 @@ class Row:
     targets: dict[str, Int64s]  # each `[sources, ...]`
     media: dict[str, Any]
     origins: Int64s | None = None  # `[width]`: the fingerprint of the image at each column, or 0
+
+    @property
+    def width(self) -> int:
+        return len(self.columns["input_ids"])
+
+    @property
+    def length(self) -> int:
+        """Its real tokens."""
+        return int(np.count_nonzero(self.columns["attention_mask"]))
+
+    def without_media(self) -> "Row":
+        return replace(self, media={})
 
     @property
     def media_size(self) -> int:
@@ -166,7 +183,7 @@ def _spans(
 
 def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, Any]:
     """The rows as a batch, padded on the right, without their targets."""
-    width, batch = max(len(row.columns["input_ids"]) for row in rows), dict[str, Any]()
+    width, batch = max(row.width for row in rows), dict[str, Any]()
     for name in rows[0].columns:
         padded = np.full((len(rows), width), pad_id if name == "input_ids" else 0)
         for line, row in zip(padded, rows, strict=True):
@@ -186,7 +203,7 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
 
 def origins_of(rows: Sequence[Row]) -> torch.Tensor:
     """`[B, T]`, for the rows as `join` lays them out."""
-    found = np.zeros((len(rows), max(len(row.columns["input_ids"]) for row in rows)), np.int64)
+    found = np.zeros((len(rows), max(row.width for row in rows)), np.int64)
     for line, row in zip(found, rows, strict=True):
         if row.origins is not None:
             line[: len(row.origins)] = row.origins

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from packing import PrefixTree
 from packing._core.types import Int64s
 from packing.torch._batch.hashing import hash_by_token
 from packing.torch._batch.samples import read_samples, tokens_of
@@ -17,6 +16,7 @@ from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.attention.deferred import padding_of
 from packing.torch._model.core.inspection import nested_models, outermost
 from packing.torch._model.core.state import by_name, find_packing
+from packing.torch._step.blocks import block_size, hash_blocks, tree_of
 from packing.torch._step.rows import Row
 
 
@@ -38,8 +38,8 @@ class Tally:
             self._samples.append((ids if row.origins is None else ids + row.origins)[real])
 
     @contextlib.contextmanager
-    def counting(self, model: nn.Module) -> Iterator[None]:
-        """Stands around a micro-batch."""
+    def counting(self, model: nn.Module, padded: int | None = None) -> Iterator[None]:
+        """Stands around a micro-batch. `padded` is its tokens, if it is not a padded batch."""
         packing, self.is_listening = find_packing(model), True
         if packing is None:
             yield
@@ -58,13 +58,18 @@ class Tally:
             listen, with_kwargs=True
         ):
             yield
+        if padded is not None:
+            counts["padded"] = before["padded"] + padded
         self._step.update({name: counts[name] - before[name] for name in counts})
 
     def end_step(self) -> None:
         """Rank 0 finds the distinct tokens."""
-        messages = [self._samples if rank == 0 else [] for rank in range(self._ranks.count)]
+        block = block_size(sum(self._ranks.gather(sum(map(len, self._samples)))))
+        own = [(hash_blocks(sample, block), len(sample)) for sample in self._samples]
+        messages = [own if rank == 0 else [] for rank in range(self._ranks.count)]
         if samples := [each for part in self._ranks.exchange(messages) for each in part]:
-            self._step["distinct"] = PrefixTree(samples).tokens()
+            hashes, lengths = zip(*samples, strict=True)
+            self._step["distinct"] = tree_of(hashes, lengths, block).tokens()
         for each in self._ranks.gather(self._step):
             self._unlogged.update(each)
             self._run.update(each)

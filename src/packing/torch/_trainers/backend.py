@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from packing.torch._model.core.sharding import is_sharded
-from packing.torch._step.backend import find_ddp, reaching, synchronising
+from packing.torch._model.core.sharding import find_ddp, is_sharded
+from packing.torch._step.backend import reaching, synchronising
 from packing.torch._trainers.stock import Overlay
 
 if TYPE_CHECKING:
@@ -33,6 +33,14 @@ def stock_step(
     return Trainer.training_step(other, model, inputs, count)
 
 
+def forget_passes(engine: nn.Module) -> None:
+    """ZeRO-3 fetches weights ahead in the order of the last pass, which a check must not set."""
+    if zero := getattr(getattr(engine, "optimizer", None), "parameter_offload", None):
+        zero.empty_partition_cache()
+        if not (coordinator := zero.get_param_coordinator()).is_invalid_trace():
+            coordinator._invalidate_trace()
+
+
 def _defers_by_itself(trainer: "Trainer") -> bool:
     """From transformers 5.24, `Trainer` has its own `no_sync` for a model sharded as it loaded."""
     is_offered = hasattr(trainer, "_defer_fsdp_gradient_reduction")
@@ -50,6 +58,7 @@ class TrainerBackend:
         self._trainer, self._model, self._ddp = trainer, model, find_ddp(model)
         self._is_sharded, self._options = is_sharded(model), dict[str, Any]()
         self.is_collective = self._is_sharded or trainer.is_deepspeed_enabled
+        self.steps_in_backward = trainer.is_deepspeed_enabled
         self.holds_graphs = not getattr(trainer.args, "activation_offloading", False)
         one = torch.ones((), dtype=torch.float64, device="cpu")
         scale = stock_step(trainer, model, inputs, count, lambda *_, **__: one, self._note_options)
@@ -61,7 +70,7 @@ class TrainerBackend:
     def unsynced(self) -> contextlib.AbstractContextManager[object]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         # FSDP keeps whole gradients until it reduces them, so it waits only if it would have.
-        is_single = accelerator.is_fsdp2 and trainer.args.gradient_accumulation_steps == 1
+        is_single = self._is_sharded and trainer.args.gradient_accumulation_steps == 1
         always = is_single or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         found: contextlib.AbstractContextManager[object]
         if self._ddp is not None:

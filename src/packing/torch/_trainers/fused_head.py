@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ class FusedHead(LanguageHead):
         packing = find_packing(self.inner)
         if not (packing and packing.share_prefixes) or any(map(Row.unattended, rows)):
             return slice(None), slice(None)
-        batch = join([replace(row, media={}) for row in rows], self.pad_id, HOST)
+        batch = join([row.without_media() for row in rows], self.pad_id, HOST)
         keys = list(batch.values())
         keys.append(origins_of(rows))
         if "position_ids" not in batch:

@@ -1,14 +1,16 @@
-"""Predict, then serve: a framework's own losses see their own micro-batches, and the model ours.
+"""Predict, then serve: how a step gets between a trainer's loss and its model.
 
-Trusted copies of the losses run first, with no model behind them, and show each call. The rows of
-those calls run on a plan. Then each real loss runs once, in order. A call that matches a predicted
-one gets its values, and any other simply runs.
+`Trainer` has no list of a step's calls. Each loss makes its own, one micro-batch at a time. So:
+
+1. Trusted copies of the losses run first, with no model behind them, and show each call.
+2. The calls of each pass, such as the policy's and the reference's, become one `Step`.
+3. Each real loss then runs once, in order. A call that matches a predicted one gets its values, and
+   any other simply runs.
 """
 
 import contextlib
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,247 +20,338 @@ from torch import Tensor, nn
 
 from packing import PackingError
 from packing.torch._batch.moving import HOST
+from packing.torch._batch.samples import has_equal_rows
 from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.checks.conditions import Conditions, Scrutiny
+from packing.torch._model.checks.hooks import watching_hooks
+from packing.torch._model.core.answering import answering
+from packing.torch._model.core.dropout import (
+    RandomState,
+    devices_of,
+    drops,
+    has_drawn,
+    load_random_state,
+    random_state,
+)
 from packing.torch._model.core.sharding import is_sharded
 from packing.torch._step.backend import Backend
-from packing.torch._step.gradients import GradientCache
+from packing.torch._step.gradients import WAY_OUT
 from packing.torch._step.heads import Call, Head, Values
-from packing.torch._step.planning import Planner
-from packing.torch._step.regrouping import Regrouping
+from packing.torch._step.predicting import ByMicrobatch
 from packing.torch._step.rows import Unsupported, known_arguments
-from packing.torch._trainers.calls import Conditions, LossOnly, answering, same_rows
+from packing.torch._step.run import LossTraits, Run
+from packing.torch._step.step import Step
+from packing.torch._trainers.calls import LossOnly, NotedCall
 
 
-@dataclass(eq=False)
+@dataclass(kw_only=True, eq=False)
 class Prediction:
-    """A call that a loss is expected to make. It is call `at` of pass `number`."""
+    """A call that a loss is expected to make. It is call `index` of pass `number`."""
 
     module: nn.Module
-    call: Call
-    conditions: Conditions
+    call: NotedCall
     number: int
-    at: int
+    index: int
     is_served: bool = False
 
 
-class Step:
+class Interception:
     """Some micro-batches of one optimizer step, or of a pass without gradients.
+
+    Every rank of `ranks` makes one. `Unsupported` raises on all of them or on none.
 
     Args:
         models: every module that a loss may call. The first is the policy, in all its wrappers.
         losses: a trusted copy of each micro-batch's loss. It may run early, and often.
         is_trusted: the real losses are the same code as those.
-        is_one_pass: all calls are parts of one pass. Otherwise each loss makes one call of each.
+        has_one_pass: all calls are parts of one pass. Otherwise each loss makes one call of each.
     """
 
     def __init__(
         self,
+        run: Run,
+        ranks: Ranks,
         models: Sequence[nn.Module],
         losses: Sequence[Callable[[], Any]],
         head: type[Head],
-        ranks: Ranks,
         *,
         is_trusted: bool,
-        is_one_pass: bool = False,
+        has_one_pass: bool = False,
     ) -> None:
-        self.models, self.losses, self.ranks, self.is_trusted = models, losses, ranks, is_trusted
-        self._head, self._is_sharded = functools.cache(head), is_sharded(models[0])
-        self.passes: list[Regrouping] = []
-        self.cache: GradientCache | None = None
-        self.has_mispredicted = False  # a gradient, so that slots ran again
-        self.has_missed = False  # most of the calls with gradients
-        self.predictions: list[list[Prediction]] = []
-        self._is_one_pass, self._reads_more, cause = is_one_pass, 0, None
+        self._run = run
+        self._ranks = ranks
+        self._models = models
+        self._losses = losses
+        self._head = functools.cache(head)
+        self._is_trusted = is_trusted
+        self._has_one_pass = has_one_pass
+        self._is_sharded = is_sharded(models[0])
+        self._steps: list[Step] = []  # by pass
+        self._conditions: dict[int, Conditions] = {}  # by pass
+        self._backend: Backend | None = None
+        self._random_state: RandomState | None = None  # after our forward passes
+        self._reads_of_more = 0  # served calls whose loss then asked for logits
+        self._has_trained = False  # in this micro-batch
+        self._predictions: list[list[Prediction]] = []  # by micro-batch
+        cause = None
         try:
-            self.predictions = self._predict_all()
+            self._predictions = [self._predict(index) for index in range(len(losses))]
         except Exception as error:
             cause = f"the stock loss does not run on its batches ({error!r})"
-        forms = {tuple(dict.fromkeys(x.number for x in each)) for each in self.predictions}
+        forms = {tuple(dict.fromkeys(x.number for x in each)) for each in self._predictions}
         causes, all_forms, counts = zip(*ranks.gather((cause, forms, len(losses))), strict=True)
-        self.is_level = len(set(counts)) == 1  # all ranks have as many micro-batches
+        self._is_level = len(set(counts)) == 1  # all ranks have as many micro-batches
         if len(set().union(*all_forms)) > 1 or () in forms:
             causes += ("its micro-batches call the model in different ways",)
         if cause := next(filter(None, causes), None):
             raise Unsupported(cause)
 
-    def _predict_all(self) -> list[list[Prediction]]:
-        by_pass: dict[int, Conditions] = {}  # trusted code gives each the same in all micro-batches
-        return [self._predict(at, by_pass) for at in range(len(self.losses))]
-
-    def _predict(self, at: int, by_pass: dict[int, Conditions]) -> list[Prediction]:
+    def _predict(self, index: int) -> list[Prediction]:
         found: list[Prediction] = []
 
         def note(module: nn.Module, /, **call: Any) -> Any:
-            number, place = (0, len(found)) if self._is_one_pass else (len(found), at)
-            by_pass[number] = by_pass.get(number) or self._conditions(module)
+            number = 0 if self._has_one_pass else len(found)
+            if number not in self._conditions:  # trusted code gives all micro-batches the same
+                self._conditions[number] = Conditions(module, self._ranks.device, Scrutiny.MODES)
             # A loss of a user's own may take its own fields out of the batch first.
-            given = call if self.is_trusted else known_arguments(call)
-            found.append(Prediction(module, given, by_pass[number], number, place))
+            noted = NotedCall(call if self._is_trusted else known_arguments(call))
+            place = len(found) if self._has_one_pass else index
+            found.append(Prediction(module=module, call=noted, number=number, index=place))
             return self._head(module).answer(call, {})
 
-        with answering(self.models, note):
-            self.losses[at]()
+        with answering(self._models, note):
+            self._losses[index]()
         return found
 
-    def _conditions(self, module: nn.Module) -> Conditions:
-        return Conditions(module, self.ranks.device, watches=not self.is_trusted)
+    @property
+    def _trained(self) -> int | None:
+        """The first pass with gradients. A call of any later one simply runs."""
+        return next((number for number, each in self._conditions.items() if each.trains), None)
+
+    def _calls(self, number: int) -> list[Call]:
+        return [x.call.arguments for each in self._predictions for x in each if x.number == number]
 
     @property
-    def trained(self) -> Prediction | None:
-        """The first micro-batch's call with gradients. Any later one simply runs."""
-        return next((each for each in self.predictions[0] if each.conditions.trains), None)
+    def largest(self) -> int:
+        """The most rows times width in a call of the main pass."""
+        shapes = (
+            getattr(x.get("input_ids"), "shape", [0]) for x in self._calls(self._trained or 0)
+        )
+        return int(max(shape[0] * shape[-1] for shape in shapes))
 
-    def calls(self, number: int) -> list[Call]:
-        return [x.call for each in self.predictions for x in each if x.number == number]
+    def plan(self, largest: int, loss: LossTraits, backend: Backend | None = None) -> Step:
+        """Plans every pass, and returns the main one.
 
-    def plan(self, planner: Planner, idle: Sequence[Sequence[bool]] = ()) -> bool:
-        """Whether regrouping is faster, or the cap needs it. Passes on equal rows get one plan,
-        so that rounding leaves equal models' outputs equal.
-
-        `idle`: by micro-batch and row, whether it is expected to have no gradient.
+        Passes on equal rows get one plan, so that rounding leaves equal models' outputs equal.
         """
-        firsts = {each.number: each for each in reversed(self.predictions[0])}
-        main = (self.trained or firsts[0]).number
-        trains = [each.conditions.trains for each in firsts.values()]
-        if sum(trains) > 1 or self._head(firsts[main].module).routes(firsts[main].call):
-            planner, idle = dataclasses.replace(planner, is_additive=not any(trains)), ()
-        for number, first in sorted(firsts.items()):
-            head = self._head(first.module)
-            calls = self.calls(number)
-            self.passes.append(Regrouping(head, calls, self.ranks, planner, idle))
-        return self.passes[main].plan.is_faster or any(x.plan.is_needed for x in self.passes)
-
-    def forward(self, backend: Backend | None = None) -> None:
-        """Runs every pass. Those without gradients run within a loss, which picks their adapter."""
-        remaining = iter(self.predictions[0])
-
-        def infer(module: nn.Module, /, **call: Any) -> Any:
-            each = next(remaining)
-            if not each.conditions.trains and not each.at:
-                self.passes[each.number].infer()
-            return self._head(module).answer(call, {})
-
-        if not all(each.conditions.trains for each in self.predictions[0]):
-            with answering(self.models, infer):
-                self.losses[0]()
-        if backend is not None and (trained := self.trained) is not None:
-            rows, self._backend = self.passes[trained.number], backend
-            is_open = not (self.is_trusted or backend.is_collective)
-            weights = [each for each in rows.head.model.parameters() if each.requires_grad]
-            self.cache = GradientCache(
-                rows, backend, trained.conditions.autocast, list(weights) if is_open else []
+        if backend is not None and self._trained is None:
+            raise Unsupported("its loss calls the model with no gradient")
+        self._backend = backend
+        modules = {each.number: each.module for each in self._predictions[0]}
+        main = self._trained or 0
+        trained_passes = sum(each.trains for each in self._conditions.values())
+        if trained_passes > 1 or self._head(modules[main]).routes(self._calls(main)[0]):
+            loss = dataclasses.replace(loss, is_additive=False, idle=())
+        for number, module in sorted(modules.items()):
+            step = Step(
+                self._run,
+                self._head(module),
+                self._calls(number),
+                largest=largest,
+                loss=loss,
+                backend=backend,
+                ranks=self._ranks,
+                setting=self._conditions[number].autocast,
             )
-            self.cache.forward(self._gradients if rows.plan.is_one_pass else None)
-        if not self.is_trusted:  # a model may set things up as it first runs
-            self.predictions = self._predict_all()
+            self._steps.append(step)
+        return self._steps[main]
 
-    def _gradients(self, at: int, values: Values) -> Values:
-        """The trusted loss's gradients for a micro-batch's values."""
-        values = {name: each.detach() for name, each in values.items()}
-        leaves = {k: v.requires_grad_() for k, v in values.items() if v.is_floating_point()}
-        remaining = iter(self.predictions[at])
+    @property
+    def is_worth_it(self) -> bool:
+        is_needed = any(step.rows.plan.is_needed for step in self._steps)
+        return is_needed or self._steps[self._trained or 0].is_worth_it
+
+    def forward(self) -> None:
+        """Runs every pass."""
+        trained = (
+            self._steps[self._trained] if self._backend and self._trained is not None else None
+        )
+        if trained:
+            trained.audit()  # before hooks are muted, and before the reference's pass is spent
+        before = random_state(devices_of(self._models[0], self._ranks.device))
+        with self._muting_hooks():
+            if not all(each.trains for each in self._conditions.values()):
+                self._in_each_pass(self._infer)
+            if trained:
+                trained.forward(ByMicrobatch(trained.rows, self._trusted_loss))
+        if not self._is_trusted:
+            self._in_each_pass(self._note_conditions)
+            if has_drawn(before):  # until a call is served, dropout draws as it would have
+                self._random_state = random_state(before)
+                load_random_state(before)
+
+    def _in_each_pass(self, act: Callable[[int, nn.Module], None]) -> None:
+        """Acts from within the first trusted loss, which picks each pass's adapter and mode."""
+        remaining = iter(self._predictions[0])
 
         def answer(module: nn.Module, /, **call: Any) -> Any:
-            each = next(remaining)
-            given = values if each.conditions.trains else self.passes[each.number].of_call(at, HOST)
+            if not (prediction := next(remaining)).index:
+                act(prediction.number, module)
+            return self._head(module).answer(call, {})
+
+        with answering(self._models, answer):
+            self._losses[0]()
+
+    def _infer(self, number: int, _: nn.Module) -> None:
+        if not self._conditions[number].trains:
+            self._steps[number].infer()
+
+    def _note_conditions(self, number: int, module: nn.Module) -> None:
+        """After the passes, since a model may set things up as it first runs."""
+        self._conditions[number] = self._conditions_now(module)
+        self._conditions[number].measure_rounding()
+        self._run.auditor.after_a_pass()
+
+    def _conditions_now(self, module: nn.Module) -> Conditions:
+        auditor = self._run.auditor
+        scrutiny = Scrutiny.MODES
+        if not self._is_trusted:
+            runs_rows = auditor.is_due or auditor.has_foreign_code
+            scrutiny = Scrutiny.OUTPUTS if runs_rows else Scrutiny.STATE
+        return Conditions(module, self._ranks.device, scrutiny)
+
+    @contextlib.contextmanager
+    def _muting_hooks(self) -> Iterator[Callable[[], bool]]:
+        """A call is served only while no hook acts, so our passes run as if none did.
+
+        Gives a function that tells whether one has written to a tensor all the same.
+        """
+        with contextlib.ExitStack() as stack:
+            models = [] if self._is_trusted else self._models
+            effects = [stack.enter_context(watching_hooks(each, mutes=True)) for each in models]
+            yield lambda: any(each.wrote_in_place for each in effects)
+
+    def _trusted_loss(self, index: int, values: Values) -> Tensor:
+        """A micro-batch's loss, if the pass with gradients gave these values."""
+        remaining = iter(self._predictions[index])
+
+        def answer(module: nn.Module, /, **call: Any) -> Any:
+            number = next(remaining).number
+            rows = self._steps[number].rows
+            given = values if number == self._trained else rows.of_call(index, HOST)
             return self._head(module).answer(call, given)
 
-        with keeping_tensors(), answering(self.models, answer):
-            found = torch.autograd.grad(self.losses[at](), [*leaves.values()], allow_unused=True)
-        return {name: each for name, each in zip(leaves, found, strict=True) if each is not None}
+        with answering(self._models, answer):
+            loss: Tensor = self._losses[index]()
+        return loss
 
-    def serving(self, at: int) -> contextlib.AbstractContextManager[None]:
+    def serving(self, index: int) -> contextlib.AbstractContextManager[None]:
         """Stands around the real loss of a micro-batch."""
         self._has_trained = False
-        return answering(self.models, functools.partial(self._serve, self.predictions[at]))
+        return answering(self._models, functools.partial(self._serve, self._predictions[index]))
 
     def _serve(
         self, predictions: list[Prediction], module: nn.Module, /, *args: Any, **call: Any
     ) -> Any:
-        now, trained = self._conditions(module), self.trained
-        waiting = (each for each in predictions if not each.is_served and not args)
-        matches = (x for x in waiting if same_rows(call, x.call) and now.are_as(x.conditions))
-        found = next(matches, None)
+        now = self._conditions_now(module)
+        found = None if args else self._match(predictions, call, now)
         # Where a pass is a collective, all ranks must make it or none.
         must_agree = self._is_sharded
-        if now.trains and self.cache and trained:
-            is_first = not self._has_trained or self._is_sharded or not self._backend.is_collective
-            found = found if is_first and found and found.number == trained.number else None
-            must_agree, self._has_trained = is_first and self._backend.is_collective, True
-        if must_agree and not self.is_trusted and not all(self.ranks.gather(found is not None)):
+        trains = now.trains and self._backend is not None
+        if trains and self._backend:
+            is_collective = self._backend.is_collective
+            is_first = not self._has_trained or self._is_sharded or not is_collective
+            found = found if is_first and found and found.number == self._trained else None
+            must_agree = is_first and is_collective
+            self._has_trained = True
+        if must_agree and not self._is_trusted and self._ranks.any(found is None):
             found = None
         if found is None:
-            return self._run(module, *args, **call)
+            return self._run_by_itself(module, module, *args, **call)
+
         found.is_served = True
-        if self.cache and now.trains:
-            output = self._head(module).answer(call, self.cache.outputs(found.at))
-        else:
-            output = self._head(module).answer(call, self.passes[found.number].of_call(found.at))
+        if self._random_state is not None:
+            load_random_state(self._random_state)
+            self._random_state = None
+        step = self._steps[found.number]
+        values = step.outputs(found.index) if trains else step.rows.of_call(found.index)
+        output = self._head(module).answer(call, values)
         if type(output) is not dict:
             return output
 
-        def run() -> Any:
-            self._reads_more += 1
+        def run_for_logits() -> Any:
+            self._reads_of_more += 1
             with now.again(), now.autocast(), torch.set_grad_enabled(now.trains):
-                return self._run(module._call_impl, **call)
+                return self._run_by_itself(module, module._call_impl, **call)
 
-        return LossOnly(output["loss"], run)
+        return LossOnly(output["loss"], run_for_logits)
 
-    def _run(self, model: Callable[..., Any], /, *args: Any, **call: Any) -> Any:
-        if self.cache and torch.is_grad_enabled():
-            self.cache.release()
-        return model(*args, **call)
+    def _match(
+        self, predictions: list[Prediction], call: Call, now: Conditions
+    ) -> Prediction | None:
+        for each in predictions:
+            is_waiting = not each.is_served and each.call.is_as(call)
+            if is_waiting and now.are_as(self._conditions[each.number]):
+                # A loss may pass a row twice, to compare two draws of dropout. We would merge them.
+                has_copies = not self._is_trusted and has_equal_rows(call) and drops(now.model)
+                return None if has_copies else each
+        return None
+
+    def _run_by_itself(
+        self, module: nn.Module, function: Callable[..., Any], /, *args: Any, **call: Any
+    ) -> Any:
+        if self._backend and self._trained is not None and torch.is_grad_enabled():
+            self._steps[self._trained].release()
+        if self._is_trusted:
+            return function(*args, **call)
+        with self._run.auditor.audited(module, call):
+            return function(*args, **call)
 
     def backward(self, loss: Tensor) -> None:
         """For each real loss, in place of the back end's."""
+        assert self._trained is not None
+        self._steps[self._trained].backward(loss)
 
-        def check(reaches_weights: bool) -> None:
-            must_agree = self._backend.is_collective and not self.is_trusted
-            if must_agree and len(set(self.ranks.gather(reaches_weights))) > 1:
-                raise PackingError(
-                    "the loss reads the weights by itself on only some ranks, so their gradients "
-                    "cannot be reduced; do so on all, or call disable_packing(trainer)"
-                )
-
-        assert self.cache is not None
-        self.cache.backward(loss, check)
-
-    def finish(self, syncs: bool) -> None:
-        """Gives the weights the rest of their gradients. `syncs`: the optimizer steps next."""
-        assert self.cache is not None and self.trained is not None
-        first, plan = self.trained, self.cache.rows.plan
-        ours = [x for each in self.predictions for x in each if x.number == first.number]
+    def finish(self, *, syncs: bool) -> bool:
+        """Ends the step. Returns whether most calls with gradients had to run by themselves."""
+        assert self._trained is not None
+        step = self._steps[self._trained]
+        then = self._conditions[self._trained]
+        ours = [x for each in self._predictions for x in each if x.number == self._trained]
         served = sum(each.is_served for each in ours)
-        if served and not self._conditions(first.module).has_weights_of(first.conditions):
-            raise PackingError(
-                "the weights changed between two micro-batches of a step, so the first one's "
-                "gradient is lost; change them once a step, or call disable_packing(trainer)"
-            )
-        own = self.cache.pending(), Counter(served=served - self._reads_more, calls=len(ours))
-        slots, counts = zip(*self.ranks.gather(own), strict=True)
-        pending, total = set[int]().union(*slots), sum(counts, Counter[str]())
-        self.has_missed = 2 * total["served"] < total["calls"]
-        self.has_mispredicted = plan.is_one_pass and bool(
-            pending & set(range(plan.idle, len(plan.slots) - 1))
-        )
-        with first.conditions.again():
-            self.cache.replay(pending, syncs)
+        has_lost_values = False
+        if not self._is_trusted:
+            now = Conditions(ours[0].module, self._ranks.device, Scrutiny.STATE)
+            has_lost_values = now.have_lost_values_of(then) or now.has_other_code_than(then)
+            if now.were_written_since(then):  # autograd would refuse the graph that we hold
+                step.release()
+        reports = self._ranks.gather((served, self._reads_of_more, len(ours), has_lost_values))
+        all_served, reads_of_more, calls, losses = map(sum, zip(*reports, strict=True))
+        if all_served and losses:
+            raise _changed_in_a_step()
+        with then.again(), self._muting_hooks() as has_a_hook_written:
+            step.finish(syncs=syncs)
+        if all_served and has_a_hook_written():
+            raise _changed_in_a_step()
+        return bool(2 * (all_served - reads_of_more) < calls)
 
     @contextlib.contextmanager
     def sharing_faults(self) -> Iterator[None]:
         """For micro-batches that run as they are: a fault in a call raises on all ranks."""
 
         def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
-            with self.ranks.guard():
+            with self._ranks.guard():
                 output = module(*args, **call)
-            self.ranks.gather(None)
+            self._ranks.gather(None)
             return output
 
-        is_safe = self.is_trusted and self.is_level and not self._is_sharded
-        with answering(self.models[:1] if is_safe and self.ranks.count > 1 else [], answer):
+        is_safe = self._is_trusted and self._is_level and not self._is_sharded
+        with answering(self._models[:1] if is_safe and self._ranks.count > 1 else [], answer):
             yield
 
 
-def keeping_tensors() -> contextlib.AbstractContextManager[None]:
-    """Hides a graph from activation offloading, which counts on one backward pass for each."""
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+def _changed_in_a_step() -> PackingError:
+    return PackingError(
+        "the model or its weights changed between two micro-batches of a step, so the first one's "
+        f"gradient is lost; change them once a step, or {WAY_OUT}"
+    )

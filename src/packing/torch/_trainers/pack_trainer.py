@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from torch import nn
@@ -12,17 +11,18 @@ from packing._core.inputs import flag, whole_number
 from packing._private_names import require
 from packing.torch._model import enabling
 from packing.torch._model.core.state import find_packing
+from packing.torch._model.core.warning import warn
 from packing.torch._trainers import passes
 from packing.torch._trainers.base import TrainerPart
-from packing.torch._trainers.comparing import Comparison
+from packing.torch._trainers.comparing import Comparer
 from packing.torch._trainers.kinds import (
     LOG_PROBS,
     helpers_of,
     models_of,
     packs_by_itself,
-    refuse_parallelism,
     stock_class,
 )
+from packing.torch._trainers.obstacles import refuse_parallelism
 from packing.torch._trainers.packer import Packer
 
 if TYPE_CHECKING:
@@ -44,17 +44,18 @@ def pack_trainer(
     Within each optimizer step, rows are regrouped so that shared prefixes are computed once, no
     padding is computed, and all ranks have equal work. The loss, the metrics and the checkpoints
     stay the trainer's own. The log gains `packing/saved_share` and
-    `packing/computed_over_distinct`. The first step checks itself. A trainer that cannot be
+    `packing/computed_over_distinct`. An audit runs as it trains. A trainer that cannot be
     regrouped exactly keeps its own micro-batches, and warns once.
 
     Args:
         capacity: the most tokens to compute at a time. A longer row runs alone. By default, the
             most rows times width that the trainer's own batches have had.
         share_prefixes: as in `enable_packing`, for every model that the trainer holds.
-        check: compare a trial, and a few real rows at the first step, with the untouched model.
+        check: compare a trial with the untouched model, and then a few real rows at steps 1, 2, 4,
+            8 and so on.
         compare: also run this many of the first steps untouched, on the same samples, and log and
-            print the speed, the peak memory and the difference in the gradient. Each is trained on
-            once, and takes about four times as long.
+            print the speed, the peak memory, the difference in the gradient and a verdict. Each is
+            trained on once, and takes about four times as long.
     """
     given = trainer
     if not _is_trainer(trainer):
@@ -66,27 +67,27 @@ def pack_trainer(
     shares, check = flag(share_prefixes, "share_prefixes"), flag(check, "check")
     steps = whole_number(compare, "compare", 0)
     if packs_by_itself(trainer):
-        warnings.warn("AsyncGRPOTrainer packs by itself, so it is left as it is", stacklevel=2)
+        warn("AsyncGRPOTrainer packs by itself, so it is left as it is. Nothing needs to be done.")
         return given
     require("pack_trainer")
     refuse_parallelism(trainer)
     if "_packer" in vars(trainer):
         disable_packing(trainer)
     packer = Packer(trainer, capacity, shares, check)
-    _pack(trainer, packer, Comparison(trainer, packer, steps))
+    _pack(trainer, packer, Comparer(trainer, packer, steps))
     return given
 
 
-def _pack(trainer: "Trainer", packer: Packer, comparison: Comparison) -> None:
+def _pack(trainer: "Trainer", packer: Packer, comparer: Comparer) -> None:
     unpacked = [x for x in (*models_of(trainer), *helpers_of(trainer)) if find_packing(x) is None]
     try:
         packer.enable(trainer)
-        packer.find_obstacle(trainer, models_of(trainer)[0])
+        packer.tell(packer.find_obstacle(trainer, models_of(trainer)[0]))
     except BaseException:
         for model in unpacked:
             enabling.disable_packing(model)
         raise
-    vars(trainer).update(_packer=packer, _comparison=comparison)
+    vars(trainer).update(_packer=packer, _comparer=comparer)
     trainer.__class__ = _packed_class(packer.original)  # type: ignore[arg-type]
 
 
@@ -97,7 +98,7 @@ def disable_packing(model: Target) -> Target:
         return enabling.disable_packing(model)
     if (packer := vars(trainer).pop("_packer", None)) is not None:
         trainer.__class__ = packer.original
-        del vars(trainer)["_comparison"]
+        del vars(trainer)["_comparer"]
     for each in (*models_of(trainer), *helpers_of(trainer)):
         enabling.disable_packing(each)
     return model
@@ -128,7 +129,7 @@ class _Before(TrainerPart):
 
     _is_packing = True
     _packer: Packer
-    _comparison: Comparison
+    _comparer: Comparer
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._packer.end_step(self)
@@ -137,17 +138,16 @@ class _Before(TrainerPart):
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step = functools.partial(super().training_step, model, inputs, *args, **kwargs)
-        recording = self._comparison.recording(self, model, inputs, step)
-        with recording, self._packer.microbatch(self, model, inputs):
-            return step()
+        self._comparer.before_microbatch(self, model)
+        with self._packer.microbatch(self, model, inputs):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        self._comparer.after_microbatch(self, model)
+        return loss
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        return self._comparison.prepared(self, super()._prepare_inputs, inputs)
-
-    def compute_loss(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._comparer.record(inputs, kwargs.get("num_items_in_batch"))
         with passes.computing_loss(self._packer, self, model):
-            return super().compute_loss(model, *args, **kwargs)
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -162,7 +162,9 @@ class _BeforeOnline(_Before):
     _is_packing = True
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with passes.scoring(self._packer, self, model, args, kwargs):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        by_trl = caller.startswith("trl.")
+        with passes.scoring(self._packer, self, model, args, kwargs, is_called_by_trl=by_trl):
             return getattr(super(), LOG_PROBS)(model, *args, **kwargs)
 
 
@@ -174,7 +176,7 @@ def _packed_class(kind: type) -> type:
     class Beneath(Trainer):
         _is_packing = True
         _packer: Packer
-        _comparison: Comparison
+        _comparer: Comparer
 
         def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
             if not self._packer.regroups(self):
@@ -183,8 +185,8 @@ def _packed_class(kind: type) -> type:
 
         def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
             if "loss" in logs or "train_loss" in logs:
-                logs.update(self._packer.tally.metrics(of_the_run="loss" not in logs))
-                logs.update(self._comparison.metrics())
+                logs.update(self._packer.run.tally.metrics(of_the_run="loss" not in logs))
+                logs.update(self._comparer.metrics())
             super().log(logs, *args, **kwargs)
 
     before = _BeforeOnline if hasattr(stock_class(kind), LOG_PROBS) else _Before

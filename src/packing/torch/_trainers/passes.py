@@ -1,4 +1,8 @@
-"""A packed trainer's calls outside a regrouped step: scoring, evaluation, and its own batches."""
+"""A packed trainer's calls outside a regrouped step: scoring, evaluation, and its own batches.
+
+A callback may make such a call on one rank only. So rows move between ranks only where all of them
+are known to be calling: within TRL's own generation, or on a model whose weights they share.
+"""
 
 import contextlib
 import inspect
@@ -10,20 +14,21 @@ from torch import nn
 
 from packing._private_names import missing
 from packing.torch._batch.moving import on_host
+from packing.torch._distributed.exchange import Ranks
+from packing.torch._model.core.answering import answering
+from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks, is_foreign
 from packing.torch._model.core.inspection import pools
 from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import find_packing, unpacked
-from packing.torch._step.backend import find_ddp
 from packing.torch._step.heads import CausalHead
 from packing.torch._step.rows import Unsupported
-from packing.torch._trainers.calls import answering
+from packing.torch._step.run import LossTraits
 from packing.torch._trainers.fused_head import FusedHead
-from packing.torch._trainers.kinds import (
-    LOG_PROBS,
+from packing.torch._trainers.kinds import LOG_PROBS, models_of
+from packing.torch._trainers.obstacles import (
+    OwnCode,
     library_obstacle,
     model_obstacle,
-    models_of,
-    own_loss,
     step_obstacle,
 )
 from packing.torch._trainers.packer import Packer
@@ -35,29 +40,38 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def computing_loss(packer: Packer, trainer: "Trainer", model: nn.Module) -> Iterator[None]:
-    """On a CPU, TRL's head scores all positions, so any call gets only its targets scored."""
-
-    def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
-        is_fused = call.get("fused_lm_head") and call.get("return_dict") is not False
-        if (
-            is_fused
-            and not args
-            and find_packing(module)
-            and not packer.checks.has_new_hook(module)
-        ):
-            head, inner = FusedHead(module), getattr(find_ddp(module), "module", module)
-            with contextlib.suppress(Unsupported):
-                if not head.routes(call) and not packer.checks.head_fault(inner, head, call):
-                    return head.answer(call, head.alone(call))
-        return module(*args, **call)
-
-    was_in_loss, packer.is_in_loss = packer.is_in_loss, torch.is_grad_enabled()
+    """Stands around `compute_loss`, for the calls that run by themselves."""
+    auditor = packer.run.auditor
+    is_users = packer.own_code.has_users_loss
     is_served = packer.window is not None and packer.window.is_regrouped
-    helps = packer.is_in_loss and not is_served and packer.ranks.device.type == "cpu"
+    # On a CPU, TRL's head scores all positions, so we give it only the targets.
+    helps = torch.is_grad_enabled() and not is_served and packer.run.ranks.device.type == "cpu"
     helps = helps and not is_sharded(model) and not model_obstacle(trainer)
     helps = helps and not missing("fused head")
+
+    def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
+        with auditor.audited(module, call) if is_users else contextlib.nullcontext():
+            is_fused = call.get("fused_lm_head") and call.get("return_dict") is not False
+            is_watched = is_users and foreign_hooks(module.modules())
+            if helps and is_fused and not args and find_packing(module) and not is_watched:
+                head = FusedHead(module)
+                with contextlib.suppress(Unsupported):
+                    if not head.routes(call) and not auditor.head_fault(head, call):
+                        return head.answer(call, head.alone(call))
+            return module(*args, **call)
+
+    models = packer.models(trainer, model)
+    # A step that is being served intercepts the policy and the reference by itself.
+    answered = packer.helpers if is_served else [*models, *models_of(trainer)]
+    is_checked = not is_users and not packer.own_code.is_unchecked_trainer
+    known = [each for each in models if is_checked and not is_foreign(each)]
+    was_in_loss = packer.is_in_loss
+    packer.is_in_loss = torch.is_grad_enabled()
     try:
-        with answering({model, *models_of(trainer)} if helps else (), answer):
+        with (
+            packer.called_by(known, is_known=True),
+            answering(answered if helps or is_users else (), answer),
+        ):
             yield
     finally:
         packer.is_in_loss = was_in_loss
@@ -69,6 +83,8 @@ def scoring(
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    *,
+    is_called_by_trl: bool,
 ) -> contextlib.AbstractContextManager[None]:
     """Stands around a pass for old or reference log-probabilities."""
     if torch.is_grad_enabled() or packer.is_in_loss or packer.window is not None:
@@ -81,10 +97,19 @@ def scoring(
     except TypeError:  # a subclass has other arguments
         return contextlib.nullcontext()
     # Without a batch size, this is a loss being evaluated, which fits the trainer's own cap.
-    if not (given.get("batch_size") or packer.capacity):
+    if not (given.get("batch_size") or packer.run.capacity):
         return contextlib.nullcontext()
-    given, is_trusted = on_host(given), not own_code(trainer, packer.stock, LOG_PROBS)
-    return _inferring(packer, trainer, model, lambda: method(**given), is_trusted, True)
+    given = on_host(given)
+    is_everyone = is_sharded(model) or (is_called_by_trl and packer.is_in_step)
+    return _inferring(
+        packer,
+        trainer,
+        model,
+        lambda: method(**given),
+        ranks=packer.run.ranks if is_everyone else packer.run.ranks.alone(),
+        is_trusted=not own_code(trainer, packer.stock, LOG_PROBS),
+        is_scoring=True,
+    )
 
 
 @contextlib.contextmanager
@@ -92,25 +117,31 @@ def evaluating(
     packer: Packer, trainer: "Trainer", model: nn.Module, inputs: Any, is_loss_only: bool
 ) -> Iterator[None]:
     """Stands around `prediction_step`."""
-    packer.has_own_loss, models = bool(own_loss(trainer, packer.stock)), models_of(trainer)
-    if packer.ranks.count == 1 and packer.has_own_loss:
-        packer.checks.check_models(models + packer.helpers, packer.has_own_loss)
+    ranks = packer.run.ranks if is_sharded(model) else packer.run.ranks.alone()
+    packer.own_code = OwnCode.of_any(ranks.gather(OwnCode.of(trainer, packer.stock)))
+    models = models_of(trainer)
     is_online = hasattr(trainer, LOG_PROBS)
     is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
+    modules = [module for each in models for module in each.modules()]
+    # No audit runs here, and a user's loss may read what a user's hook or layer has kept.
+    has_foreign_code = bool(foreign_hooks(modules) or foreign_forwards(modules))
+    is_unsafe = packer.own_code.has_users_loss and ranks.any(has_foreign_code)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(packer.as_checked(trainer, inputs))
-        if is_padded and not (is_loss_only or is_online or pools(packer.model)):
-            # Whoever gets the logits may read those at padding.
+        stack.enter_context(packer.as_audited(trainer, inputs))
+        # Whoever gets the logits may read those at padding.
+        gives_logits = not (is_loss_only or is_online or pools(packer.model))
+        if (is_padded and gives_logits) or (is_unsafe and (is_padded or is_online)):
             stack.enter_context(unpacked(*models))
-        elif packer.capacity and not is_online and packer.kind.head is not CausalHead:
+        elif packer.run.capacity and not is_online and packer.kind.head is not CausalHead:
             other = quiet(trainer, packer.stock, moves=False)
 
             def loss() -> Any:
                 return other.compute_loss(model, other._prepare_inputs(inputs))
 
-            if not step_obstacle(trainer, packer.stock, model):
+            if not ranks.any(bool(step_obstacle(trainer, packer.stock, model))):
+                is_trusted = not packer.own_code.has_loss
                 stack.enter_context(
-                    _inferring(packer, trainer, model, loss, not packer.has_own_loss)
+                    _inferring(packer, trainer, model, loss, ranks=ranks, is_trusted=is_trusted)
                 )
         yield
 
@@ -120,15 +151,30 @@ def _inferring(
     trainer: "Trainer",
     model: nn.Module,
     function: Callable[[], Any],
+    *,
+    ranks: Ranks,
     is_trusted: bool,
-    is_one_pass: bool = False,
+    is_scoring: bool = False,
 ) -> contextlib.AbstractContextManager[None]:
     """Runs the calls that `function` makes without gradients, and then serves them."""
-    if all(map(find_packing, models_of(trainer))) and not model_obstacle(trainer):
-        with contextlib.suppress(Unsupported), packer.ranks.guard(), torch.no_grad():
-            step = packer.new_step(trainer, model, [function], is_trusted, is_one_pass)
-            in_training = is_one_pass and models_of(trainer)[0].training
-            if step.plan(packer.new_planner(trainer, step.calls(0), in_training)):
-                step.forward()
-                return step.serving(0)
+    is_able = all(map(find_packing, models_of(trainer))) and not model_obstacle(trainer)
+    abilities, trusts = zip(*ranks.gather((is_able, is_trusted)), strict=True)
+    is_trusted = all(trusts)
+    if all(abilities):
+        with contextlib.suppress(Unsupported), ranks.guard(), torch.no_grad():
+            interception = packer.intercept(
+                trainer,
+                model,
+                [function],
+                is_trusted=is_trusted,
+                ranks=ranks,
+                has_one_pass=is_scoring,
+            )
+            largest = max(packer.largest, interception.largest)
+            if is_scoring and packer.is_in_step:
+                packer.largest = largest
+            interception.plan(largest, LossTraits(is_trusted=is_trusted))
+            if interception.is_worth_it:
+                interception.forward()
+                return interception.serving(0)
     return contextlib.nullcontext()

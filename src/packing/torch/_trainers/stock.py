@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from packing.torch._batch.moving import on_host
-from packing.torch._model.checks.snapshot import is_foreign
+from packing.torch._model.core.foreign import is_foreign
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -97,8 +97,10 @@ def _copied(value: Any) -> Any:
     is_helper = type(value).__module__.startswith("trl.") and hasattr(value, "__dict__")
     if isinstance(value, dict | list | deque):
         other = copy.copy(value)
-        for key in value if isinstance(value, dict) else range(len(value)):
-            other[key] = _copied(value[key])
+        # A metric's list grows with each micro-batch since the last log, and holds plain numbers.
+        if isinstance(value, dict) or (value and not isinstance(value[-1], int | float | str)):
+            for key in value if isinstance(value, dict) else range(len(value)):
+                other[key] = _copied(value[key])
         return other
     if is_helper and not isinstance(value, nn.Module) and not hasattr(value, "output_dir"):
         other = copy.copy(value)

@@ -1,7 +1,9 @@
 """Turns a model's attention to ours for the length of one packed call."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.mask import PackedMask
 from packing.torch._model.attention.rules import UNKNOWN_PATTERN, Rule, read_spans, read_window
 from packing.torch._model.core.mixer_layout import MixerLayout
+from packing.torch._model.core.packed_row import PackedRow
 from packing.torch._model.core.patching import implementation
-from packing.torch._model.core.state import LAYOUT, NAME, ONE_THREAD, PackedCall
+from packing.torch._model.core.state import LAYOUT, NAME, ONE_THREAD
 from packing.torch._model.core.types import Config, Layer
 from packing.torch._model.mixers.layers import layout_for
 from packing.torch._model.mixers.paths import by_name, by_paths
@@ -22,8 +25,19 @@ from packing.torch._model.mixers.paths import by_name, by_paths
 _CALL = "_packed_call"  # kept on the config, which is all that a mask function gets of the model
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionCall:
+    """What a decoder that runs a packed row tells its attention."""
+
+    row: PackedRow
+    implementation: str  # the model's own attention
+    mask: PackedMask | None  # replaces any mask that the decoder makes
+    paths: MixerLayout | None  # set if attention runs on each sample's whole path
+    thread: int = field(default_factory=threading.get_ident)
+
+
 @contextlib.contextmanager
-def attending_to(call: PackedCall, config: Config) -> Iterator[None]:
+def attending_to(call: AttentionCall, config: Config) -> Iterator[None]:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
@@ -41,8 +55,8 @@ def attending_to(call: PackedCall, config: Config) -> Iterator[None]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _make_mask(mask_function: Rule, local_size: int | None = None, **others: Any) -> PackedMask:
     """transformers' mask interface."""
-    call: PackedCall | None = vars(others["config"]).get(_CALL)
-    if call is None or call.row is None or not call.is_this_thread:
+    call: AttentionCall | None = vars(others["config"]).get(_CALL)
+    if call is None or call.thread != threading.get_ident():
         raise PackingError(ONE_THREAD)
     mask = call.mask
     window = None if mask else read_window(mask_function, local_size)

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import itertools
-import warnings
 
 import torch
 from torch import Tensor
@@ -19,10 +18,13 @@ from packing.torch._model.core import inspection
 from packing.torch._model.core.sharding import entry_point
 from packing.torch._model.core.state import find_packing
 from packing.torch._model.core.types import Arguments, Model
+from packing.torch._model.core.warning import Obstacle, warn
 
 PAD_INSTEAD = "batch it with PackedBatchSampler(padded=True) and a padding collator"
 TRYING = contextvars.ContextVar("trying", default=False)  # whether the call is the trial's own
-ADDS_TOKENS = f"the model's soft prompt would stand before a row's first sample only; {PAD_INSTEAD}"
+ADDS_TOKENS = Obstacle(
+    "the model's soft prompt would stand before a row's first sample only", PAD_INSTEAD
+)
 
 
 def check_isolation(
@@ -41,11 +43,13 @@ def check_isolation(
     row_length = None if row_length is None else whole_number(row_length, "row_length", 1, 2**24)
     fault = isolation_fault(model, collator or PackedCollator(), row_length)
     if fault:
-        warnings.warn(fault, stacklevel=2)
+        warn(f"{fault.cause}; {fault.advice}")
     return not fault
 
 
-def isolation_fault(model: Module, collator: PackedCollator, row_length: int | None) -> str | None:
+def isolation_fault(
+    model: Module, collator: PackedCollator, row_length: int | None
+) -> Obstacle | None:
     """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
     trial, inner = Trial(model), inspection.outermost(model)
     if inspection.adds_tokens(model):
@@ -116,10 +120,10 @@ def _misplaced(where: str) -> str:
     return f" gives a sample other outputs {where}, as its positions are not position_ids alone"
 
 
-def _advice(model: Model, cause: str) -> str:
+def _advice(model: Model, cause: str) -> Obstacle:
     if layer := inspection.stateful_layer(model):
         cause = f" carries state from one packed sample to the next, in {layer}"
     way = "enable_packing(model)"
     if find_rope_index(model):
         way = "PackedCollator(vision_positions=True)"
-    return f"{type(model).__name__}{cause}; try {way}, or {PAD_INSTEAD}"
+    return Obstacle(f"{type(model).__name__}{cause}", f"try {way}, or {PAD_INSTEAD}")

@@ -1,48 +1,32 @@
-"""Tells users' code from the libraries', and records what it keeps, so a trial leaves no trace."""
+"""Records the state that modules and a user's code keep, so that a check can leave no trace.
+
+A check calls the model more often than the untouched run does. A hook that counts its calls, or a
+layer with a running mean, would notice. A `Snapshot` finds what they can reach, tells what a call
+has changed, and puts it back.
+"""
 
 import contextlib
 import copy
 import functools
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks, is_foreign
 from packing.torch._model.core.sharding import is_fsdp1
 
-_LIBRARIES = frozenset(
-    ("torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "liger_kernel", "verl")
-) | {"packing", "builtins", "contextlib"}
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 _PLAIN = frozenset((bool, int, float, str, type(None)))
-_MOST_VALUES, _MOST_ITEMS, _DEPTH = 2**16, 256, 6
-
-
-def home(function: object) -> str:
-    """The module of a callable's code. `functools.wraps` copies `__module__`, but not globals."""
-    while isinstance(function, functools.partial | MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
-
-
-def is_foreign(function: object) -> bool:
-    """Whether it comes from none of the libraries that we are tested with."""
-    return home(function).partition(".")[0] not in _LIBRARIES
-
-
-def foreign_hooks(
-    modules: Iterable[nn.Module], kinds: tuple[str, ...] = FORWARD_HOOKS + BACKWARD_HOOKS
-) -> dict[int, Any]:
-    """Users' hooks on these modules or on all, by the ids of their handles."""
-    tables = [vars(module)[kind] for module in modules for kind in kinds]
-    tables += [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
-    hooks = ((key, getattr(hook, "hook", hook)) for each in tables for key, hook in each.items())
-    return {key: hook for key, hook in hooks if is_foreign(hook)}
+_MOST_VALUES = 2**16  # in a module's tensor; a larger one is a weight or a table
+_MOST_FOREIGN_VALUES = 2**26  # in a tensor that a user's function holds
+_MOST_ITEMS = 256  # in a container that we look into
+_DEPTH = 6
 
 
 class Snapshot:
@@ -51,6 +35,9 @@ class Snapshot:
     def __init__(self, modules: Iterable[nn.Module] = (), functions: Iterable[object] = ()) -> None:
         self._seen: set[int] = set()
         self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._generators: list[Callable[[], object]] = []  # each puts one back
+        self._most_values = _MOST_VALUES
         self._containers: list[tuple[Any, Any]] = []
         self._cells: list[tuple[CellType, object]] = []
         self._globals: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -59,6 +46,7 @@ class Snapshot:
             if not is_fsdp1(module):
                 self._attributes.append((vars(module), _attributes(module)))
                 self._watch_all(self._attributes[-1][1].values(), 2, opens=False)
+        self._most_values = _MOST_FOREIGN_VALUES
         self._watch_all(functions, _DEPTH, opens=True)
 
     def _watch_all(self, values: Iterable[object], depth: int, opens: bool) -> None:
@@ -71,8 +59,13 @@ class Snapshot:
         """`opens`: look into a library's object too, as a function holds it directly."""
         held: Iterable[object] = ()
         if isinstance(value, Tensor):
-            if type(value) is Tensor and value.numel() <= _MOST_VALUES and _has_values(value):
+            if type(value) is Tensor and value.numel() <= self._most_values and has_values(value):
                 self._tensors.append((value, value.detach().clone()))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.size <= self._most_values:
+                self._arrays.append((value, value.copy()))
+        elif rewind := _rewinder(value):
+            self._generators.append(rewind)
         elif isinstance(value, dict | list | set | deque | tuple):
             self._containers += [] if isinstance(value, tuple) else [(value, copy.copy(value))]
             held = _items(value) if len(value) <= _MOST_ITEMS else ()
@@ -100,9 +93,9 @@ class Snapshot:
                 found.append(cell.cell_contents)
         return found
 
-    def changes(self) -> list[object]:
+    def changes(self, with_appended: bool = True) -> list[object]:
         """The values that are new, or differ from what stood in their place."""
-        pairs: list[tuple[object, object]] = [(now, then) for now, then in self._tensors]
+        pairs: list[tuple[object, object]] = [*self._tensors, *self._arrays]
         pairs += [(cell.cell_contents, then) for cell, then in self._cells]
         pairs += [(now[name], then[name]) for now, then in self._globals for name in then]
         for now, then in self._attributes:
@@ -111,13 +104,23 @@ class Snapshot:
             if isinstance(now, dict):
                 pairs += [(value, then.get(key)) for key, value in now.items()]
             else:
-                pairs += zip(now, [*then, *[None] * len(now)], strict=False)
-        return [now for now, then in pairs if not _is_same(now, then)]
+                pairs += zip(now, [*then, *[None] * len(now) * with_appended], strict=False)
+        return [now for now, then in pairs if not is_same(now, then)]
+
+    def take_changes(self, with_appended: bool) -> list[object]:
+        """Copies of the changes. Everything is then put back."""
+        found = _copy_of(self.changes(with_appended))
+        self.restore()
+        return list(found)
 
     def restore(self) -> None:
         for now, then in self._tensors:
-            if not _is_same(now, then):
+            if not is_same(now, then):
                 now.data = then.clone()
+        for array, numbers in self._arrays:
+            array[...] = numbers
+        for rewind in self._generators:
+            rewind()
         for cell, value in self._cells:
             cell.cell_contents = value
         for scope, values in self._globals:
@@ -135,18 +138,45 @@ class Snapshot:
                     (now.update if isinstance(now, set) else now.extend)(then)
 
 
+class Traces(NamedTuple):
+    of_modules: Snapshot
+    of_foreign_code: Snapshot
+
+
 @contextlib.contextmanager
-def leaving_no_trace(model: nn.Module) -> Iterator[tuple[Snapshot, Snapshot]]:
-    """Puts back what the model's modules keep, and what its users' hooks and layers do."""
+def leaving_no_trace(model: nn.Module) -> Iterator[Traces]:
+    """Puts back what the model's modules keep, and what a user's hooks and layers do."""
     modules = list(model.modules())
-    forwards = [vars(each).get("_unpacked_forward", each.forward) for each in modules]
-    functions = [getattr(each, "__func__", each) for each in forwards if is_foreign(each)]
-    taken = Snapshot(modules), Snapshot(functions=[*foreign_hooks(modules).values(), *functions])
+    functions = [*foreign_hooks(modules).values(), *foreign_forwards(modules)]
+    # `random` and `np.random` draw from one generator each.
+    shared = [random.random.__self__, np.random.random.__self__] if functions else []  # type: ignore[attr-defined]
+    traces = Traces(Snapshot(modules), Snapshot(functions=[*functions, *shared]))
     try:
-        yield taken
+        yield traces
     finally:
-        for each in taken:
-            each.restore()
+        traces.of_modules.restore()
+        traces.of_foreign_code.restore()
+
+
+def _rewinder(value: object) -> Callable[[], object] | None:
+    """For a generator of random numbers, a function that puts it back to where it is now."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return functools.partial(value.setstate, value.getstate())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return functools.partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
+def _copy_of(value: Any) -> Any:
+    """Its numbers, in nested lists. Other objects stand as their types."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, Mapping | list | set | deque | tuple):
+        return [_copy_of(each) for each in _items(value)]
+    is_plain = type(value) in _PLAIN or isinstance(value, np.ndarray | np.number)
+    return copy.copy(value) if is_plain else type(value)
 
 
 def holds(value: object, test: Callable[[object], bool]) -> bool:
@@ -185,7 +215,7 @@ def _items(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, Mapping) else container
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     """FSDP frees the storage beneath its views of a weight."""
     return not tensor.is_meta and not tensor.is_sparse and tensor.untyped_storage().nbytes() > 0
 
@@ -194,15 +224,18 @@ def _differs(now: object, then: object) -> bool:
     return now is not then
 
 
-def _is_same(now: object, then: object) -> bool:
+def is_same(now: object, then: object) -> bool:
+    """Whether they are one object, or hold equal numbers."""
     if now is then:
         return True
     if isinstance(now, Tensor) and isinstance(then, Tensor):
-        if now.shape != then.shape or not (_has_values(now) and _has_values(then)):
+        if now.shape != then.shape or not (has_values(now) and has_values(then)):
             return now.shape == then.shape
         return bool(((now == then) | (now != now)).all())
     if isinstance(now, list | tuple) and isinstance(then, list | tuple):
-        return len(now) == len(then) and all(map(_is_same, now, then))
+        return len(now) == len(then) and all(map(is_same, now, then))
     if isinstance(now, np.ndarray):
         return isinstance(then, np.ndarray) and np.array_equal(now, then)
-    return isinstance(now, int | float | str) and type(now) is type(then) and now == then
+    return (
+        isinstance(now, int | float | str | np.number) and type(now) is type(then) and now == then
+    )

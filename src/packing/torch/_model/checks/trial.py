@@ -12,7 +12,7 @@ from torch.nn import Module
 from packing import PackingError
 from packing._core.errors import with_context
 from packing.torch._model.checks.columns import counts_columns
-from packing.torch._model.checks.snapshot import Snapshot, leaving_no_trace
+from packing.torch._model.checks.snapshot import Traces, leaving_no_trace
 from packing.torch._model.core.dropout import (
     devices_of,
     drawing_from,
@@ -22,7 +22,13 @@ from packing.torch._model.core.dropout import (
 from packing.torch._model.core.inspection import nested_models, outermost
 from packing.torch._model.core.patching import overriding
 from packing.torch._model.core.sharding import CannotRun, entry_point, is_sharded
-from packing.torch._model.core.state import ModelPacking, find_packing, reading, switched_off
+from packing.torch._model.core.state import (
+    Caller,
+    ModelPacking,
+    find_packing,
+    reading,
+    switched_off,
+)
 from packing.torch._model.core.types import Model
 from packing.torch._model.core.warning import warn_slow, without_warnings
 
@@ -142,14 +148,14 @@ def _is_finite(*tensors: Tensor | None) -> bool:
 
 
 @contextlib.contextmanager
-def isolated(model: Module, training: bool = False) -> Iterator[tuple[Snapshot, Snapshot]]:
+def isolated(model: Module, training: bool = False) -> Iterator[Traces]:
     """No gradients, dropout or warnings, and then everything as it was."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():  # `eval()` would also swap any kernels from the Hub
             stack.callback(setattr, module, "training", module.training)
             module.training = training or _is_4_bit(module)
         if packing := find_packing(model):
-            stack.enter_context(overriding(packing, counts=Counter(), veto=None))
+            stack.enter_context(overriding(packing, counts=Counter(), caller=Caller()))
         stack.enter_context(drawing_from(random_state(devices_of(model))))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))

@@ -34,14 +34,14 @@ def has_drawn(since: RandomState) -> bool:
 def drawing_from(state: RandomState) -> Iterator[None]:
     """Draws as from `state`, and then goes on from where the generators were."""
     before = random_state(state)
-    _load(state)
+    load_random_state(state)
     try:
         yield
     finally:
-        _load(before)
+        load_random_state(before)
 
 
-def _load(state: RandomState) -> None:
+def load_random_state(state: RandomState) -> None:
     for device, each in state.items():
         if device.type == "cpu":
             torch.set_rng_state(each)
@@ -49,17 +49,27 @@ def _load(state: RandomState) -> None:
             torch.get_device_module(device).set_rng_state(each, device)
 
 
+def drops(model: nn.Module) -> bool:
+    """Whether the model draws dropout or noise as it runs now."""
+    return model.training and any(_rates(module) for module in model.modules() if module.training)
+
+
 @contextlib.contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Sets the rates of dropout and noise to zero, and stays in training mode."""
-    holders = [*model.modules()]
-    holders += {id(each.config): each.config for each in holders if "config" in vars(each)}.values()  # type: ignore[arg-type]
+    modules = list(model.modules())
+    configs = {id(module.config): module.config for module in modules if "config" in vars(module)}
     with contextlib.ExitStack() as stack:
-        for holder in holders:
-            numbers = (k for k, v in vars(holder).items() if type(v) in (float, int) and v)
-            if rates := {name: 0.0 for name in numbers if _is_rate(holder, name)}:
-                stack.enter_context(overriding(holder, **rates))
+        for holder in (*modules, *configs.values()):
+            if rates := _rates(holder):
+                stack.enter_context(overriding(holder, **dict.fromkeys(rates, 0.0)))
         yield
+
+
+def _rates(holder: object) -> list[str]:
+    """The names of those that are above zero."""
+    numbers = (name for name, each in vars(holder).items() if type(each) in (float, int) and each)
+    return [name for name in numbers if _is_rate(holder, name)]
 
 
 def _is_rate(holder: object, name: str) -> bool:

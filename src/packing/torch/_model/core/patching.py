@@ -1,10 +1,13 @@
 """Stands in for a module's `forward` or its attention, and leaves no trace afterwards."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,11 +35,41 @@ def patch(module: Layer, forward: Callable[..., Any]) -> None:
 
 
 def _state_of(module: Layer) -> dict[str, Any]:
-    """What to pickle. Accelerate's autocast around a partial is a closure, so it goes."""
+    """What to copy or to pickle."""
     state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
     if isinstance(state.get("forward"), types.FunctionType) and "_original_forward" in state:
-        state["forward"] = state.pop("_original_forward")
+        state["forward"] = _InAutocast(state["forward"], state["_original_forward"])
     return state
+
+
+@dataclass(frozen=True)
+class _InAutocast:
+    """Accelerate's closure around our `forward`, which would go on calling the original module.
+
+    It fares as on an untouched model: a deep copy keeps autocast, and a pickle loses it.
+    """
+
+    closure: Callable[..., Any]
+    beneath: Callable[..., Any]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        from accelerate.utils import convert_outputs_to_fp32
+
+        forward = copy.deepcopy(self.beneath, memo)
+        for autocast in _autocasts_in(self.closure):
+            forward = convert_outputs_to_fp32(autocast(forward))
+        return forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.beneath], 0)
+
+
+def _autocasts_in(function: Any) -> Iterator[torch.autocast]:
+    """Those that a chain of decorators has put around a partial."""
+    while not isinstance(function, functools.partial | None):
+        cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+        yield from (each for each in cells if isinstance(each, torch.autocast))
+        function = getattr(function, "__wrapped__", None)
 
 
 def patch_layer(layer: Layer, forward: Callable[..., Any]) -> None:
@@ -94,6 +127,11 @@ def overriding(holder: object, **attributes: object) -> Iterator[None]:
         for name in attributes.keys() - before.keys():
             own.pop(name, None)
         own.update(before)
+
+
+def keeping_tensors() -> contextlib.AbstractContextManager[None]:
+    """Hides a graph from activation offloading, which counts on one backward pass for each."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from packing import PackingError
 from packing.torch._model.core.inspection import outermost
+from packing.torch._model.core.patching import overriding
 
 
 class CannotRun(PackingError):
@@ -24,9 +27,34 @@ def is_fsdp1(module: Module) -> bool:
     return type(module).__name__ == "FullyShardedDataParallel"
 
 
+def find_ddp(model: Module) -> DistributedDataParallel | None:
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
 def is_sharded(model: Module) -> bool:
     by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
     return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of it."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+@contextlib.contextmanager
+def reducing_gradients(model: Module) -> Iterator[None]:
+    """Undoes FSDP's `no_sync` for the block, so that no layer keeps a whole gradient."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(is_fsdp, model.modules()):
+            if is_fsdp1(module):
+                stack.enter_context(overriding(module, _sync_gradients=True))
+                continue
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None)  # older releases have only one
+            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+                stack.enter_context(overriding(group, reduce_grads=True, all_reduce_grads=True))
+        yield
 
 
 def runs_in_pieces(module: Module) -> bool:

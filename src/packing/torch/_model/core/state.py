@@ -6,19 +6,16 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from packing import PackingError
 from packing.torch._batch.media import Media
+from packing.torch._model.core.mixer_layout import MixerLayout
 from packing.torch._model.core.packed_row import PackedRow
+from packing.torch._model.core.patching import overriding
 from packing.torch._model.core.types import Config, Layer
-
-if TYPE_CHECKING:
-    from packing.torch._model.attention.mask import PackedMask
-    from packing.torch._model.core.mixer_layout import MixerLayout
-    from packing.torch._model.heads.scoring import Scoring
 
 CACHES = ("cache", "past_key_values")
 NAME = "packing"  # of our attention
@@ -26,6 +23,29 @@ ONE_THREAD = "another thread is running this model packed; use one, and DDP for 
 LAYOUT = "packed_layout"  # the keyword that brings a layout to the mixers
 _OPENING = threading.Lock()
 _READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("read", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    """What a trainer knows of the code that is calling its model.
+
+    Attributes:
+        is_known: we have tested the code, or its author has asked for this model to be packed.
+            Other code may read the outputs at padding, which we do not compute. A backward pass
+            shows that, so only its calls with gradients skip padding.
+        reads_padding: it does so without gradients, as for a metric, so no call skips padding.
+        reducing_flags: arguments under which the model returns nothing of the padding.
+        thread: the only thread whose calls are packed.
+    """
+
+    is_known: bool = True
+    reads_padding: bool = False
+    reducing_flags: tuple[str, ...] = ()
+    thread: int | None = None
+
+    @property
+    def is_other_thread(self) -> bool:
+        return self.thread not in (None, threading.get_ident())
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,10 +59,10 @@ class ModelPacking:
     forks: bool = False  # whether those run on the packed row itself
     attends_by_paths: bool = False  # its attention is run as a mixer that we do not know
     call: "PackedCall | None" = None
-    layout: "MixerLayout | None" = None  # for the mixers, while a packed row runs
+    layout: MixerLayout | None = None  # for the mixers, while a packed row runs
     ignores_left_padding: bool | None = None  # tried at the first call that shares prefixes
     is_on: bool = True
-    veto: Callable[[], str | None] | None = None  # gives the cause, if a call must run unpacked
+    caller: Caller = Caller()
     needs_trial: bool = False  # it could not run yet, and runs at the first call
     passes_text: bool | None = None  # whether the models around the decoder add nothing to text
     head_skips: bool = False  # a packed row has run, and its head is still to come
@@ -57,16 +77,36 @@ class ModelPacking:
         return config._attn_implementation not in (None, "eager") and not self.attends_by_paths
 
 
+class StateChooser(Protocol):
+    """A caller that wants only some of the decoder's states, such as those that predict a label."""
+
+    router_logits: tuple[torch.Tensor, ...] | None
+
+    def choose(self, hidden: torch.Tensor, row: PackedRow | None = None) -> torch.Tensor: ...
+
+
+@dataclass(kw_only=True, eq=False)
+class DistinctLogits:
+    """The head runs on each distinct state once, and its logits are then spread out again."""
+
+    inverse: torch.Tensor  # by logit that the caller wants: its row of `distinct`
+    rows: torch.Tensor  # by row of `distinct`: one such logit's index
+    distinct: torch.Tensor | None = None
+    spread: torch.Tensor | None = None
+
+
 @dataclass(kw_only=True, eq=False)
 class PackedCall:
     """One call of a packed model, from its outermost `forward` to its head."""
 
     thread: int = field(default_factory=threading.get_ident)
-    # What the caller, and the models around the decoder, tell the decoder.
-    scoring: "Scoring | None" = None  # set if the caller wants log-probabilities only
+    # What the caller tells the decoder.
+    scoring: StateChooser | None = None
     pools: bool = False  # the caller wants a classifier's scores only
-    withheld: dict[str, Any] = field(default_factory=dict)  # for the model beneath that head
     read: torch.Tensor | None = None  # `[B, T]`: the outputs that a loss or a pooling reads
+    # What the models around the decoder tell it.
+    hides_padding: bool = False  # their outputs hold nothing of the padding
+    withheld: dict[str, Any] = field(default_factory=dict)  # for the model beneath a pooling head
     given: dict[str, Any] = field(default_factory=dict)  # the arguments that had the ids
     boundaries: dict[str, Any] = field(default_factory=dict)  # a collated row's `BOUNDARY_FIELDS`
     media: list[Media] | None = None  # those of `given`, if their rows are known
@@ -75,14 +115,9 @@ class PackedCall:
     caches: bool = False  # the outer config's `use_cache`, which the decoder does not see
     # Closing this ends the deferral of masks.
     deferral: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    # What the decoder tells its attention and the head.
+    # What the decoder tells the head, and the head tells the loss.
     row: PackedRow | None = None
-    implementation: str = "eager"  # the model's own attention
-    mask: "PackedMask | None" = None  # replaces any mask that the decoder makes
-    paths: "MixerLayout | None" = None  # set if attention runs on each sample's whole path
-    head_inverse: torch.Tensor | None = None  # by logit that the caller wants: the head's row
-    head_rows: torch.Tensor | None = None  # by row of the head: one such logit's index
-    head_outputs: tuple[torch.Tensor, ...] = ()  # that inverse, the head's logits, and all of them
+    logits: DistinctLogits | None = None
 
     @property
     def is_this_thread(self) -> bool:
@@ -117,13 +152,10 @@ def reading(read: torch.Tensor | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def switched_off(*packings: ModelPacking) -> Iterator[None]:
-    for each in packings:
-        each.is_on = False
-    try:
+    with contextlib.ExitStack() as stack:
+        for packing in packings:
+            stack.enter_context(overriding(packing, is_on=False))
         yield
-    finally:
-        for each in packings:
-            each.is_on = True
 
 
 def unpacked(*models: Any) -> contextlib.AbstractContextManager[None]:

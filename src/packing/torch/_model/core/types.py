@@ -12,10 +12,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig as Config
     from transformers import PreTrainedModel
 
-    from packing.torch._model.core.state import ModelPacking
-
     class Layer(Module):
-        _packing: ModelPacking
+        _packing: Any  # the model's `ModelPacking`, which is built on these types
         _unpacked_forward: Callable[..., Any]
         _argument_names: tuple[str, ...]
         config: Config

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from packing import PackingError
-from packing.torch._batch.samples import tokens_of
+from packing.torch._batch.samples import one_token_for_no_rows, tokens_of
 from packing.torch._model.attention.deferred import padding_of, replaced, requests_in
 from packing.torch._model.attention.mask import PackedMask
-from packing.torch._model.attention.switch import attending_to
+from packing.torch._model.attention.switch import AttentionCall, attending_to
 from packing.torch._model.checks.left_padding import ignores_left_padding
 from packing.torch._model.checks.trial import try_at_first_call
 from packing.torch._model.core.families import neftune_as_padded
@@ -25,14 +25,13 @@ from packing.torch._model.core.state import (
     CACHES,
     LAYOUT,
     NoCache,
+    StateChooser,
     by_name,
     is_generating,
     open_call,
 )
 from packing.torch._model.core.types import Arguments, Model
-from packing.torch._model.forward.inputs import one_token_for_no_rows
 from packing.torch._model.forward.row_plan import RowPlan, plan_call
-from packing.torch._model.heads.scoring import Scoring
 from packing.torch._model.mixers.layers import laid_out
 
 
@@ -46,6 +45,8 @@ def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _run(decoder: Model, given: Arguments) -> Any:
+    if decoder._packing.caller.is_other_thread:
+        return decoder._unpacked_forward(**given)
     this = _DecoderPass(decoder, given)
     try:
         output = decoder._unpacked_forward(**this.arguments)
@@ -119,9 +120,9 @@ class _DecoderPass:
         if layout is not None:
             self.arguments[LAYOUT] = layout
             stack.enter_context(laid_out(packing, layout))
-        self.call.implementation, self.call.mask = name, masks
-        self.call.paths = layout if packing.attends_by_paths else None
-        stack.enter_context(attending_to(self.call, config))
+        paths = layout if packing.attends_by_paths else None
+        attention = AttentionCall(row=plan.row, implementation=name, mask=masks, paths=paths)
+        stack.enter_context(attending_to(attention, config))
         stack.enter_context(neftune_as_padded(self.decoder.get_input_embeddings(), stretch))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -145,7 +146,7 @@ class _DecoderPass:
                 output = output.to_tuple()
         return _without_rows(output) if self.is_empty else output
 
-    def _scored(self, scoring: Scoring, output: Any) -> Any:
+    def _scored(self, scoring: StateChooser, output: Any) -> Any:
         """Only the states that predict a target. The routers' logits stay packed, too."""
         scoring.router_logits = output.get("router_logits")
         return type(output)(
@@ -161,14 +162,17 @@ class _DecoderPass:
     def _spread(self, plan: RowPlan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""
         row = plan.row
+        zeros = self.decoder._packing.caller.is_known
         if isinstance(value, tuple | list):
             return type(value)(self._spread(plan, each) for each in value)
         if value is None:
             return None
         if torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, len(row)):
-            return repad(value.squeeze(0), row.inverse).view(*row.samples.shape, *value.shape[2:])
+            return repad(value.squeeze(0), row.inverse, zeros).view(
+                *row.samples.shape, *value.shape[2:]
+            )
         if torch.is_tensor(value) and value.ndim == 2 and len(value) == len(row):
-            return repad(value, row.inverse)
+            return repad(value, row.inverse, zeros)
         raise PackingError(f"{type(self.decoder).__name__} has an output that is not per token")
 
     def _would_cache(self) -> bool:

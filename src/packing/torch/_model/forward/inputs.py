@@ -83,22 +83,6 @@ def odd_argument(decoder: Model, given: Mapping[str, Any]) -> str | None:
     return None
 
 
-def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A call in place of an empty one, whose rank must still run every layer with the others."""
-    mask = given.get("attention_mask")
-    if not torch.is_tensor(mask) or mask.ndim != 2 or len(mask):
-        return None
-    stand_in = {
-        name: torch.cat([each, each.new_zeros(1, *each.shape[1:])])
-        if torch.is_tensor(each) and each.shape[:2] == mask.shape
-        else each
-        for name, each in given.items()
-        if name != "position_ids"
-    }
-    stand_in["attention_mask"][0, :1] = 1
-    return stand_in
-
-
 def read_inputs(decoder: Model, given: Mapping[str, Any], is_causal: bool) -> Inputs:
     samples, family = read_samples(given, is_causal), family_of(decoder)
     others = {name: each for name, each in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)}

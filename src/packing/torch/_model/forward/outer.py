@@ -31,6 +31,8 @@ def outer_forward(model: Model, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
 def _run(model: Model, given: Arguments, is_compiled: bool) -> Any:
+    if model._packing.caller.is_other_thread:
+        return model._unpacked_forward(**given)
     given, stack = _begin(model, given, is_compiled)
     try:
         return model._unpacked_forward(**given)
@@ -60,6 +62,8 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
         call.has_head = not hasattr(head, "_orig_mod")
+    if is_outermost:
+        call.hides_padding = _hides_padding(model, given)
     if pools(model):
         given = _one_row_per_sample(model, given)
     if head is not None and _routes(model, given):
@@ -83,6 +87,13 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
         call.withheld = {"input_ids": given["input_ids"]}
         given = {**given, "input_ids": given["input_ids"][call.read][:, None]}
     return given
+
+
+def _hides_padding(model: Model, given: Arguments) -> bool:
+    """Whether the model returns scores or log-probabilities only, and no value for each column."""
+    if given.get("output_hidden_states", model.config.output_hidden_states):
+        return False
+    return pools(model) or any(map(given.get, model._packing.caller.reducing_flags))
 
 
 def _media_of(given: Arguments) -> list[Media] | None:

@@ -1,6 +1,5 @@
 """Decides how one call of a decoder runs: as which packed row, or as it is."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +8,17 @@ import torch
 from packing import PackingError
 from packing._core.types import Int64s
 from packing.torch._batch.caps import check_cap, has_caps
-from packing.torch._batch.samples import Samples, tokens_of
+from packing.torch._batch.samples import Samples, has_equal_rows, tokens_of
 from packing.torch._model.attention.deferred import MaskRequest
 from packing.torch._model.attention.rules import Seen, read_spans, read_window
 from packing.torch._model.checks.left_padding import reads_columns
+from packing.torch._model.core.dropout import drops
 from packing.torch._model.core.families import scales_by_width
 from packing.torch._model.core.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.core.packed_row import PackedRow, plan_row
-from packing.torch._model.core.state import ModelPacking, PackedCall, has_several_samples
+from packing.torch._model.core.state import Caller, ModelPacking, PackedCall, has_several_samples
 from packing.torch._model.core.types import Model
+from packing.torch._model.core.warning import warn
 from packing.torch._model.forward.inputs import Inputs, odd_argument, read_inputs
 
 _MOST_KEPT = 0.98  # of a batch's tokens, if packing it on a GPU is to pay
@@ -36,12 +37,16 @@ def plan_call(
     """None if the call is to run as it is. Counts its tokens either way."""
     packing, hooks = decoder._packing, pre_hooks(decoder)
     refuse_foreign_attention(decoder, hooks)
-    cause = (packing.veto and packing.veto()) or odd_argument(decoder, given)
+    cause = odd_argument(decoder, given)
     if cause or adapts_by_row(hooks):
         _as_it_is(packing, given, call, cause or "adapters that differ from row to row")
         return None
     is_causal = packing.is_causal and given.get("is_causal") is not False
     inputs = read_inputs(decoder, given, is_causal)
+    if _must_run_as_it_is(decoder, given, call, inputs.samples):
+        size = inputs.samples.size
+        _count(packing, size, len(inputs.samples.indices), size)
+        return None
     samples, row, unread, seen = inputs.samples, None, _NONE, {}
     read = _read_padding(decoder, samples, call.read)
     if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
@@ -70,6 +75,22 @@ def plan_call(
     check_cap(_signatures(given, call, lengths), computed - unplanned, why)
     _count(packing, samples.size, len(samples.indices), computed)
     return None if row is None else RowPlan(inputs, row, seen)
+
+
+def _must_run_as_it_is(
+    decoder: Model, given: dict[str, Any], call: PackedCall, samples: Samples
+) -> bool:
+    """Whether code that we do not know could tell a packed call from a padded one."""
+    caller: Caller = decoder._packing.caller
+    is_collated = len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in given
+    if caller.is_known or is_collated or call.scoring or call.pools:
+        return False
+    # A loss may pass a row twice, to compare two draws of dropout.
+    if decoder._packing.share_prefixes and has_equal_rows(call.given or given) and drops(decoder):
+        return True
+    shows_padding = len(samples.indices) < samples.size and not call.hides_padding
+    has_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in decoder.parameters())
+    return shows_padding and (caller.reads_padding or not has_gradients)
 
 
 def _count(packing: ModelPacking, padded: int, real: int, computed: int) -> None:
@@ -107,7 +128,10 @@ def _as_it_is(packing: ModelPacking, given: dict[str, Any], call: PackedCall, ca
         _signatures(given, call), size, f"it has {cause}; change that, or plan with padded=True"
     )
     _count(packing, size, real, size)
-    warnings.warn(f"this call runs unpacked, because it has {cause}", stacklevel=2)
+    warn(
+        f"this call runs unpacked, because it has {cause}. Its results are the same, but it gains "
+        "no speed. To get the gain, make the call without that."
+    )
 
 
 def _signatures(given: dict[str, Any], call: PackedCall, *others: object) -> list[object]:

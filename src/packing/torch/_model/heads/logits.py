@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from packing.torch._batch.names import IGNORED
-from packing.torch._model.checks.snapshot import is_foreign
+from packing.torch._model.core.foreign import is_foreign
 from packing.torch._model.core.packed_row import repad
 from packing.torch._model.core.patching import overriding
-from packing.torch._model.core.state import ModelPacking, PackedCall
+from packing.torch._model.core.state import DistinctLogits, ModelPacking, PackedCall
 from packing.torch._model.core.types import Model
 
 
@@ -64,7 +64,7 @@ def _distinct(packing: ModelPacking, hidden: Tensor) -> Tensor | None:
     chosen = torch.empty_like(distinct).scatter_(0, inverse, places)
     if not _are_copies(flat, chosen[inverse], inverse == count):
         return None  # there is dropout before the head, say
-    call.head_inverse, call.head_rows = inverse.view(tokens.shape), chosen[:count]
+    call.logits = DistinctLogits(inverse=inverse.view(tokens.shape), rows=chosen[:count])
     return flat.index_select(0, chosen[:count])[None]
 
 
@@ -74,12 +74,15 @@ def _are_copies(states: Tensor, originals: Tensor, is_padding: Tensor) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _spread(packing: ModelPacking, logits: Tensor) -> Tensor | None:
-    if (call := packing.call) is None or call.head_inverse is None or not call.is_this_thread:
+    call = packing.call
+    if call is None or not call.is_this_thread or not (found := call.logits):
         return None
-    inverse, call.head_inverse = call.head_inverse, None
-    spread = repad(logits.squeeze(0), inverse.flatten()).view(*inverse.shape, *logits.shape[2:])
-    call.head_outputs = inverse, logits.squeeze(0), spread
-    return spread
+    if found.distinct is not None:  # the model calls its head a second time
+        return None
+    found.distinct = logits.squeeze(0)
+    spread = repad(found.distinct, found.inverse.flatten(), packing.caller.is_known)
+    found.spread = spread.view(*found.inverse.shape, *logits.shape[2:])
+    return found.spread
 
 
 def loss_on_distinct_logits(model: Model, call: PackedCall) -> AbstractContextManager[None]:
@@ -87,13 +90,14 @@ def loss_on_distinct_logits(model: Model, call: PackedCall) -> AbstractContextMa
     own = model.loss_function
 
     def loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Any:
-        inverse, distinct, spread = call.head_outputs or (None, None, None)
+        found = call.logits
         shapes = {logits.shape[:2], getattr(labels, "shape", None)}
-        if inverse is None or shapes != {inverse.shape} or len(args) > 1:
+        if not found or found.distinct is None or shapes != {found.inverse.shape} or len(args) > 1:
             return own(logits, labels, *args, **options)
-        if logits is not spread:  # the model has scaled or capped them since
-            distinct = logits.flatten(0, 1).index_select(0, call.head_rows)  # type: ignore[arg-type]
-        return _cross_entropy(distinct, inverse, labels, **options)  # type: ignore[arg-type]
+        distinct = found.distinct
+        if logits is not found.spread:  # the model has scaled or capped them since
+            distinct = logits.flatten(0, 1).index_select(0, found.rows)
+        return _cross_entropy(distinct, found.inverse, labels, **options)
 
     is_usual = not is_foreign(own) and _is_cross_entropy(own)
     return overriding(model, _loss_function=loss) if is_usual else nullcontext()

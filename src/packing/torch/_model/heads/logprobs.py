@@ -12,9 +12,8 @@ from torch.nn import Module
 from packing import PackingError
 from packing._core.errors import bad_argument
 from packing._private_names import require
-from packing.torch._batch.samples import read_samples
+from packing.torch._batch.samples import one_token_for_no_rows, read_samples
 from packing.torch._model.core.inspection import is_causal, nested_models, outermost
-from packing.torch._model.forward.inputs import one_token_for_no_rows
 from packing.torch._model.heads.scoring import score
 
 _NOT_TAKEN = ("labels", "shift_labels", "logits_to_keep", "inputs_embeds", "return_dict")

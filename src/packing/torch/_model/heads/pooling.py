@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packing.torch._model.checks.snapshot import home
 from packing.torch._model.checks.trial import Trial, distance, isolated
+from packing.torch._model.core.foreign import home
 from packing.torch._model.core.inspection import builds_masks, nested_models, outermost, pools
 from packing.torch._model.core.patching import overriding
 from packing.torch._model.core.sharding import is_sharded

@@ -93,7 +93,7 @@ def check_model(
     except PackingError as error:
         raise _unchecked(error) from error
     if adds_tokens(model):
-        raise PackingError(ADDS_TOKENS)
+        raise PackingError("; ".join(ADDS_TOKENS))
     chunk = getattr(inner.config.get_text_config(), "attention_chunk_size", None)
     row_length = min(capacity, chunk + 64) if chunk and chunk < capacity else None
     if has_head(inner, SEQUENCE_HEADS):
@@ -112,7 +112,7 @@ def check_model(
             raise _unchecked(error) from error
         packing.needs_trial, fault = True, None  # that one runs within the real call
     if fault:
-        raise PackingError(fault)
+        raise PackingError("; ".join(fault))
     return True
 
 
