@@ -97,7 +97,7 @@ def test_faults_lose_nothing():
         (PackingError, "the length of item 1 is -1", lambda: packer.add(-1)),
         (PackingError, "item 1 has no length", lambda: packer.add(None)),
         (PackingError, "counts its keys", lambda: StreamPacker(5).add({"input_ids": [1]})),
-        (PackingError, "upgrade", lambda: packer.load_state_dict({**state, "format": 2})),
+        (PackingError, "upgrade", lambda: packer.load_state_dict({**state, "format": 3})),
         (PackingError, "damaged", lambda: packer.load_state_dict({**state, "buffer": [1]})),
         (
             OversizeError,

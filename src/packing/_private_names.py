@@ -186,9 +186,11 @@ TABLE = (
         mentions="_snapshot_interval",
         used_with="torchdata.stateful_dataloader",
     ),
+    Names("prepare_loader", "accelerate.accelerator", mentions="_schedulers"),
     # pack_dataset. A missing name raises.
     Names("datasets", "datasets.arrow_dataset", mentions="_indices _fingerprint"),
     Names("datasets", "datasets.iterable_dataset", mentions="_ex_iterable _formatting"),
+    Names("packed rows", f"{_SFT}:SFTTrainer", "_prepare_dataset", used_with=_SFT),
     # The command line reads this key of a saved dataset's state.json, and says so if it is gone.
     Names("datasets", "datasets.arrow_dataset", mentions="_data_files"),
     # verl's drop-ins. A missing name raises.

@@ -1,5 +1,6 @@
 """Packing items as they arrive, over a bounded buffer."""
 
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,8 @@ from packing._core.options import WHOLE_POLICIES, aligned, read_options
 from packing._core.pieces import make_pieces
 
 T = TypeVar("T")
-_FORMAT = 1
+_FORMAT = 2
+_RANK = "rank"
 _SHARE = 0.5  # of the bins, set aside at a time
 _PATIENCE = 4  # buffers, after which an item is overdue
 
@@ -124,15 +126,18 @@ class StreamPacker(Generic[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, and the buffered items themselves (not copies)."""
+        rows: list[list[Any]] = [[n, length, item] for n, (length, item) in self._held.items()]
+        # torch.distributed.checkpoint keeps one rank's value for a key, and refuses a key that an
+        # older checkpoint lacks. So the rank is the buffer's first row.
+        if (rank := _rank_among_several()) is not None:
+            rows.insert(0, [_RANK, rank, None])
         return {
-            "format": _FORMAT,
+            "format": 1 if rank is None else _FORMAT,
             "items_seen": self.items_seen,
             "dropped_items": self.dropped_items,
             "lost_tokens": self.lost_tokens,
             # A tuple, as torch.distributed.checkpoint takes lists apart and cannot rebuild them.
-            "buffer": tuple(
-                [number, length, item] for number, (length, item) in self._held.items()
-            ),
+            "buffer": tuple(rows),
             "ready": [list(numbers) for numbers in self._ready],
         }
 
@@ -149,6 +154,9 @@ class StreamPacker(Generic[T]):
                 isinstance(row, list | tuple) and len(row) == 3 for row in rows
             ):
                 raise PackingError("the stream state is damaged: its buffer cannot be read")
+            if rows and rows[0][0] == _RANK:
+                _refuse_another_ranks(rows[0][1])
+                rows = rows[1:]
             number = -1
             for given, length, item in rows:
                 number = whole_number(
@@ -170,6 +178,21 @@ class StreamPacker(Generic[T]):
             len(each) == 1
             or (load <= self._capacity and 0 < len(each) <= (self._options.max_items or len(each)))
             for each, load in zip(bins, loads, strict=True)
+        )
+
+
+def _rank_among_several() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    return int(distributed.get_rank()) if distributed.get_world_size() > 1 else None
+
+
+def _refuse_another_ranks(saved_by: object) -> None:
+    if (rank := _rank_among_several()) not in (None, saved_by):
+        raise PackingError(
+            f"this stream state holds rank {saved_by}'s items, and rank {rank} would lose its own; "
+            'save and load each rank\'s packer under a key of its own, such as f"stream-{rank}"'
         )
 
 

@@ -16,6 +16,7 @@ from packing._core.inputs import flag, whole_number
 from packing._core.types import Int64s, Labels
 from packing._extras import needs_extra
 from packing._files import written_whole
+from packing._imports import when_imported
 from packing._private_names import require
 
 with needs_extra("datasets", "packing.datasets"):
@@ -25,11 +26,14 @@ with needs_extra("datasets", "packing.datasets"):
     from datasets.table import InMemoryTable, MemoryMappedTable
 
     from packing._arrow.tables import FORMAT, MASK, PackedTable, Request, counted_from
+    from packing._arrow.trl_guard import guard_sft_trainer
 
 __all__ = ["pack_dataset"]
 
 _MOST_IN_MEMORY = 2**28  # bytes, for a dataset that lives on disk
 _ROWS_HASHED_AT_ONCE = 1000
+
+when_imported("trl.trainer.sft_trainer", guard_sft_trainer)
 
 
 def pack_dataset(

@@ -496,3 +496,14 @@ def test_errors_name_flags_and_the_files_own_labels(report, fault):
     reason = report(f"size {files} --capacity 9")["results"][0]["reason"]
     assert reason.startswith("in step 2 (50.csv), ")
     assert reason.endswith("(50.csv, line 2)")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("side", [1, -1])
+def test_padding_that_no_mask_marks_is_a_question(kind, side, fault, lengths):
+    save([{"input_ids": [*range(5, 5 + n), *[0] * (9 - n)][::side]} for n in (1, 2, 9)], kind)
+    for output in ("", "--output out.parquet"):
+        assert "Is that padding?" in fault(f"pack in.{kind} {output}")
+    assert lengths(f"in.{kind} --lists count") == [9] * 3
+    save([{"input_ids": [*range(n, n + 9)]} for n in range(3)], kind)
+    assert lengths(f"in.{kind}") == [9] * 3

@@ -34,7 +34,7 @@ with tempfile.TemporaryDirectory() as folder:
         for _ in range(2):
             trainer.train()
             assert trainer.state.log_history[0]["packing/saved_share"] > 0.2
-            assert trainer._packer.capacity == 150
+            assert trainer._packer.run.capacity == 150
 
     trainer = plain(small("qwen2"), folder, OwnLoop)
     trainer.train()

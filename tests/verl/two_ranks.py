@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from functools import cache, partial
+from functools import cache, partial, wraps
 from unittest import mock
 
 import numpy as np
@@ -14,9 +14,11 @@ from packing.torch._step.measuring import measuring
 from tests.verl.workers import counting, make_batch, make_worker, nested, policy_loss
 
 # isort: split
+from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
+from verl.workers.engine import FSDPEngine, FSDPEngineWithLMHead
 from verl.workers.utils.losses import sft_loss
 
 from packing.torch._model.core.inspection import outermost
@@ -160,7 +162,7 @@ def policy_losses():
         compare(usual(), policy_loss(mode), samples=groups(3), infers=False, most=0.8)
     for mode in ("seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
         compare(usual(), policy_loss(loss_agg_mode=mode), samples=groups(3), infers=False)
-    assert not usual()[1].engine._has_mispredicted
+    assert not usual()[1].engine._updates.predicting._next_length  # no prediction was wrong
 
 
 def entropy_kl_and_temperature():
@@ -305,9 +307,54 @@ def what_runs_as_it_is():
     ):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert SAVED not in compare(workers, tolerance=0, most=1, **settings)
+            assert compare(workers, tolerance=0, most=1, **settings)[SAVED] == 0
         said = [str(each.message) for each in caught if "packing off" in str(each.message)]
         assert [cause in each for each in said] == [True] * (dist.get_rank() == 0), said
+
+
+def a_patched_engine():
+    """A patch may add a router's loss, or weigh the micro-batches."""
+    for name, owner in (
+        ("forward_step", FSDPEngineWithLMHead),
+        ("forward_backward_batch", FSDPEngine),
+    ):
+        stock = getattr(owner, name)
+
+        @wraps(stock)
+        def doubled(engine, data, loss_function, forward_only=False, stock=stock):
+            def loss(**given):
+                value, metrics = loss_function(**given)
+                return 2 * value, metrics
+
+            return stock(engine, data, loss, forward_only)
+
+        with mock.patch.object(owner, name, doubled):
+            assert compare(usual(), tolerance=0, most=1)[SAVED] == 0
+    assert compare(usual())[SAVED] > 0.5
+
+
+def the_gain_outlives_a_nan_advantage():
+    worker = usual()[1]
+    worker.set_loss_fn(policy_loss())
+    counts = []
+    for advantage in (1.0, np.nan, 1.0):
+        samples = [
+            {**each, "advantage": advantage if at == 2 else 1} for at, each in enumerate(groups())
+        ]
+        with counting(worker) as tokens:
+            worker.train_batch(make_batch(samples, **FIXED))
+        counts.append(sum(tokens))
+    assert counts[2] == counts[0], counts
+
+
+def a_loss_runs_about_twice_for_each_microbatch():
+    worker, stock, runs = usual()[1], core_algos.agg_loss, []
+    worker.set_loss_fn(policy_loss())
+    with mock.patch.object(core_algos, "agg_loss", lambda **x: runs.append(1) or stock(**x)):
+        worker.train_batch(
+            make_batch(groups(16), micro_batch_size_per_gpu=8, use_dynamic_bsz=False)
+        )
+    assert 4 < len(runs) <= 3 * 4, len(runs)
 
 
 def _distilling(model_output=None, student_logits=None, **_):
@@ -346,6 +393,8 @@ CASES = (
     *(entropy_kl_and_temperature, a_loss_of_ones_own, sft, nothing_shared_or_no_gradient),
     *(memory, mini_batches, a_mixture_of_experts, lora, float16, a_reference),
     *(qwen3_vl, qwen2_5_vl, qwen3_5),
+    *(a_patched_engine, the_gain_outlives_a_nan_advantage),
+    *(a_loss_runs_about_twice_for_each_microbatch,),
     *(what_runs_as_it_is, ulysses, fused_head),
 )
 

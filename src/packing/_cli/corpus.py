@@ -5,6 +5,7 @@ import json
 import mmap
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from packing._cli.display import progress_bar
 from packing._cli.reading import name_of
 from packing._cli.reading.columns import choose_columns, find_column, find_mask
 from packing._cli.reading.model import Flags, shown
-from packing._cli.reading.validator import require_tokens
+from packing._cli.reading.validator import refuse_unmarked_padding, require_tokens
 from packing._cli.source import limit_caps, packing_options, refuse_flags, with_flags
 from packing._extras import needs_extra
 from packing._files import written_whole
@@ -28,7 +29,7 @@ with needs_extra("datasets", "--output"):
 
     from packing._arrow.columns import holds_numbers, is_list
     from packing._arrow.tables import Losses, PackedTable, Request
-    from packing._cli.reading.arrow import count_zeros, unbatched
+    from packing._cli.reading.arrow import count_zeros, runs_at_the_ends, unbatched
     from packing._cli.reading.corpora import read_corpus
 
 _FEATURES = b"huggingface"
@@ -68,7 +69,10 @@ def pack_corpus(
             note += f" Any padding in {shown(joined[mask])} is left out."
         elif arguments.lists is None:
             require_tokens(request.column, Flags(name="the file"))
-        packed = PackedTable(_mapped(given, batches, output.parent), request)
+        table = _mapped(given, batches, output.parent)
+        if mask is None and arguments.lists is None:
+            _refuse_unmarked_padding(table[request.column])
+        packed = PackedTable(table, request)
         schema = _with_features(packed.schema, given, joined)
         with (
             progress_bar("Writing", len(packed.plan)) as advance,
@@ -85,6 +89,13 @@ def pack_corpus(
     except (OSError, EOFError, zlib.error) as error:
         raise OSError(f"{output} was not written from {source}: {error}") from error
     return packed.plan, packed.losses, note
+
+
+def _refuse_unmarked_padding(lists: Any) -> None:
+    if is_list(lists.type) and not is_list(lists.type.value_type):
+        runs = Counter(token for chunk in lists.chunks for token in runs_at_the_ends(chunk))
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        refuse_unmarked_padding(runs, lengths, Flags(name="the file"))
 
 
 def _unbatched(schema: Any, batches: Iterable[Any], request: Request) -> tuple[Any, Iterable[Any]]:

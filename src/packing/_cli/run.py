@@ -5,13 +5,14 @@ import functools
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from packing._cli.display import tell
+from packing._imports import when_imported
 
 SUMMARY = "Run a Python script or module, and pack every Trainer as it starts to train."
 # The arguments of `pack_trainer` that are flags, each with its least value and its help.
@@ -41,9 +42,7 @@ def _at_least(least: int, text: str) -> int:
 def run(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     hook = _TrainerHook({name: given[name] for name in _OPTIONS if given[name] is not None})
-    sys.meta_path.insert(0, hook)
-    if _TRAINER in sys.modules:
-        hook.patch(sys.modules[_TRAINER].Trainer)
+    when_imported(_TRAINER, lambda module: hook.patch(module.Trainer))
     sys.argv[:] = arguments.command
     name = sys.argv[0]
     try:
@@ -94,25 +93,10 @@ def _search_first(folder: Path) -> None:
 
 
 class _TrainerHook:
-    """An import hook. It patches `Trainer` when the script imports it."""
+    """Patches `Trainer` so that it is packed as it starts to train."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options, self.has_trained = options, False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _TRAINER or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            self.patch(module.Trainer)
-
-        loader.exec_module = execute_and_patch
-        return spec
 
     def patch(self, base: Any) -> None:
         """Wraps `train` in every subclass too, since an override need not call the original."""

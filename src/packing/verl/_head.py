@@ -125,9 +125,23 @@ class VerlHead(Head):
             ids = batch["input_ids"]
             columns = torch.arange(ids.shape[1], device=ids.device)
             given["position_ids"] = columns.repeat(*self._position_axes, len(ids), 1)
+            given |= self._smallest_image(ids) if self._placeholders else {}
         if self._settings["use_fused_kernels"]:
             given |= {_TEMPERATURE: self._temperature, "return_dict": True}
         return given
+
+    def _smallest_image(self, ids: Tensor) -> dict[str, Tensor]:
+        """One for the first row's last token, since verl's Qwen2-VL fails on text alone."""
+        vision = self.inner.config.vision_config
+        side = vision.spatial_merge_size
+        size = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        ids = ids.clone()
+        ids[0, -1] = self._placeholders[0]
+        return {
+            "input_ids": ids,
+            "pixel_values": torch.ones(side**2, size, device=ids.device),
+            "image_grid_thw": ids.new_tensor([[1, side, side]]),
+        }
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
         ids, given = batch["input_ids"], self.arguments(batch)

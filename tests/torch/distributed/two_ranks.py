@@ -11,14 +11,15 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from tensordict import TensorDict
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
 
-from packing import OversizeError, PackingError, pack_stream, schedule
+from packing import OversizeError, PackingError, StreamPacker, pack_stream, schedule
 from packing.compat.verl import rearrange_micro_batches
 from packing.torch import (
     PackedBatchSampler,
@@ -128,6 +129,53 @@ def streams_get_equal_counts(_):
     assert list(equal_counts(bins, list)) == bins + [[]] * (5 - len(bins))
     with pytest.raises(OversizeError if rank else PackingError):
         list(equal_counts(pack_stream([5, 11 * rank], 10, length=int), list))
+
+
+def a_stream_never_resumes_with_another_ranks_items(folder):
+    def filled(*items):
+        packer = StreamPacker(10, length=int)
+        for item in items:
+            packer.add(item)
+        return packer
+
+    rank = dist.get_rank()
+    checkpoint.save({f"stream-{rank}": filled(3 + rank)}, checkpoint_id=f"{folder}/own")
+    checkpoint.load({f"stream-{rank}": (loaded := filled())}, checkpoint_id=f"{folder}/own")
+    assert list(loaded.flush()) == [[3 + rank]]
+
+    checkpoint.save({"stream": filled(3 + rank)}, checkpoint_id=f"{folder}/one")
+    try:
+        checkpoint.load({"stream": (loaded := filled())}, checkpoint_id=f"{folder}/one")
+        assert list(loaded.flush()) == [[3 + rank]]
+    except PackingError as error:
+        assert "a key of its own" in str(error)
+
+
+def a_prepared_scheduler_never_ends_early(_):
+    def rates(make, factor):
+        accelerator = Accelerator(cpu=True)
+        sampler = PackedBatchSampler([5] * 28, 10)
+        loader = prepare_loader(accelerator, DataLoader(range(28), batch_sampler=sampler))
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+        optimizer, scheduler = accelerator.prepare(optimizer, make(optimizer, factor * len(loader)))
+        found = []
+        for _ in loader:
+            found += scheduler.get_last_lr()
+            optimizer.step()
+            scheduler.step()
+        return found
+
+    schedulers = torch.optim.lr_scheduler
+    for make in (
+        lambda optimizer, steps: get_linear_schedule_with_warmup(optimizer, 0, steps),
+        lambda optimizer, steps: schedulers.LambdaLR(optimizer, lambda x: max(1 - x / steps, 0)),
+        lambda optimizer, steps: schedulers.LinearLR(optimizer, 1.0, 0.0, steps),
+        schedulers.CosineAnnealingLR,
+    ):
+        found = rates(make, 2)
+        assert len(found) == 7 and min(found) > 0
+        with pytest.raises(PackingError, match="num_processes times the steps"):
+            rates(make, 1)
 
 
 def only_on_rank_1():
@@ -447,6 +495,8 @@ def verl_ranks_agree_on_the_count(_):
 
 
 CHECKS = [
+    a_stream_never_resumes_with_another_ranks_items,
+    a_prepared_scheduler_never_ends_early,
     verl_ranks_agree_on_the_count,
     gradients_do_not_depend_on_the_split,
     scatter_and_gather,

@@ -7,7 +7,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 from packing import PackingError
-from packing.torch import PackedCollator, packing_stats
+from packing.torch import PackedCollator, microbatches, packing_stats
 from tests.support.architectures import small
 from tests.support.models import IMAGE, rollouts, tiny_model
 from tests.support.trainers import SETTINGS
@@ -146,3 +146,17 @@ def test_a_plain_trainer(tmp_path):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(PackingError, match="see each other"):
         trained(bloom(), PackedCollator())
+
+
+def test_an_unpacked_reference_keeps_the_cap_of_parts_that_share_prefixes():
+    model, seen = small("llama"), []
+    ids = torch.cat([torch.arange(3, 33).repeat(6, 1), torch.arange(33, 39)[:, None]], dim=1)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    expected = model(**batch).logits.detach()
+    model.model.norm.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[:2].numel()))
+    (part,) = parts = microbatches(batch, 36, share_prefixes=True)
+    with torch.no_grad():
+        torch.testing.assert_close(parts.restore([model(**part).logits]), expected)
+    assert seen == [36] and "_packing" not in vars(model)
+    with pytest.raises(PackingError, match="it is not packed"):
+        model(**part)

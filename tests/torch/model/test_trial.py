@@ -143,13 +143,3 @@ def test_scaling_by_column_outside_attention_is_refused():
 @pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "gemma3_text", "mixtral", "gpt_oss"])
 def test_ordinary_families_keep_our_attention(name):
     assert not find_packing(enable_packing(small(name, attention="eager"))).attends_by_paths
-
-
-def test_a_veto_runs_one_call_unpacked():
-    model, causes = enable_packing(small("llama")), ["a hook", None]
-    find_packing(model).veto = lambda: causes.pop(0)
-    with pytest.warns(UserWarning, match="runs unpacked, because it has a hook"):
-        model(**padded_batch())
-    assert not packing_stats(model)["saved_tokens"]
-    model(**padded_batch())
-    assert packing_stats(model)["saved_tokens"]

@@ -138,8 +138,9 @@ def test_a_loss_that_changes_the_model_for_its_call(change, first_step):
     compare(sft, tells=..., **around(change, first_step))
 
 
-def test_a_loss_that_patches_a_function_which_no_module_holds():
-    compare(sft, tells=..., **around(patching_a_function, 0), **LONGER)
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_a_loss_that_patches_a_function_which_no_module_holds(first_step):
+    compare(sft, tells=..., **around(patching_a_function, first_step), **LONGER)
 
 
 def test_a_loss_that_masks_labels_in_place():
@@ -428,7 +429,7 @@ def test_a_vision_model_on_a_long_tail_of_text_takes_no_more_memory():
 
 
 def test_a_deep_copy_keeps_autocast():
-    trainer = pack_trainer(build(sft, bf16=True, max_steps=1))
+    trainer = pack_trainer(build(plain, bf16=True, max_steps=1))
     trainer.train()
     copied = copy.deepcopy(trainer.model)
     ids = torch.tensor([[5, 6, 7], [5, 6, 0]], device=trainer.args.device)

@@ -3,9 +3,11 @@
 import pytest
 import transformers
 import trl
+from datasets import Dataset
 
 from packing import PackingError
 from packing._private_names import release_of
+from packing.datasets import pack_dataset
 from packing.torch import pack_trainer
 from tests.support.trainers import build, compare, dpo, grpo, plain, reward, rloo, sft
 
@@ -44,3 +46,18 @@ def test_a_class_that_only_has_the_name_of_trls_packing_trainer_is_packed():
         pass
 
     assert compare(plain, kind=AsyncGRPOTrainer)[1]["saved_tokens"] > 0
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_trl_neither_merges_nor_cuts_packed_rows(is_streamed):
+    rows = pack_dataset(
+        Dataset.from_dict({"input_ids": [[5] * 600, [6] * 600]}), 2048, progress=False
+    )
+    given = {
+        "train_dataset": rows.to_iterable_dataset() if is_streamed else rows,
+        "eval_dataset": None,
+    }
+    for settings in ({"packing": True}, {}):
+        with pytest.raises(PackingError, match="set packing=False and max_length=None"):
+            build(sft, given=given, max_steps=1, **settings).train()
+    assert build(sft, given=given, max_steps=1, packing=False, max_length=None).train_dataset

@@ -94,7 +94,7 @@ def media_move_and_every_rank_runs_each_tower(**settings):
     settings.update(train_sampling_strategy="sequential", remove_unused_columns=False)
     for options in ({}, {"capacity": 70}):
         _, stats = compare(plain, options, **given, **settings)
-        assert stats["computed_tokens"] < stats["real_tokens"] or options
+        assert stats["computed_tokens"] < stats["real_tokens"] or options, stats
 
 
 def idle_rows_leave_the_ranks_level(**settings):
@@ -191,7 +191,7 @@ def messages_go_over_gloo():
 
 
 def whole_at_once(make, options, **settings):
-    """The most layers whose weights, and whose gradients, FSDP1 holds whole: untouched, and ours."""
+    """The most layers whose weights, and gradients, FSDP1 holds whole: untouched, and ours."""
     found = []
     for packs in (lambda trainer: trainer, functools.partial(pack_trainer, **options)):
         trainer = packs(build(make, changes={"num_hidden_layers": 6}, max_steps=1, **settings))

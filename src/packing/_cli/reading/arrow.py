@@ -1,6 +1,7 @@
 """Reads Parquet and Arrow, from a file or a folder. Needs the extra `datasets`."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from packing import MAX_ITEMS, PackingError
 from packing._cli.reading.columns import choose_columns
-from packing._cli.reading.model import LABEL_FLAGS, Columns, Flags, shown
+from packing._cli.reading.model import LABEL_FLAGS, LEAST_RUN, Columns, Flags, shown
 from packing._cli.reading.opening import open_bytes
 from packing._core.inputs import printable
 from packing._core.types import Int64s
@@ -140,6 +141,7 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
             raise flags.error(f"column {name} is not a flat list of 0 and 1")
         if pa.types.is_struct(kind.value_type):
             raise flags.error(f"column {name} holds records, not tokens; tokenize first")
+    runs: Counter[Any] = Counter()
     parts: dict[str, list[Any]] = {role: [] for role in names}
     try:
         for batch in shards.batches(list(dict.fromkeys(path[0] for _, path in chosen.values()))):
@@ -147,6 +149,8 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
                 column = pc.struct_field(batch[path[0]], path[1:]) if path[1:] else batch[path[0]]
                 if role in listed:
                     column = unbatched(column, names[role])
+                if role in listed and role == "length" and flags.lists is None:
+                    runs.update(runs_at_the_ends(column))
                 if role in listed and role.startswith("padding"):
                     column = pa.array(count_zeros(column))
                 elif role in listed and not flags.keeps_lists(role):
@@ -159,7 +163,18 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
     if isinstance(source, Path):
         first, last = (shown(Path(str(shards.files[at])).relative_to(source)) for at in (0, -1))
         notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
-    return Columns(columns, lambda row: f"{flags.name}, row {row}", names, listed, notes)
+    return Columns(columns, lambda row: f"{flags.name}, row {row}", names, listed, notes, runs)
+
+
+def runs_at_the_ends(lists: Any) -> list[Any]:
+    """For each list that begins or ends with a run of one id, that id, if all are as long."""
+    sizes = pc.unique(pc.list_value_length(lists)).to_pylist()
+    if len(sizes) != 1 or (sizes[0] or 0) < LEAST_RUN:
+        return []
+    tokens = lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lists), -1)
+    first, last = tokens[:, :LEAST_RUN], tokens[:, -LEAST_RUN:]
+    begins, ends = ((end == end[:, :1]).all(axis=1) for end in (first, last))
+    return [*last[ends, 0].tolist(), *first[begins & ~ends, 0].tolist()]
 
 
 def count_zeros(lists: Any) -> Int64s:

@@ -1,6 +1,7 @@
 """What every reader is asked, what it returns, and how it words a fault."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -17,6 +18,7 @@ LABEL_FLAGS = {
     "step": "--step-column",
     "group": "--group-column",
 }
+LEAST_RUN = 3  # of one id, at either end of a list, that may be padding
 # Spreadsheet errors such as #N/A are bad values.
 _COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 
@@ -34,6 +36,8 @@ class Columns:
     names: dict[str, str] = field(default_factory=dict)
     listed: Collection[str] = ()  # had a list per row, and hold its size unless `keeps_lists`
     notes: Sequence[str] = ()
+    # For lists of tokens: how many begin or end with a run of each id, which may be padding.
+    runs: Counter[Any] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
 """Gathers rows into columns, for JSON and for text. A list is counted as it is read."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from packing import PackingError
-from packing._cli.reading.model import LABEL_FLAGS, Columns, Flags, Where
+from packing._cli.reading.model import LABEL_FLAGS, LEAST_RUN, Columns, Flags, Where
 
 
 def collect(
@@ -16,16 +17,27 @@ def collect(
     columns: dict[str, list[Any]] = {role: [] for role in names or ["length"]}
     is_listed: dict[str, bool] = {}  # The first value decides, so a list among lengths is an error.
     places = []
+    runs: Counter[Any] = Counter()
     for place, cells in rows:
         places.append(place)
         for (role, column), cell in zip(columns.items(), cells, strict=True):
             if cell is not None and is_listed.setdefault(
                 role, isinstance(cell, list) and role not in LABEL_FLAGS
             ):
+                tokens = cell
                 cell = _kept(cell, role, locate(place), flags)
+                if role == "length" and flags.lists is None:
+                    runs.update(_runs_at_the_ends(tokens))
             column.append(cell)
     listed = [role for role in columns if is_listed.get(role)]
-    return Columns(columns, lambda row: locate(places[row]), names, listed)
+    return Columns(columns, lambda row: locate(places[row]), names, listed, runs=runs)
+
+
+def _runs_at_the_ends(tokens: list[Any]) -> set[Any]:
+    if len(tokens) == 1 and isinstance(tokens[0], list):  # a tokenizer's batch of one
+        tokens = tokens[0]
+    ends = tokens[:LEAST_RUN], tokens[-LEAST_RUN:]
+    return {end[0] for end in ends if len(end) == LEAST_RUN and len(set(end)) == 1}
 
 
 def is_tokens(value: Any) -> bool:

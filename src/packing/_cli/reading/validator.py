@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from itertools import chain
 from typing import Any
 
@@ -45,6 +46,7 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
     if len(lengths) and not flags.lists and not (is_counted and is_masked):
         for role in (role for role in summed if role in listed):
             require_tokens(found.names.get(role), flags)
+        refuse_unmarked_padding(found.runs, lengths, flags)
     if "stated" in columns:  # It may include the padding, or not.
         stated = numbers("stated", "length")
         for row in np.flatnonzero((stated != lengths) & (stated != lengths - padding))[:1]:
@@ -155,6 +157,17 @@ def _check_lists(found: Columns, flags: Flags) -> None:
             raise flags.error(
                 f"{shown(found.names[role])} has a list per row; pass --lists count if the limit "
                 "is on how many entries they have, or else save each row's total"
+            )
+
+
+def refuse_unmarked_padding(runs: Counter[Any], lengths: Int64s, flags: Flags) -> None:
+    """Refuse token lists that look padded to one length, when no mask says where."""
+    for token, count in runs.most_common(1):
+        if len(lengths) > 1 and 2 * count >= len(lengths) and lengths.min() == lengths.max():
+            raise flags.error(
+                f"its lists all have {lengths[0]:,} tokens, and {count:,} of them begin or end "
+                f"with a run of {shown(str(token))}. Is that padding? If so, save an "
+                "attention_mask too, or tokenize without padding; if not, pass --lists count"
             )
 
 

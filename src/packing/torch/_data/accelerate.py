@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from torch.utils.data import DataLoader
 
 from packing import PackingError
+from packing._private_names import require
 from packing.torch._data.sampler import PackedBatchSampler, cursor_of
 
 if TYPE_CHECKING:
@@ -53,8 +54,41 @@ def without_sharding(accelerator: "Accelerator", loader: DataLoader[Any], peers:
     )
 
 
+def _refuse_spent_schedulers(accelerator: "Accelerator") -> None:
+    """A prepared scheduler steps once for each rank, so one sized by `len(loader)` ends early."""
+    ranks = accelerator.num_processes
+    for prepared in accelerator._schedulers if ranks > 1 else ():
+        steps_for_each_rank = getattr(prepared, "step_with_optimizer", False)
+        if steps_for_each_rank and not prepared.split_batches and _is_spent(prepared.scheduler):
+            raise PackingError(
+                "the learning-rate schedule has ended, and training goes on. Accelerate steps a "
+                f"prepared scheduler once for each of the {ranks} ranks, while len(loader) counts "
+                "one rank's batches; give it accelerator.num_processes times the steps"
+            )
+
+
+def _is_spent(scheduler: Any) -> bool:
+    """Whether it has been stepped past the end that it was made for."""
+    step = getattr(scheduler, "last_epoch", 0)
+    if rates := getattr(scheduler, "lr_lambdas", None):
+        end = getattr(rates[0], "keywords", {}).get(
+            "num_training_steps"
+        )  # as transformers makes it
+        is_zero = step > 1 and rates[0](step - 1) <= 0 and rates[0](step) <= 0
+        has_begun = is_zero and any(rates[0](earlier) > 0 for earlier in range(step))
+        return bool(has_begun if end is None else step > end)
+    # `LinearLR` is also used to warm up, and then its end is not the schedule's.
+    decays = getattr(scheduler, "end_factor", 0) < getattr(scheduler, "start_factor", 1)
+    has_end = decays and not hasattr(scheduler, "factor")
+    end = getattr(scheduler, "T_max", getattr(scheduler, "total_iters", None) if has_end else None)
+    return end is not None and bool(step > end)
+
+
 class _PreparedLoader:
-    def __init__(self, prepared: Any, sampler: PackedBatchSampler) -> None:
+    def __init__(
+        self, accelerator: "Accelerator", prepared: Any, sampler: PackedBatchSampler
+    ) -> None:
+        self._accelerator = accelerator
         self._prepared = prepared
         self.dataset = prepared.dataset
         self.batch_sampler = sampler
@@ -84,7 +118,9 @@ class _PreparedLoader:
     def _batches(self, tracked: Iterator[Any]) -> Iterator[Any]:
         # Accelerate sets the sampler's epoch from this counter, over any state just loaded.
         epoch = self._prepared.iteration = self.batch_sampler.epoch
-        yield from tracked
+        for batch in tracked:
+            _refuse_spent_schedulers(self._accelerator)
+            yield batch
         self.set_epoch(epoch + 1)
 
 
@@ -96,8 +132,10 @@ def prepare_loader(accelerator: "Accelerator", loader: DataLoader[Any]) -> _Prep
 
     `len()` counts one rank's batches even before this call, while a prepared learning-rate
     scheduler steps once for each rank: give it `accelerator.num_processes` times the steps.
+    The loader raises if such a scheduler ends before training does.
     """
     if not isinstance(loader.batch_sampler, PackedBatchSampler):
         raise PackingError("prepare_loader needs a DataLoader(batch_sampler=PackedBatchSampler)")
+    require("prepare_loader")
     accelerator.register_for_checkpointing(loader.batch_sampler)
-    return _PreparedLoader(without_sharding(accelerator, loader), loader.batch_sampler)
+    return _PreparedLoader(accelerator, without_sharding(accelerator, loader), loader.batch_sampler)

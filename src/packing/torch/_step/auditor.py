@@ -43,6 +43,7 @@ class Auditor:
         fault: why the models must run unpacked from now on, if so.
         is_due: whether this step is audited.
         has_foreign_code: some rank's models have a hook, a module or a `forward` of a user's own.
+        has_seen_a_change: at some step, a user's loss has made a call that was not predicted.
         acts_inside: such code does more than watch. A module or a `forward` always counts.
         can_differentiate: an audit may make backward passes. Under FSDP, those reduce gradients.
         arguments: makes a framework's call of the model from ids and a mask.
@@ -55,14 +56,15 @@ class Auditor:
         self._steps = 0
         # Those of the last audits. A framework may switch between two, as for an adapter.
         self._settings: deque[list[Settings]] = deque(maxlen=2)
-        self._own_fault: Obstacle | None = None  # one that the other ranks have yet to hear of
+        self._call_fault: Obstacle | None = None  # why a user's own calls run unpacked
         self._head_faults: dict[object, Obstacle | None] = {}
-        self._has_audited_gradients = False  # in this step
+        self._has_audited_rows = False  # in this step
         self._has_audited_long_rows = False
         self.fault: Obstacle | None = None
         self.is_due = False
         self.has_foreign_code = False
         self.acts_inside = False
+        self.has_seen_a_change = False
         self.can_differentiate = True
         self.arguments: Callable[[Batch], Batch] = lambda batch: batch
         self.after_a_pass: Callable[[], None] = lambda: None
@@ -73,7 +75,7 @@ class Auditor:
         `has_readers`: the program has other code of a user's own, such as a loss or a callback.
         """
         self._steps += 1
-        self._has_audited_gradients = False
+        self._has_audited_rows = False
         models = [model for model in models if find_packing(model)]
         self.is_due = not self.fault and self._find_out_if_due(models)
         if self.is_due:
@@ -92,16 +94,15 @@ class Auditor:
         )
         has_hooks = any(each.hooks for each in settings)
         has_forwards = any(each.forwards for each in settings)
-        reports = ranks.gather((self._own_fault, not is_same, has_hooks, has_forwards))
-        faults, changes, hooks, forwards = zip(*reports, strict=True)
-        self.fault = next(filter(None, faults), None)
+        reports = ranks.gather((not is_same, has_hooks, has_forwards))
+        changes, hooks, forwards = zip(*reports, strict=True)
         self.has_foreign_code = any(hooks) or any(forwards)
         self.acts_inside = any(forwards)
         if any(hooks) and not self.acts_inside:
             self.acts_inside = ranks.any(any(list(map(self._do_hooks_act, models))))
         steps = self._steps
         is_scheduled = steps % _INTERVAL == 0 or steps.bit_count() == 1
-        return not self.fault and (is_scheduled or any(changes) or self.acts_inside)
+        return is_scheduled or any(changes) or self.acts_inside
 
     def _do_hooks_act(self, model: nn.Module) -> bool:
         def run(_: Ranks) -> Obstacle | None:
@@ -117,19 +118,15 @@ class Auditor:
             self._agree(
                 lambda: self._find_side_effects(model, trains=trains, has_readers=has_readers)
             )
-        self._agree(lambda: self._compare(model, self._made_up(model), trains=False))
-
-    def audit_gradients(self, model: nn.Module, batch: Batch | None = None) -> None:
-        """The policy's, once in a step that is due. By default it uses made-up rows."""
-        if self.is_due and not self._has_audited_gradients and find_packing(model):
-            self._has_audited_gradients = True
-            rows = batch or self._made_up(model)
-            self._agree(lambda: self._compare(model, rows, trains=self._trains(model)))
+        self._agree(lambda: self._compare(model, self._made_up(model), trains=trains))
 
     def audit_rows(self, rows: Regrouping) -> Obstacle | None:
         """Audits the policy and its head on a step's own rows, if that is due."""
-        if self.is_due and not self._has_audited_gradients:
-            self.audit_gradients(rows.head.model, rows.head.arguments(self._some_of(rows)))
+        model = rows.head.model
+        if self.is_due and not self._has_audited_rows:
+            self._has_audited_rows = True
+            batch = rows.head.arguments(self._some_of(rows))
+            self._agree(lambda: self._compare(model, batch, trains=self._trains(model)))
         if self.fault:
             return self.fault
         return self._ranks.first(self.head_fault(rows.head, rows.calls[0]))
@@ -163,16 +160,16 @@ class Auditor:
     def audited(self, model: nn.Module, call: Call) -> Iterator[None]:
         """Stands around a user's own call, and audits the model as that code has just set it up.
 
-        After a fault the call runs unpacked. The other ranks hear of it at the next step.
+        After a fault, this call and all later ones of that code run unpacked.
         """
         if not find_packing(model):
             yield
             return
         shared = self._ranks if is_sharded(model) else self._ranks.alone()
         has_hooks = shared.any(bool(foreign_hooks(model.modules())))
-        if not self._own_fault and (self.is_due or has_hooks or self.has_foreign_code):
-            self._own_fault = self._audit_call(model, call, has_hooks)
-        with unpacked(model) if self._own_fault else contextlib.nullcontext():
+        if not self._call_fault and (self.is_due or has_hooks or self.has_foreign_code):
+            self._call_fault = self._audit_call(model, call, has_hooks)
+        with unpacked(model) if self._call_fault else contextlib.nullcontext():
             yield
 
     def _audit_call(self, model: nn.Module, call: Call, has_hooks: bool) -> Obstacle | None:
@@ -234,5 +231,9 @@ def _two_rows(rows: Sequence[Row], capacity: int) -> list[Row]:
         fits_both = 2 * max(row.width for row in chosen) <= capacity
         return chosen if fits_both else chosen[:1]
     width = max(capacity // 4, 4)
-    starts = (max(int(row.columns["attention_mask"].argmax()) - width // 4, 0) for row in chosen)
-    return [row.cut(start, start + width) for row, start in zip(chosen, starts, strict=True)]
+    first, second = chosen[0], chosen[-1]
+    start = max(int(first.columns["attention_mask"].argmax()) - width // 4, 0)
+    first = first.cut(start, start + width)
+    # The second is shorter, since a batch with nothing to skip would not run packed at all.
+    start = int(second.columns["attention_mask"].argmax())
+    return [first, second.cut(start, start + max(first.width * 2 // 3, 1))]

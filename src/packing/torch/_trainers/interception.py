@@ -212,13 +212,14 @@ class Interception:
         self._conditions[number].measure_rounding()
         self._run.auditor.after_a_pass()
 
-    def _conditions_now(self, module: nn.Module) -> Conditions:
+    def _conditions_now(self, module: nn.Module, *, is_first: bool = True) -> Conditions:
+        """A few rows run for a step's first micro-batch, and for the rest if there is any doubt."""
         auditor = self._run.auditor
-        scrutiny = Scrutiny.MODES
-        if not self._is_trusted:
-            runs_rows = auditor.is_due or auditor.has_foreign_code
-            scrutiny = Scrutiny.OUTPUTS if runs_rows else Scrutiny.STATE
-        return Conditions(module, self._ranks.device, scrutiny)
+        has_doubt = auditor.is_due or auditor.has_foreign_code or auditor.has_seen_a_change
+        scrutiny = Scrutiny.OUTPUTS if is_first or has_doubt else Scrutiny.STATE
+        return Conditions(
+            module, self._ranks.device, Scrutiny.MODES if self._is_trusted else scrutiny
+        )
 
     @contextlib.contextmanager
     def _muting_hooks(self) -> Iterator[Callable[[], bool]]:
@@ -253,7 +254,7 @@ class Interception:
     def _serve(
         self, predictions: list[Prediction], module: nn.Module, /, *args: Any, **call: Any
     ) -> Any:
-        now = self._conditions_now(module)
+        now = self._conditions_now(module, is_first=predictions is self._predictions[0])
         found = None if args else self._match(predictions, call, now)
         # Where a pass is a collective, all ranks must make it or none.
         must_agree = self._is_sharded
@@ -267,6 +268,7 @@ class Interception:
         if must_agree and not self._is_trusted and self._ranks.any(found is None):
             found = None
         if found is None:
+            self._run.auditor.has_seen_a_change = True
             return self._run_by_itself(module, module, *args, **call)
 
         found.is_served = True

@@ -191,4 +191,4 @@ def _packed_class(kind: type) -> type:
 
     before = _BeforeOnline if hasattr(stock_class(kind), LOG_PROBS) else _Before
     bases = (before, Beneath) if kind is Trainer else (before, kind, Beneath)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})
+    return type(kind.__name__, bases, {"__module__": kind.__module__, "_is_packing": True})

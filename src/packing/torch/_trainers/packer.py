@@ -144,8 +144,6 @@ class Packer:
             self._obstacle = next(filter(None, obstacles), None)
             if self.own_code.has_loss and auditor.acts_inside:
                 self._obstacle = self._obstacle or ACTS_INSIDE
-            if not self.regroups(trainer):
-                auditor.audit_gradients(policy)
         self.tell(self._obstacle)
 
     def tell(self, obstacle: Obstacle | None) -> None:
@@ -306,7 +304,6 @@ class Packer:
                 window.interception = interception
             except Unsupported as error:
                 self.tell(error.obstacle)
-            self.run.auditor.audit_gradients(models_of(trainer)[0])
         self.tell(None)
         return window
 

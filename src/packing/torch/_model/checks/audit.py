@@ -113,12 +113,17 @@ def _what_differs(found: Sample, expected: Sample, rounded: Sample) -> str | Non
         return "outputs"
     if not expected.gradients:
         return None
-    # A gradient that is nearly zero is all rounding, so it is measured against the larger ones.
-    size = max(float(gradient.norm().nan_to_num(0, 0)) for gradient in expected.gradients) / 100
+    # A gradient that is nearly zero is all rounding, so it is measured against the others.
+    size = _usual([float(gradient.norm()) for gradient in expected.gradients]) / 10
     triples = list(zip(found.gradients, expected.gradients, rounded.gradients, strict=True))
     roundings = [gap(other, theirs, size) for _, theirs, other in triples]
-    usual = statistics.median([each for each in roundings if each > 0] or [0.0])
+    usual = _usual(roundings)
     for (ours, theirs, _), rounding in zip(triples, roundings, strict=True):
         if gap(ours, theirs, size) > TIMES_ROUNDING * max(rounding, usual) + _LEAST_FOR_GRADIENTS:
             return "gradients"
     return None
+
+
+def _usual(values: list[float]) -> float:
+    """The median of those above zero."""
+    return statistics.median([each for each in values if each > 0] or [0.0])

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from packing.torch._batch.images import placeholder_ids
 from packing.torch._model.checks.hooks import without_gradient_hooks
 from packing.torch._model.checks.snapshot import Traces
 from packing.torch._model.checks.trial import isolated, main_output
 from packing.torch._model.core.foreign import is_foreign
 from packing.torch._model.core.inspection import nested_models, outermost, pad_id_of
 from packing.torch._model.core.patching import keeping_tensors, overriding
-from packing.torch._model.core.sharding import is_fsdp, is_sharded, local, reducing_gradients
+from packing.torch._model.core.sharding import (
+    find_ddp,
+    is_fsdp,
+    is_sharded,
+    local,
+    reducing_gradients,
+)
 
 Batch = Mapping[str, Any]  # a model's arguments, with `input_ids` and `attention_mask`
 _SHORT_WIDTH = 24
@@ -41,13 +48,15 @@ def made_up_rows(model: nn.Module, device: torch.device, variant: int = 0) -> di
 
 
 def short_rows(model: nn.Module, call: Batch, device: torch.device) -> dict[str, Tensor]:
-    """The last tokens of a real call's first row, and a shorter row that begins like them."""
+    """The last text of a real call's first row, and a shorter row that begins like them."""
     ids = call.get("input_ids")
     mask = call.get("attention_mask")
     if not torch.is_tensor(ids) or ids.ndim != 2 or not len(ids):
         return made_up_rows(model, device)
     has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
-    tokens = (ids[0][mask[0] != 0] if has_mask else ids[0])[-_SHORT_WIDTH:].cpu()  # type: ignore[index]
+    tokens = (ids[0][mask[0] != 0] if has_mask else ids[0]).cpu()  # type: ignore[index]
+    is_text = ~torch.isin(tokens, tokens.new_tensor(placeholder_ids(outermost(model))))
+    tokens = tokens[is_text][-_SHORT_WIDTH:]
     width = len(tokens)
     if width < 8:
         return made_up_rows(model, device)
@@ -88,6 +97,7 @@ def sample(model: nn.Module, batch: Batch, scale: float | None = None) -> Sample
 
     # FSDP gathers weights in hooks. Otherwise we go around a user's outer hooks and wrappers,
     # which may want labels, and see no packed row anyway.
+    model = getattr(find_ddp(model), "module", model)  # DDP's `forward` is a collective
     call = model if is_sharded(model) else (inner if is_foreign(model) else model).forward
     options = {"logits_to_keep": 1} if "logits_to_keep" in inner._argument_names else {}
     with (

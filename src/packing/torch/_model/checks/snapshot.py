@@ -108,10 +108,10 @@ class Snapshot:
         return [now for now, then in pairs if not is_same(now, then)]
 
     def take_changes(self, with_appended: bool) -> list[object]:
-        """Copies of the changes. Everything is then put back."""
-        found = _copy_of(self.changes(with_appended))
+        """Copies of the numbers that have changed. Everything is then put back."""
+        found = list(_numbers_in(self.changes(with_appended)))
         self.restore()
-        return list(found)
+        return found
 
     def restore(self) -> None:
         for now, then in self._tensors:
@@ -169,14 +169,15 @@ def _rewinder(value: object) -> Callable[[], object] | None:
     return None
 
 
-def _copy_of(value: Any) -> Any:
-    """Its numbers, in nested lists. Other objects stand as their types."""
+def _numbers_in(value: Any) -> Iterator[object]:
+    """A copy of each number, array or tensor in it."""
     if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, Mapping | list | set | deque | tuple):
-        return [_copy_of(each) for each in _items(value)]
-    is_plain = type(value) in _PLAIN or isinstance(value, np.ndarray | np.number)
-    return copy.copy(value) if is_plain else type(value)
+        yield value.detach().clone()
+    elif isinstance(value, Mapping | list | set | deque | tuple):
+        for each in _items(value):
+            yield from _numbers_in(each)
+    elif isinstance(value, int | float | np.ndarray | np.number):
+        yield copy.copy(value)
 
 
 def holds(value: object, test: Callable[[object], bool]) -> bool:
