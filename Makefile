@@ -18,7 +18,7 @@ ITS_PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_AT_ONCE)
 # What CI runs after `make test`, and what is left for `make test-all`.
 IN_CI := test-frameworks test-verl test-lowest test-old-trl test-beside-vllm test-uncompiled
 OLD_TORCH := test-torch-2.6.0 test-torch-2.8.0 test-torch-2.10.0
-STACKS := test-oldest $(OLD_TORCH) test-newest test-kernels test-deepspeed test-simulated-gpu
+STACKS := test-verl-long test-oldest $(OLD_TORCH) test-newest test-kernels test-deepspeed test-simulated-gpu
 
 .PHONY: demo lint test test-others test-all test-coverage test-resolving test-gpu $(IN_CI) $(STACKS) \
 	bench bench-verl bench-quick report clean
@@ -49,7 +49,10 @@ test-resolving: $(VENV)/.dev
 	$(PYTEST) -m resolving tests
 
 test-verl: .venv-on-verl/.done
-	$(ITS_PYTEST) -m verl tests
+	$(ITS_PYTEST) -m "verl and not long" tests
+
+test-verl-long: .venv-on-verl/.done
+	$(ITS_PYTEST) -m "verl and long" tests
 
 test-uncompiled: $(VENV)/.dev
 	NUMBA_DISABLE_JIT=1 $(PYTEST) -m uncompiled tests

@@ -20,7 +20,7 @@ from datasets import Dataset
 from trl.trainer.utils import FusedCausalLMOutput
 
 from bench.training.models import VOCABULARY
-from bench.training.trainers import GROUP, generated, grpo, measure, sft, skipping_head
+from bench.training.trainers import GROUP, GRPO, generated, grpo, measure, sft, skipping_head
 from packing.torch import pack_trainer
 from packing.torch._step.blocks import block_size
 from packing.torch._step.planning import Place, entry_of
@@ -50,9 +50,16 @@ def test_runs_of_the_loss(benchmark, make):
     benchmark.extra_info["runs"] = 1 + trusted / len(groups)
 
 
+class _LoadingOnce(GRPO):
+    """TRL loads all of a step's prompts for each of its micro-batches, which takes minutes here."""
+
+    def get_batch_samples(self, batches, count, device):
+        return [next(batches)] * count, None
+
+
 def _stubbed(groups, *, packs):
     """The model's calls return at once, so the update's time is the host's own."""
-    trainer = grpo(_model(), groups)
+    trainer = grpo(_model(), groups, kind=_LoadingOnce)
     weight = trainer.model.model.norm.weight
 
     def values(*shape):
@@ -117,7 +124,7 @@ def test_late_steps_with_no_log_between(benchmark):
 
 @pytest.mark.parametrize("rows", ["images", "a long tail of text"])
 def test_memory_with_a_vision_model(benchmark, rows):
-    settings = image_rows("qwen3_vl", [1 + at // 8 for at in range(64)])
+    settings = image_rows("qwen3_vl", [1 + at // 8 for at in range(32)])
     if rows != "images":
         lengths = np.random.default_rng(0).lognormal(3.5, 1.2, 256).astype(int) + 2
         text = [{"input_ids": np.random.default_rng(n).integers(3, 45, n)} for n in lengths]

@@ -56,24 +56,12 @@ def load_model(family):
     return AutoModelForImageTextToText.from_config(config)
 
 
-def attend_by_sample(module, query, key, value, mask, position_ids, scaling, **_):
-    """Stands for verl's FlashAttention. Under a mask, its whole row would cost quadratic time."""
-    import torch
-
-    starts = (position_ids[0] == 0).nonzero()[1:, 0].tolist()
-    sizes = np.diff([0, *starts, query.shape[2]]).tolist()
-    samples = zip(*(each.split(sizes, dim=2) for each in (query, key, value)), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    parts = [attend(*each, is_causal=True, scale=scaling, enable_gqa=True) for each in samples]
-    return torch.cat(parts, dim=2).transpose(1, 2), None
-
-
 def measure(name, family, turns):
     """On each rank. The first turn has our checks, and is not timed."""
     import torch
     import torch.distributed as dist
-    from transformers import AttentionInterface
 
+    from tests.verl.attention import attend_by_sample
     from tests.verl.workers import counting, make_batch, make_worker, policy_loss
 
     samples, model = real_samples(name), load_model(family)
@@ -81,8 +69,7 @@ def measure(name, family, turns):
     workers = {
         x: make_worker(model, x == "ours", settings, strategy="fsdp2") for x in ("verl", "ours")
     }
-    AttentionInterface.register("by_sample", attend_by_sample)
-    workers["verl"].engine.module.config.get_text_config()._attn_implementation = "by_sample"
+    attend_by_sample(workers["verl"].engine.module)
     least = {kind: dict.fromkeys(workers, np.inf) for kind in ("infer_batch", "train_batch")}
     distinct = PrefixTree([each["prompt"] + each["response"] for each in samples]).tokens()
     excess, split = {}, {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": GROUP}

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1
 
 
-def run_closed(*arguments, timeout=900, **variables):
+def run_closed(*arguments, timeout=900, with_errors=False, **variables):
     """The output of `python *arguments`. Without a namespace it skips, or fails in CI."""
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if sys.platform != "linux":
@@ -38,7 +38,7 @@ def run_closed(*arguments, timeout=900, **variables):
         timeout=timeout,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr * with_errors
 
 
 def on_two_ranks(*command):
@@ -51,13 +51,13 @@ def on_ranks(count, *command):
     return run_closed(*launcher, *address, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 
-def on_local_ray(module, *arguments):
+def on_local_ray(module, *arguments, **options):
     """Runs a module that calls `local_ray`. By default Ray would contact other hosts."""
     with tempfile.TemporaryDirectory() as home:
         # This file makes Ray skip its look-up of cloud metadata.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         closed = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-        return run_closed("-m", module, *arguments, HOME=home, **closed)
+        return run_closed("-m", module, *arguments, HOME=home, **closed, **options)
 
 
 @contextlib.contextmanager

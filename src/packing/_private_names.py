@@ -52,6 +52,9 @@ class Names:
 
 _FSDP = "torch.distributed.fsdp"
 _FSDP2_STATE = f"{_FSDP}._fully_shard._fsdp_state"
+_VERL_TRAINER = "verl.trainer.ppo.v1.trainer_base"
+_VERL_OLDER = "verl.trainer.ppo.ray_trainer"
+_VERL_WORKERS = "verl.workers.engine_workers"
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _SFT = "trl.trainer.sft_trainer"
 _TRAINER = "transformers.trainer:Trainer"
@@ -203,7 +206,13 @@ TABLE = (
         "_gradient_sync_context",
         "_autocast_dtype _qat_enabled",
     ),
-    Names("verl", "verl.workers.engine_workers:TrainingWorker", "_postprocess_output"),
+    Names(
+        "verl", f"{_VERL_WORKERS}:TrainingWorker", "_postprocess_output", used_with=_VERL_WORKERS
+    ),
+    # packing.verl.whole_groups. A missing name raises.
+    Names("whole groups", f"{_VERL_TRAINER}:PPOTrainer", "_update_actor", used_with=_VERL_TRAINER),
+    Names("whole groups", f"{_VERL_OLDER}:RayPPOTrainer", "_update_actor", used_with=_VERL_OLDER),
+    Names("whole groups", "verl.single_controller.base.decorator", mentions="_query_dispatch_info"),
     # The kernels' disk cache. With a name missing, each process compiles for itself and warns.
     Names("kernel cache", "numba.core.dispatcher", mentions="_cache"),
     Names("kernel cache", "numba.core.caching", mentions="_impl _impl_class"),

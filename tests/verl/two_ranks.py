@@ -162,7 +162,7 @@ def policy_losses():
         compare(usual(), policy_loss(mode), samples=groups(3), infers=False, most=0.8)
     for mode in ("seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
         compare(usual(), policy_loss(loss_agg_mode=mode), samples=groups(3), infers=False)
-    assert not usual()[1].engine._updates.predicting._next_length  # no prediction was wrong
+    assert not usual()[1].engine.updates.predicting._next_length  # no prediction was wrong
 
 
 def entropy_kl_and_temperature():

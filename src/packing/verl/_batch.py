@@ -35,7 +35,7 @@ class Batch:
     def __init__(self, engine: Any, data: Any, loss: Loss | None, *, trains: bool) -> None:
         self._engine = engine
         self._loss = loss
-        self._device = engine._ranks.device
+        self._device = engine.ranks.device
         self._group = engine.get_data_parallel_group()
         self.data = data
         self.trains = trains

@@ -26,10 +26,11 @@ from packing.torch._model.enabling import disable_packing, enable_packing
 from packing.torch._step.rows import Unsupported
 from packing.torch._step.run import Run
 from packing.torch._step.step import Step
+from packing.torch._step.tally import SAVED_SHARE, Tally
 from packing.verl._batch import Batch, Loss, Output
 from packing.verl._head import VerlHead, setting
 from packing.verl._obstacles import find_obstacle
-from packing.verl._reporting import report_as_numbers
+from packing.verl._reporting import report_gains, warn_of_packing_off
 
 # verl replaces these with attention that always calls FlashAttention.
 _ATTENTION = {x: x.forward for x in (Glm4vTextAttention, Qwen2_5_VLAttention, Qwen2VLAttention)}
@@ -40,42 +41,37 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def initialize(self) -> None:
         super().initialize()
-        self._ranks = Ranks(
+        self.ranks = Ranks(
             self.get_data_parallel_size(),
             self.get_data_parallel_rank(),
             torch.device(get_device_id()),
             self.get_data_parallel_group(),
         )
-        self._updates = Run(self._ranks)
-        self._scorings = Run(self._ranks)  # the passes for log-probabilities
+        self.updates = Run(self.ranks)
+        self._scorings = Run(self.ranks)  # the passes for log-probabilities
         self._scorings.auditor.can_differentiate = False
         self._refusal: Obstacle | None = None  # why the model cannot be packed at all
         self._attends_by_paths: bool | None = None  # as its trial found
-        report_as_numbers()
+        self.whole_update: Tally | None = None  # counts over all of an update's mini-batches
+        report_gains()
 
     def forward_backward_batch(
         self, data: Any, loss_function: Loss | None, forward_only: bool = False
     ) -> Any:
-        obstacle = self._refusal or self._updates.auditor.fault or self._scorings.auditor.fault
-        obstacle = obstacle or self._ranks.first(find_obstacle(self, data))
+        obstacle = self._refusal or self.updates.auditor.fault or self._scorings.auditor.fault
+        obstacle = obstacle or self.ranks.first(find_obstacle(self, data))
         if obstacle is None:
             try:
                 with self._packed(data), torch.set_grad_enabled(not forward_only):
                     return self._run(Batch(self, data, loss_function, trains=not forward_only))
             except Unsupported as error:
                 obstacle = error.obstacle
-        self._warn(
-            f"verl runs as it is, with packing off, because {obstacle.cause}. Its results are its "
-            f"own, and it gains no speed. {obstacle.advice}."
-        )
+        if self.rank == 0:
+            warn_of_packing_off(obstacle)
         result = super().forward_backward_batch(data, loss_function, forward_only)
         if not forward_only:
-            result["metrics"]["packing/saved_share"] = [0.0]
+            result["metrics"][SAVED_SHARE] = [0.0]
         return result
-
-    def _warn(self, message: str) -> None:
-        if self.rank == 0:
-            warn_once(message)
 
     @contextlib.contextmanager
     def _packed(self, data: Any) -> Iterator[None]:
@@ -99,20 +95,20 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if self._attends_by_paths is None:
             packing.needs_trial = True  # it runs within a call, when FSDP has gathered the weights
             with self.autocast(), entry_point(model, model), as_in_training(model, False):
-                sample(model, head.arguments(made_up_rows(model, self._ranks.device)))
+                sample(model, head.arguments(made_up_rows(model, self.ranks.device)))
             self._attends_by_paths = packing.attends_by_paths
         packing.attends_by_paths = self._attends_by_paths
 
     def autocast(self) -> torch.autocast:
         dtype = self._autocast_dtype
-        return torch.autocast(self._ranks.device.type, dtype, enabled=dtype != torch.float32)
+        return torch.autocast(self.ranks.device.type, dtype, enabled=dtype != torch.float32)
 
     def _run(self, batch: Batch) -> Any:
-        run = self._updates if batch.trains else self._scorings
+        run = self.updates if batch.trains else self._scorings
         run.auditor.arguments = batch.head.arguments
         with self.autocast():
             run.begin_step([self.module], has_readers=not batch.traits.is_trusted)
-        with self._ranks.guard():
+        with self.ranks.guard():
             step = Step(
                 run,
                 batch.head,
@@ -139,6 +135,8 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                     batch.loss(step.rows, call, step.rows.of_call(call))
         result: Output = batch.result()
         if batch.trains:
+            if self.whole_update is not None:
+                self.whole_update.add_step_of(run.tally)
             run.end_step()
             result["metrics"] |= {name: [each] for name, each in run.tally.metrics().items()}
         else:
@@ -149,8 +147,9 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         """A fused head that FSDP2 shards by itself is never called, and so is never reduced."""
         layer = batch.head.inner.get_output_embeddings()
         is_alone = setting(batch.data, "use_fused_kernels") and isinstance(layer, FSDPModule)
-        if keeps := is_alone and self._ranks.count > 1 and layer.weight.requires_grad:
-            self._warn(
+        keeps = is_alone and self.ranks.count > 1 and layer.weight.requires_grad
+        if keeps and self.rank == 0:
+            warn_once(
                 "verl keeps its own micro-batches, because its fused head under FSDP2 takes each "
                 "shard's gradient from one rank's rows. The results are its own, but it gains less "
                 "speed. To gain more, set use_fused_kernels=False or strategy=fsdp."
@@ -163,7 +162,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             is_last = call == len(batch.calls) - 1
             with self._gradient_sync_context(is_last_micro_batch=is_last or not batch.trains):
                 with self.autocast():
-                    values = batch.head.alone(rows, self._ranks.device)
+                    values = batch.head.alone(rows, self.ranks.device)
                 loss = batch.loss(step.rows, call, values)
                 if batch.trains:
                     loss.backward()  # type: ignore[no-untyped-call]

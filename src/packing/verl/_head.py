@@ -161,6 +161,11 @@ class VerlHead(Head):
         with scoring.announced():
             output = self.model(**given, use_cache=False)
 
+        for name in ("log_probs", "entropy"):
+            # verl's Triton head gives flat values, and it would squeeze a single one away.
+            if (values := getattr(output, name, None)) is not None and values.ndim == 1:
+                setattr(output, name, values[None])
+
         temperatures = temperatures[scoring.kept].view(np.float64)
         described = {
             "input_ids_rmpad_rolled": scoring.labels[0],

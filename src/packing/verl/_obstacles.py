@@ -8,12 +8,12 @@ from typing import Any
 
 from verl.workers.engine import FSDPEngineWithLMHead
 
-from packing._private_names import missing
 from packing.torch._model.core.families import scales_by_width
 from packing.torch._model.core.inspection import adds_tokens, outermost
 from packing.torch._model.core.warning import Obstacle
 from packing.torch._step.heads import Call
 from packing.verl._head import setting
+from packing.verl._release import release_obstacle
 
 # We do the work of these methods ourselves, and so would ignore any change to them. Each has the
 # fingerprint of its source in verl 0.9.1.
@@ -26,8 +26,8 @@ _STOOD_IN_FOR = {
 
 def find_obstacle(engine: Any, data: Call) -> Obstacle | None:
     config = outermost(engine.module).config.get_text_config()
-    if cause := missing("verl"):
-        return Obstacle(cause, "To get the gain, use verl 0.9.1")
+    if obstacle := release_obstacle():
+        return obstacle
     if name := _changed_method(engine):
         return Obstacle(
             f"its engine's {name} has been patched or edited",

@@ -474,3 +474,20 @@ def test_a_hook_draws_the_numbers_that_it_would_have():
     trainer = pack_trainer(build(prepared(sft, add_hook)))
     trainer.train()
     assert trainer.draws == np.random.default_rng(0).random(len(trainer.draws)).tolist()
+
+
+@pytest.mark.long
+def test_a_compiled_model_makes_few_graphs():
+    def count_graphs(packs):
+        graphs = []
+        torch.compiler.reset()
+        trainer = build(sft, activation_checkpointing=False, **LONGER)
+        trainer.model_wrapped = trainer.model = torch.compile(
+            trainer.model, backend=lambda graph, _: graphs.append(graph) or graph.forward
+        )
+        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+            packs(trainer).train()
+        torch.compiler.reset()
+        return sum(len(graph.graph.nodes) > 50 for graph in graphs)
+
+    assert count_graphs(pack_trainer) <= count_graphs(lambda trainer: trainer)

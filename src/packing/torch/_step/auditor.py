@@ -225,15 +225,17 @@ class Auditor:
 
 
 def _two_rows(rows: Sequence[Row], capacity: int) -> list[Row]:
-    """The shortest with the most media, or one if no more fit. Text is cut to half the cap."""
+    """The shortest with the most media, in half the cap. Media cannot be cut, so one may be all.
+
+    There is always some padding, since a batch with nothing to skip would not run packed at all.
+    """
     chosen = sorted(rows, key=lambda row: (-len(row.media), row.width))[:2]
     if any(row.media for row in chosen):
-        fits_both = 2 * max(row.width for row in chosen) <= capacity
-        return chosen if fits_both else chosen[:1]
+        fits_both = 2 * max(row.width for row in chosen) <= capacity // 2
+        return chosen if fits_both else [chosen[0].with_padding(chosen[0].width // 16 + 1)]
     width = max(capacity // 4, 4)
     first, second = chosen[0], chosen[-1]
     start = max(int(first.columns["attention_mask"].argmax()) - width // 4, 0)
     first = first.cut(start, start + width)
-    # The second is shorter, since a batch with nothing to skip would not run packed at all.
     start = int(second.columns["attention_mask"].argmax())
     return [first, second.cut(start, start + max(first.width * 2 // 3, 1))]

@@ -17,7 +17,7 @@ from packing.torch._step.rows import Row, Unsupported
 _FORWARD_SHARE = 1 / 3  # of the cost of a forward and a backward pass
 _CPU_CALL, _GPU_CALL = 64, (500, 3000)  # tokens that take as long as a call's own work
 _LEAST_GAIN = 1.02
-_MOST_EMBEDDED = 8  # caps; a multimodal model embeds every row whole, before its decoder
+_MOST_EMBEDDED = 4  # caps; a multimodal model embeds every row whole, before its decoder
 _MUCH_RECOMPUTING = 1.3
 
 

@@ -58,6 +58,11 @@ class Row:
         """Its real tokens."""
         return int(np.count_nonzero(self.columns["attention_mask"]))
 
+    def with_padding(self, count: int) -> "Row":
+        """With that many masked columns after it."""
+        columns = {name: np.pad(each, (0, count)) for name, each in self.columns.items()}
+        return replace(self, columns=columns)
+
     def without_media(self) -> "Row":
         return replace(self, media={})
 

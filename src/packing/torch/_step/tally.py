@@ -19,6 +19,9 @@ from packing.torch._model.core.state import by_name, find_packing
 from packing.torch._step.blocks import block_size, hash_blocks, tree_of
 from packing.torch._step.rows import Row
 
+SAVED_SHARE = "packing/saved_share"
+EXCESS = "packing/computed_over_distinct"
+
 
 class Tally:
     """One run's counts.
@@ -31,6 +34,16 @@ class Tally:
         self._ranks, self.is_listening = ranks, True
         self._samples: list[Int64s] = []
         self._step, self._unlogged, self._run = Counter[str](), Counter[str](), Counter[str]()
+
+    @property
+    def distinct_tokens(self) -> int:
+        """The sum over the steps that have ended."""
+        return self._run["distinct"]
+
+    def add_step_of(self, other: "Tally") -> None:
+        """Makes the step that `other` is about to end a part of this one's."""
+        self._samples += other._samples
+        self._step.update(other._step)
 
     def add(self, calls: Sequence[Sequence[Row]]) -> None:
         for row in (each for rows in calls for each in rows):
@@ -81,8 +94,8 @@ class Tally:
         if counts["padded"] <= 0 or not counts["distinct"]:
             return {}
         return {
-            "packing/saved_share": 1 - counts["computed"] / counts["padded"],
-            "packing/computed_over_distinct": counts["trained"] / counts["distinct"],
+            SAVED_SHARE: 1 - counts["computed"] / counts["padded"],
+            EXCESS: counts["trained"] / counts["distinct"],
         }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from packing.torch._batch.images import placeholder_ids
@@ -117,7 +118,9 @@ def sample(model: nn.Module, batch: Batch, scale: float | None = None) -> Sample
         directions = torch.arange(states.numel(), device=states.device).view_as(states).sin()
         loss = (states * directions).sum() * scale
         # FSDP and ZeRO-3 begin a backward pass at the model's own outputs.
-        loss = loss + main_output(output).flatten()[:0].sum().to(loss)
+        for value in tree_leaves(output):
+            if torch.is_tensor(value) and value.requires_grad:
+                loss = loss + value.flatten()[:0].sum().to(loss)
         return Sample(states.detach(), _gradients(model, loss, offsets[0]))
 
 

@@ -1,0 +1,2 @@
+- name: canned
+  _target_: tests.verl.main_ppo.responses.Loop
