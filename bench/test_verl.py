@@ -1,4 +1,4 @@
-"""verl's own worker on two ranks, with and without `packing.verl`. See `make bench-verl`."""
+"""verl's command and its worker on two ranks, with and without us. See `make bench-verl`."""
 
 import json
 import re
@@ -18,23 +18,28 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("verl"), reason
 NO_GAIN = "nothing shared"
 CASES = [("rl_video", "Qwen2"), ("rl_video", "Qwen3.5"), ("rl_dapo", "Qwen2"), (NO_GAIN, "Qwen2")]
 GROUPS = {"rl_video": 4, "rl_dapo": 16, NO_GAIN: 8}
+LIBRARIES = (None, "packing.verl", "packing.verl.whole_groups")
+MINI_BATCHES = (4, 8)
 GROUP, SHRINK, VOCABULARY = 8, 8, 1024
 
 
-def real_samples(name):
+def real_pairs(name, groups):
     """The first rows of step 0's first groups. What they all share is their prompt."""
+    tree, pairs = load_tree(name), []
+    sequences = make_sequences(tree, VOCABULARY, SHRINK)
+    for rows in (np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(groups)):
+        cut = max(int(tree["shared"][rows[1:]].min()) // SHRINK, 1)
+        pairs += [(sequences[at][:cut].tolist(), sequences[at][cut:].tolist()) for at in rows]
+    return pairs
+
+
+def real_samples(name):
     random = np.random.default_rng(0)
     if name == NO_GAIN:
         rows = random.integers(VOCABULARY, size=(GROUPS[name] * GROUP, 256)).tolist()
         pairs = [([at], row) for at, row in enumerate(rows)]
     else:
-        tree, pairs = load_tree(name), []
-        sequences = make_sequences(tree, VOCABULARY, SHRINK)
-        for rows in (
-            np.flatnonzero(tree["group"] == group)[:GROUP] for group in range(GROUPS[name])
-        ):
-            cut = max(int(tree["shared"][rows[1:]].min()) // SHRINK, 1)
-            pairs += [(sequences[at][:cut].tolist(), sequences[at][cut:].tolist()) for at in rows]
+        pairs = real_pairs(name, GROUPS[name])
     samples = [{"prompt": x, "response": y, "advantage": random.normal()} for x, y in pairs]
     # `make_batch` deals them in turn. Each rank's rows are shuffled, as balancing leaves them.
     order = [random.permutation(len(samples) // 2) * 2 + rank for rank in range(2)]
@@ -105,6 +110,32 @@ def test_two_ranks(benchmark, name, family):
     benchmark.extra_info.update(json.loads(re.search(r"found (.*)", output)[1]))
     # Without flash-linear-attention, verl's Qwen3.5 carries a little state between samples.
     assert benchmark.extra_info["gap"] < 1e-3
+
+
+@pytest.mark.parametrize("mini_batches", MINI_BATCHES)
+def test_main_ppo(benchmark, mini_batches, tmp_path):
+    """The second step of verl's own command, on 16 of `rl_video`'s groups a step."""
+    from tests.verl.main_ppo.command import END, STEPS, main_ppo
+
+    pairs = real_pairs("rl_video", 16 * STEPS)
+    groups = [
+        (pairs[start][0], [[[*response, END]] for _, response in pairs[start : start + GROUP]])
+        for start in range(0, len(pairs), GROUP)
+    ]
+
+    def run(library):
+        folder = tmp_path / str(library)
+        found = main_ppo(folder, load_model("Qwen2"), groups, library, mini_batches)
+        passes = [ranks[0] for ranks in found.passes[len(found.passes) // STEPS :]]
+        return {
+            "excess": found.excess(1),
+            "update": sum(each["seconds"] for each in passes if each["trains"]),
+            "scoring": sum(each["seconds"] for each in passes if not each["trains"]),
+        }
+
+    info = {"kind": "main_ppo", "mini_batches": mini_batches}
+    ways = run_once(benchmark, lambda: {x or "verl": run(x) for x in LIBRARIES}, **info)
+    benchmark.extra_info["ways"] = ways
 
 
 if __name__ == "__main__":

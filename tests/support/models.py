@@ -33,7 +33,7 @@ def tiny_model(name="llama", attention="sdpa", initializer_range=0.2, **changes)
     shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     settings = {"initializer_range": initializer_range, **_SETTINGS[name], **changes}
-    config = AutoConfig.for_model(name, **shape, **tokens, **settings)
+    config = AutoConfig.for_model(name, **(shape | tokens | settings))
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 

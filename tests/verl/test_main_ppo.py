@@ -25,7 +25,7 @@ def run(tmp_path):
 
     def run(library, turns=False, **options):
         groups = generated(32, VOCABULARY, turns)
-        return main_ppo(tmp_path / str(library), tiny_model("qwen3"), groups, library, **options)
+        return main_ppo(tmp_path / str(library), tiny_model(), groups, library, **options)
 
     return run
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.loopback import on_two_ranks, run_closed
+from tests.loopback import on_ranks, on_two_ranks, run_closed
 
 pytestmark = [
     pytest.mark.verl,
@@ -15,6 +15,23 @@ pytestmark = [
 
 def test_its_worker_gives_the_same_from_fewer_tokens():
     assert on_two_ranks("-m", "tests.verl.two_ranks").count("every case passed") == 2
+
+
+def test_its_triton_head(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert on_two_ranks("-m", "tests.verl.triton_head").count("passed") == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("verl.__version__ = '0.10.0.dev'", "we have not tested verl 0.10.0.dev"),
+        ("del verl.workers.utils.losses.sft_loss", "cannot import name 'sft_loss'"),
+    ],
+)
+def test_a_verl_that_we_do_not_know_runs_as_it_is(change, cause):
+    output = on_ranks(1, "-m", "tests.verl.unknown", change)
+    assert "passed" in output and re.search(f"with packing off, because.*{cause}", output)
 
 
 def test_its_sft_trainer_from_the_command_line(tmp_path):

@@ -189,7 +189,11 @@ class VerlHead(Head):
         return tuple(self._settings.values())
 
     def in_both_ways(self, call: Call, device: torch.device) -> tuple[Way, Way]:
+        """On the two shortest rows. Any with media go first, since all ranks must run the tower."""
         whole = VerlHead(self._engine, self._data, None)
+        rows = whole.rows(call)
+        order = sorted(range(len(rows)), key=lambda row: (not rows[row].media, rows[row].width))
+        call = tu.index_select_tensor_dict(call, order[:2])
 
         def by_verl() -> Values:
             output = self._engine.forward_step(call, None, forward_only=True)[1]["model_output"]
