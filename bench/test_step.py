@@ -99,7 +99,7 @@ def test_bytes_for_planning(benchmark):
         chosen = np.arange(8192) % len(sequences)
         block = block_size(sum(len(sequences[at]) for at in chosen))
         rows = (read_rows({"input_ids": torch.tensor(each)[None]}, {})[0] for each in sequences)
-        sizes = [len(pickle.dumps(entry_of(row, Place(0, 0, 0), False, block))) for row in rows]
+        sizes = [len(pickle.dumps(entry_of(row, Place(0, 0, 0), block))) for row in rows]
         return int(np.take(sizes, chosen).sum())
 
     benchmark.extra_info["bytes"] = run_once(benchmark, received, kind="planning_bytes")

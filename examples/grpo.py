@@ -1,12 +1,13 @@
-"""GRPO on padded tensors, with a tiny model that learns to say even numbers.
+"""GRPO in a loop of one's own, with a tiny model that learns to say even numbers.
 
     python examples/grpo.py
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/grpo.py
 
-`microbatches` bounds what the decoder computes, and `token_logprobs` keeps no logits, so the cap
-bounds a step's memory. The loss is the usual one.
+Each rank samples some of every prompt's responses. `forward` and `forward_backward` bring a
+prompt's rows together on one rank, compute the prompt once, and keep every pass under the cap.
 """
 
+import copy
 import gc
 import os
 
@@ -16,20 +17,22 @@ import torch.distributed.nn  # imported later, it would keep the process group a
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packing.torch import enable_packing, microbatches, packing_stats, token_logprobs
+from packing.torch import Outputs, forward, forward_backward
 
+Batch = dict[str, torch.Tensor]
 VOCABULARY, PAD, END = 16, 0, 1
 PROMPTS, GROUP, PROMPT_WIDTH, RESPONSE_WIDTH = 4, 8, 40, 16
-STEPS, CAP = 12, 192
+STEPS, CAP, KL_WEIGHT = 12, 192, 0.01
 
 
-def roll_out(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Prompts are padded on the left, and responses on the right."""
-    starts = torch.randint(PROMPT_WIDTH - 4, (PROMPTS, 1))
+def roll_out(model: torch.nn.Module, step: int) -> Batch:
+    """All ranks draw the same prompts. Those are padded on the left, and responses on the right."""
+    generator = torch.Generator().manual_seed(step)
+    starts = torch.randint(PROMPT_WIDTH - 4, (PROMPTS, 1), generator=generator)
+    prompts = torch.randint(2, VOCABULARY, (PROMPTS, PROMPT_WIDTH), generator=generator)
     prompt_mask = (torch.arange(PROMPT_WIDTH) >= starts).repeat_interleave(GROUP, 0)
-    prompts = torch.randint(2, VOCABULARY, (PROMPTS, PROMPT_WIDTH)).repeat_interleave(GROUP, 0)
     tokens = model.generate(
-        prompts * prompt_mask,
+        prompts.repeat_interleave(GROUP, 0) * prompt_mask,
         attention_mask=prompt_mask,
         do_sample=True,
         max_new_tokens=RESPONSE_WIDTH,
@@ -48,59 +51,58 @@ def roll_out(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def log_probs(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    ids, mask = batch["input_ids"], batch["response_mask"]
-    return token_logprobs(model, ids, batch["attention_mask"], mask=mask)
+def token_losses(log_probs: torch.Tensor, part: Batch) -> torch.Tensor:
+    """The clipped objective, and a penalty for leaving the reference."""
+    ratio = (log_probs - part["old"]).exp()
+    gains = torch.minimum(ratio * part["advantages"], ratio.clamp(0.8, 1.2) * part["advantages"])
+    drift = part["reference"] - log_probs
+    return (KL_WEIGHT * (drift.exp() - drift - 1) - gains) * part["response_mask"]
 
 
-def grpo_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    ratio = (log_probs(model, batch) - batch["old_log_probs"]).exp()
-    advantages = batch["advantages"]
-    losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    return losses[batch["response_mask"]].mean()
+def accumulate(model: torch.nn.Module, reference: torch.nn.Module, batch: Batch) -> Outputs:
+    """Leaves the gradient of the mean loss over this rank's response tokens."""
+    # The reference has no wrapper that would tell its ranks, so we name the group.
+    options = {"capacity": CAP, "mask": "response_mask", "group": dist.group.WORLD}
+    batch["old"] = forward(model, batch, **options).log_probs
+    batch["reference"] = forward(reference, batch, **options).log_probs
+    tokens = batch["response_mask"].sum()
 
+    def loss_fn(outputs: Outputs, part: Batch) -> torch.Tensor:
+        return token_losses(outputs.log_probs, part).sum() / tokens
 
-def accumulate(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> None:
-    """Leaves the gradient of `grpo_loss` over the rows of all ranks."""
-    options = {"share_prefixes": True, "group": dist.group.WORLD, "loss_tokens": "response_mask"}
-    parts = microbatches(batch, CAP, **options)
-    with torch.no_grad():  # on the same plan, so that rounding leaves the ratios at 1
-        batch["old_log_probs"] = parts.restore(log_probs(model, part) for part in parts)
-    for part, weight in zip(parts, parts.loss_weights(), strict=True):
-        (grpo_loss(model, part) * weight).backward()
+    return forward_backward(model, batch, loss_fn, **options)
 
 
 def make_model() -> torch.nn.Module:
     torch.manual_seed(0)
-    shape = {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-    }
-    tokens = {
-        "vocab_size": VOCABULARY,
-        "pad_token_id": PAD,
-        "bos_token_id": END,
-        "eos_token_id": END,
-    }
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape, **tokens))
+    config = AutoConfig.for_model(
+        "llama",
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        vocab_size=VOCABULARY,
+        pad_token_id=PAD,
+        bos_token_id=END,
+        eos_token_id=END,
+    )
+    return AutoModelForCausalLM.from_config(config)
 
 
 def main() -> None:
-    model = enable_packing(make_model(), share_prefixes=True)
+    model = make_model()
+    reference = copy.deepcopy(model).requires_grad_(False)
     parallel = DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     rank = dist.get_rank() if dist.is_initialized() else 0
     torch.manual_seed(rank)
     for step in range(STEPS):
-        batch = roll_out(model)
-        accumulate(parallel, batch)
+        batch = roll_out(model, step)
+        result = accumulate(parallel, reference, batch)
         optimizer.step()
         optimizer.zero_grad()
-        stats = packing_stats(model, reset=True)
         if rank == 0:
-            saved = stats["saved_tokens"] / stats["padded_tokens"]
+            saved = result.metrics["packing/saved_share"]
             print(f"step {step}: reward {batch['rewards'].mean():.2f}, {saved:.0%} of tokens saved")
 
 

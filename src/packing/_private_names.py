@@ -137,6 +137,7 @@ TABLE = (
         "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator",
         "_invalidate_trace",
     ),
+    Names("model", "deepspeed.runtime.engine", mentions="_is_gradient_accumulation_boundary"),
     # The attention kernels. Each is tried before use, and one that raises is named in a warning.
     Names(
         "tiled kernel",

@@ -67,16 +67,15 @@ def test_the_same_weights_and_logs(run, overrides):
     ],
 )
 def test_whole_groups(run, turns, overrides):
-    from tests.verl.main_ppo.command import generated
+    from tests.verl.main_ppo.command import END, generated
 
     ours = run("packing.verl.whole_groups", turns, overrides=overrides)
     groups = generated(32, VOCABULARY, turns)
     expected = Counter((tuple(x), tuple(ids)) for x, y in groups for each in y for ids in each)
-    assert Counter(row for rows in ours.updates for row in rows if len(row[0]) > 9) == expected
+    updates = [[row for row in rows if set(row[0]) != {END}] for rows in ours.updates]  # no padding
+    assert Counter(row for rows in updates for row in rows) == expected
     assert set(map(len, ours.updates)) == {32}
-    places = Counter(
-        prompt for rows in ours.updates for prompt in {x for x, _ in rows if len(x) > 9}
-    )
+    places = Counter(prompt for rows in updates for prompt in {x for x, _ in rows})
     assert sum(places.values()) <= len(groups) + 2 * turns
     assert all(log[EXCESS] < (1.3 if turns else 1.1) for log in ours.logs)
     assert REMEDY + ". That" not in ours.console

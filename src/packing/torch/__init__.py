@@ -16,7 +16,10 @@ with needs_extra("torch", "packing.torch"):
         gather,
         scatter,
     )
+    from packing.torch._loop.functions import forward, forward_backward
+    from packing.torch._loop.losses import Outputs
     from packing.torch._model import guard as _guard  # noqa: F401 (it listens for collators)
+    from packing.torch._model.attention.plain import attention
     from packing.torch._model.checks.isolation import check_isolation
     from packing.torch._model.enabling import enable_packing
     from packing.torch._model.heads.logprobs import token_logprobs
@@ -25,15 +28,19 @@ with needs_extra("torch", "packing.torch"):
 
 __all__ = [
     "Microbatches",
+    "Outputs",
     "PackedBatchSampler",
     "PackedCollator",
     "PackedTrainerMixin",
     "Share",
+    "attention",
     "check_agreement",
     "check_isolation",
     "disable_packing",
     "enable_packing",
     "equal_counts",
+    "forward",
+    "forward_backward",
     "gather",
     "loss_scale",
     "microbatches",

@@ -16,7 +16,7 @@ from packing.torch._step.heads import Call, Values
 from packing.torch._step.predicting import Predictor, gradients_of
 from packing.torch._step.regrouping import Regrouping
 from packing.torch._step.rows import Row
-from packing.torch._step.run import LossTraits
+from packing.torch._step.traits import LossTraits
 from packing.verl._head import VerlHead, setting
 from packing.verl._losses import KnownLoss
 

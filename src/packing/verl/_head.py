@@ -136,7 +136,7 @@ class VerlHead(Head):
         side = vision.spatial_merge_size
         size = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         ids = ids.clone()
-        ids[0, -1] = self._placeholders[0]
+        ids[0, -1] = self.inner.config.image_token_id
         return {
             "input_ids": ids,
             "pixel_values": torch.ones(side**2, size, device=ids.device),

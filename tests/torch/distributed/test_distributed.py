@@ -3,12 +3,10 @@ import re
 import pytest
 import torch
 
-from examples import grpo
 from packing import schedule
 from packing.torch import (
     PackedCollator,
     check_agreement,
-    enable_packing,
     gather,
     loss_scale,
     scatter,
@@ -57,16 +55,6 @@ def test_the_grpo_example_learns():
     steps = re.findall(r"reward ([\d.]+), (\d+)%", on_two_ranks("examples/grpo.py"))
     assert float(steps[0][0]) < 0.6 < 0.8 < float(steps[-1][0])
     assert min(int(saved) for _, saved in steps) > 50
-
-
-def test_the_grpo_example_has_the_gradient_of_the_padded_batch():
-    plain, packed = grpo.make_model(), enable_packing(grpo.make_model(), share_prefixes=True)
-    batch = grpo.roll_out(plain)
-    grpo.accumulate(packed, batch)
-    grpo.grpo_loss(
-        plain, {**batch, "old_log_probs": grpo.log_probs(plain, batch).detach()}
-    ).backward()
-    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (packed, plain)))
 
 
 @pytest.mark.long

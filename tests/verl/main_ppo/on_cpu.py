@@ -16,6 +16,7 @@ ENGINE = "tests.verl.main_ppo.rollout"
 _ROLLOUT_REGISTRY["canned", "async"] = f"{ENGINE}.Rollout"
 RolloutReplicaRegistry.register("canned", lambda: importlib.import_module(ENGINE).Replica)
 
+torch.manual_seed(0)  # for the first weights of an adapter
 # verl would ask for the backend "cpu:gloo,cpu:gloo", which torch refuses.
 _init = dist.init_process_group
 dist.init_process_group = lambda backend=None, **options: _init("gloo", **options)

@@ -54,7 +54,8 @@ def record(role, engine):
     def recorded(data, loss_function, forward_only=False):
         tokens.clear()
         rows = [each.tolist() for each in data["input_ids"].unbind()]
-        prompts = [len(each) for each in data["prompts"].unbind()]
+        # The older trainer pads them, with token 0.
+        prompts = [int(each.count_nonzero()) for each in data["prompts"].unbind()]
         torch.distributed.barrier()
         start = time.perf_counter()
         result = run(data, loss_function, forward_only)

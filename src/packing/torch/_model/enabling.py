@@ -1,5 +1,6 @@
 """`enable_packing` and `disable_packing`, for a model."""
 
+import functools
 from typing import Any, TypeVar, cast
 
 from torch.nn import Module
@@ -15,6 +16,7 @@ from packing.torch._model.core.patching import patch, patch_layer, unpatch
 from packing.torch._model.core.state import ModelPacking, find_packing
 from packing.torch._model.forward.decoder import decoder_forward
 from packing.torch._model.forward.outer import outer_forward
+from packing.torch._model.forward.prefill import generate
 from packing.torch._model.heads.logits import add_hooks, remove_hooks
 from packing.torch._model.mixers import layers
 from packing.torch._model.mixers import switch as mixers
@@ -27,12 +29,13 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
     """Make a transformers model skip the padding in its batches, in place.
 
     It takes the batches that it took before, and gives the same outputs and gradients at every real
-    position. Its hidden states at padding are zeros. Calls with a cache, such as `generate`'s, run
-    as before. A model that cannot be run exactly raises `PackingError`, and stays as it was.
+    position. Its hidden states at padding are zeros. Calls with a cache run unpacked. A model that
+    cannot be run exactly raises `PackingError`, and stays as it was.
 
     Args:
         share_prefixes: also compute once the tokens with which several rows begin. Their
-            left padding may differ, unless the model's outputs depend on it.
+            left padding may differ, unless the model's outputs depend on it. `generate` then
+            computes each distinct prompt once.
         check: compare a short trial with the untouched model. If that cannot run yet, as when its
             weights are not loaded, the trial runs at the first call.
     """
@@ -88,6 +91,13 @@ def _install(model: Any, packing: ModelPacking | None) -> None:
         layer._packing = packing
     if outer and (head := outer[0].get_output_embeddings()) is not None:
         add_hooks(head, packing)
+    if (
+        packing.share_prefixes
+        and len(outer) > 1
+        and "generate" not in vars(outer[0])
+        and outer[0].can_generate()
+    ):
+        outer[0].generate = functools.partial(generate, outer[0])
     packing.is_on = True
 
 
@@ -103,5 +113,7 @@ def disable_packing(model: Given) -> Given:
             remove_hooks(module, packing)
             if vars(module).get("_packing") is packing:
                 del module._packing
+                if getattr(vars(module).get("generate"), "func", None) is generate:
+                    del module.generate
                 unpatch(module)
     return model

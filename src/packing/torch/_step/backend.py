@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from packing.torch._model.core.answering import answering
@@ -30,6 +30,14 @@ class Backend(Protocol):
 
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
         """With `syncs`, it also reduces the gradients of `weights`, which it may not reach."""
+
+
+def forget_passes(engine: nn.Module) -> None:
+    """ZeRO-3 fetches weights ahead in the order of the last pass, which a check must not set."""
+    if zero := getattr(getattr(engine, "optimizer", None), "parameter_offload", None):
+        zero.empty_partition_cache()
+        if not (coordinator := zero.get_param_coordinator()).is_invalid_trace():
+            coordinator._invalidate_trace()
 
 
 def reaching(loss: Tensor, weights: Collection[Tensor]) -> Tensor:

@@ -20,6 +20,8 @@ from packing.torch._step.heads import Values
 from packing.torch._step.predicting import Predictor
 from packing.torch._step.regrouping import Regrouping
 
+# From a slot and the values of this rank's own rows in it, to their loss. None if there are none.
+SlotLoss = Callable[[int, Values], Tensor | None]
 _ROUNDING = 1e-5, 1e-3  # between two runs of a loss: on the CPU, and there and on a GPU
 WAY_OUT = "train without packing"
 
@@ -64,6 +66,47 @@ class GradientCache:
                 self._last, self._last_nodes = values, range(first, _next_node())
             elif predict is not None and predicts:
                 self._push(values, rows.hand_out(self._predict(slot, predict), slot), syncs=False)
+
+    def sweep(self, loss_of: SlotLoss) -> Values:
+        """In place of all the rest: each slot's forward pass, loss and backward pass in turn."""
+        rows = self.rows
+        last = len(rows.plan.slots) - 1
+        rows.deal()
+        for slot in range(last + 1):
+            with self._backend.unsynced():
+                values = self._run(slot)
+            rows.collect(slot, values)
+            self._real = self._real or self._zeros()
+            own = {name: rows.values[name][rows.indices(name, slot)] for name in self._real}
+            leaves = {k: v.to(rows.ranks.device).requires_grad_() for k, v in own.items()}
+            gradients, of_others = self._differentiate(loss_of(slot, leaves), leaves)
+            for name, each in gradients.items():
+                self._real[name][rows.indices(name, slot)] = each
+            self._push(values, rows.hand_out(gradients, slot), slot == last, of_others)
+        return self._real
+
+    def _differentiate(self, loss: Tensor | None, values: Values) -> tuple[Values, Tensor | None]:
+        """The gradients of `values`, and a term that gives any other leaves theirs."""
+        if loss is None:
+            return {
+                name: torch.zeros_like(each, device=HOST) for name, each in values.items()
+            }, None
+        leaves = [node.variable for node in _graph(loss) if hasattr(node, "variable")]
+        others = [leaf for leaf in leaves if not any(leaf is each for each in values.values())]
+        if others and not set(others).isdisjoint(self.rows.head.model.parameters()):
+            raise PackingError(
+                "the loss reads the model's weights or a tensor from inside it, which is no sum "
+                "over its rows; give such a term a backward pass of its own"
+            )
+        found = torch.autograd.grad(loss, [*values.values(), *others], materialize_grads=True)
+        terms = [(x * y).sum().to(loss) for x, y in zip(others, found[len(values) :], strict=True)]
+        gradients = on_host(dict(zip(values, found, strict=False)))
+        return gradients, torch.stack(terms).sum() if terms else None
+
+    @property
+    def gradients(self) -> Values:
+        """After `pending`, and if nothing was predicted: those of this rank's own values."""
+        return self._real
 
     def _run(self, slot: int) -> Values:
         with self._conditions():
@@ -170,9 +213,12 @@ class GradientCache:
             own = {name: each[self.rows.indices(name, slot)] for name, each in self._real.items()}
             self._push(values, self.rows.hand_out(own, slot), syncs and at == len(order))
 
-    def _push(self, values: Values, gradients: Values, syncs: bool) -> None:
+    def _push(
+        self, values: Values, gradients: Values, syncs: bool, more: Tensor | None = None
+    ) -> None:
         names = [name for name in gradients if values[name].requires_grad]
         loss = _Push.apply([gradients[name] for name in names], *map(values.get, names))  # type: ignore[no-untyped-call]
+        loss = loss if more is None else loss + more.to(loss)
         with self.rows.ranks.unguarded(syncs or self._backend.is_collective):
             self._backend.backward(loss, syncs=syncs, weights=self._reached)
 

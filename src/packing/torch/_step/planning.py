@@ -1,7 +1,7 @@
 """Plans all ranks' rows at once. Each rank works out the same plan."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from packing import Cost, PackingError, PrefixTree, schedule
+from packing import Cost, PackingError, schedule
 from packing._core.types import Bools, Int64s
 from packing.torch._step.blocks import hash_blocks, tree_of
 from packing.torch._step.rows import Row, Unsupported
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """What all ranks know of a row, or of a pair that stays together."""
+    """What all ranks know of a row, or of the rows that stay together."""
 
     places: list[Place]
     hashes: Int64s  # of its whole blocks
@@ -39,13 +39,14 @@ class Entry(NamedTuple):
     prompt: int  # the tokens before its first target
     prompt_key: int  # equal for equal prompts
     is_idle: bool  # it is expected to have no gradient
+    label: int  # the loss reads the rows of a call that have one label together
     kinds: frozenset[str]  # of media
     media: int  # their size
     media_key: int  # equal for equal media
     lent: int  # its tokens when it stands in for its media
 
 
-def entry_of(row: Row, place: Place, is_idle: bool, block: int) -> Entry:
+def entry_of(row: Row, place: Place, block: int, *, is_idle: bool = False, label: int = 0) -> Entry:
     real = row.columns["attention_mask"] != 0
     hashes = row.hashes()
     prompt = int(real[: row.sources[0] + 1 if len(row.sources) else None].sum())
@@ -57,6 +58,7 @@ def entry_of(row: Row, place: Place, is_idle: bool, block: int) -> Entry:
         prompt=prompt,
         prompt_key=int(hashes[:prompt].sum()),
         is_idle=is_idle,
+        label=label,
         kinds=row.kinds,
         media=row.media_size,
         media_key=row.media_key,
@@ -100,8 +102,7 @@ class Planner:
     is_multimodal: bool = False
     is_collective: bool = False  # all ranks must run the same towers in each slot
     trains: bool = False
-    in_pairs: bool = False  # the loss reads row `i` of a call's first half with that of its second
-    is_additive: bool = True  # a row's or a pair's gradient can be predicted from its own outputs
+    is_additive: bool = True  # the gradient of the rows with one label needs no other outputs
 
     def plan(self, offers: Sequence[Offer], block: int) -> StepPlan:
         """`block` is the tokens that each of the entries' hashes stands for."""
@@ -109,15 +110,15 @@ class Planner:
         if differing := [name for name, form in found if dict(found)[name] != form]:
             raise Unsupported(f"its batches differ in their {min(differing)}")
         capacity = self.capacity or max(offer.largest for offer in offers)
-        rows, is_additive = _Rows(self, offers, block, self.in_pairs), self.is_additive
+        rows, is_additive = _Rows(self, offers, block, by_label=True), self.is_additive
         if rows.lenders and any(offer.has_stray_placeholder for offer in offers):
             raise Unsupported("a row with no image had an image's placeholder in one of its steps")
-        if self.in_pairs and rows.tree.lengths.max() > capacity:
-            rows, is_additive = _Rows(self, offers, block, False), False
+        if any(len(each.places) > 1 and each.length > capacity for each in rows.entries):
+            rows, is_additive = _Rows(self, offers, block, by_label=False), False
         slots, idle = rows.schedule(capacity)
         lent = rows.lend(slots, idle)
         if any(each for slot in lent for each in slot):
-            room = capacity - sum(rows.entries[at].lent for at in set(rows.lenders.values()))
+            room = capacity - sum({x.places[0]: x.lent for x in rows.lenders.values()}.values())
             slots, idle = rows.schedule(max(room, capacity // 2, 1))
             lent = rows.lend(slots, idle)
 
@@ -129,7 +130,7 @@ class Planner:
         time = ours[idle:].sum() + _FORWARD_SHARE * (ours[:idle].sum() + again)
         return StepPlan(
             slots=[[sorted(rows.places(each)) for each in slot] for slot in slots],
-            lent=[[[rows.entries[at].places[0] for at in each] for each in slot] for slot in lent],
+            lent=lent,
             idle=idle,
             has_media=bool(rows.lenders),
             capacity=capacity,
@@ -144,38 +145,42 @@ class _Rows:
     """All ranks' entries, in an order that no shuffle changes, and their tree."""
 
     def __init__(
-        self, planner: Planner, offers: Sequence[Offer], block: int, in_pairs: bool
+        self, planner: Planner, offers: Sequence[Offer], block: int, *, by_label: bool
     ) -> None:
         self.planner = planner
         self.ranks = len(offers)
         self.block = block
         calls = [each for offer in offers for each in offer.entries]
         entries = [each for call in calls for each in call]
-        if in_pairs:
-            pairs = (zip(x[: len(x) // 2], x[len(x) // 2 :], strict=True) for x in calls)
-            entries = [self._paired(*pair) for each in pairs for pair in each]
+        if by_label:
+            labelled: dict[object, list[Entry]] = defaultdict(list)
+            for entry in entries:
+                labelled[entry.places[0].rank, entry.places[0].call, entry.label].append(entry)
+            entries = list(map(self._joined, labelled.values()))
         self.entries = sorted(entries, key=lambda each: (each.length, int(each.hashes.sum())))
         hashes = [each.hashes for each in self.entries]
         self.tree = tree_of(hashes, [each.length for each in self.entries], block)
         self.most_media = max(sum(each.media for each in call) for call in calls)
         self.largest = max(offer.largest for offer in offers)
-        by_size = sorted(enumerate(self.entries), key=lambda each: -each[1].lent)
-        self.lenders = {kind: at for at, each in by_size for kind in sorted(each.kinds)}
+        # By kind of media: the shortest row that has it.
+        single = (each for call in calls for each in call)
+        by_size = sorted(single, key=lambda each: (-each.lent, each.places[0]))
+        self.lenders = {kind: each for each in by_size for kind in sorted(each.kinds)}
 
-    def _paired(self, first: Entry, second: Entry) -> Entry:
-        """A row's tokens, and then those of the other in its pair that it does not share."""
-        both, shared = [first.hashes, second.hashes], 0
-        if self.planner.shares:
-            shared = sum(map(len, both)) - PrefixTree(both).tokens()
-        # The first row's last tokens may be in no block, and then nothing after them is shared.
-        rest = second.hashes[shared:] if self.block == 1 else second.hashes[:0]
+    def _joined(self, entries: list[Entry]) -> Entry:
+        """The first row's tokens, and then those that the others add."""
+        first = entries[0]
+        if len(entries) == 1:
+            return first
+        tree = tree_of([x.hashes for x in entries], [x.length for x in entries], self.block)
+        length = tree.tokens() if self.planner.shares else int(tree.lengths.sum())
         return first._replace(
-            places=first.places + second.places,
-            hashes=np.append(first.hashes, rest),
-            length=first.length + second.length - shared * self.block,
-            width=max(first.width, second.width),
-            is_idle=first.is_idle and second.is_idle,
-            media=first.media + second.media * (first.media_key != second.media_key),
+            places=[place for each in entries for place in each.places],
+            length=length,
+            width=max(each.width for each in entries),
+            is_idle=all(each.is_idle for each in entries),
+            kinds=frozenset().union(*(each.kinds for each in entries)),
+            media=sum({each.media_key: each.media for each in entries}.values()),
         )
 
     def places(self, chosen: list[int]) -> list[Place]:
@@ -241,8 +246,8 @@ class _Rows:
         sizes = np.array([each.media // copies[each.media_key] for each in self.entries])
         return {"media": (sizes, int(self.most_media * max(capacity / self.largest, 1)))}
 
-    def lend(self, slots: Slots, idle: int) -> Slots:
-        """The entries that each rank must borrow, so that it runs the towers that it has to.
+    def lend(self, slots: Slots, idle: int) -> list[list[list[Place]]]:
+        """By slot and rank: rows to run only so that a tower does, or the other ranks would hang.
 
         Either end of the active slots may have the backward pass that reduces the gradients.
         """
@@ -254,7 +259,9 @@ class _Rows:
         for at, slot in enumerate(kinds):
             needed = set[str]().union(*slot) if self.planner.is_collective else set()
             needed = set(self.lenders) if self.planner.trains and at in ends else needed
-            lent.append([sorted({self.lenders[kind] for kind in needed - each}) for each in slot])
+            lent.append(
+                [sorted({self.lenders[kind].places[0] for kind in needed - each}) for each in slot]
+            )
         return lent
 
     def _kinds(self, chosen: list[int]) -> set[str]:

@@ -18,6 +18,7 @@ from packing.torch._step.blocks import block_size
 from packing.torch._step.heads import BY_ROW, Call, Head, Values
 from packing.torch._step.planning import Entry, Offer, Place, Planner, entry_of
 from packing.torch._step.rows import Row, Unsupported, forms, join
+from packing.torch._step.traits import LossTraits
 
 
 class Regrouping:
@@ -35,9 +36,8 @@ class Regrouping:
         calls: Sequence[Call],
         ranks: Ranks,
         planner: Planner,
-        idle: Sequence[Sequence[bool]] = (),
+        loss: LossTraits,
     ) -> None:
-        """`idle`: by call and row, whether it is expected to have no gradient."""
         self.head, self.calls, self.ranks = head, calls, ranks
         self._media: dict[int, dict[str, Any]] = {}
         self.rows: list[list[Row]] = []
@@ -53,9 +53,7 @@ class Regrouping:
         block = block_size(sum(tokens))
         placeholders = placeholder_ids(head.inner)
         offer = Offer(
-            entries=[
-                self._entries(at, idle[at] if idle else (), block) for at in range(len(calls))
-            ],
+            entries=[self._entries(at, loss, block) for at in range(len(calls))],
             forms=forms(own),
             largest=planner.largest,
             has_stray_placeholder=bool(placeholders)
@@ -77,11 +75,14 @@ class Regrouping:
         row = row.unpadded() if packing and packing.ignores_left_padding else row
         return replace(row, media=self._media.setdefault(row.media_key, row.media))
 
-    def _entries(self, call: int, idle: Sequence[bool], block: int) -> list[Entry]:
+    def _entries(self, call: int, loss: LossTraits, block: int) -> list[Entry]:
         rows = self.rows[call]
-        idle = idle if len(idle) == len(rows) else [False] * len(rows)
+        idle = loss.idle_rows(call, len(rows))
+        labels = loss.labels(call, len(rows))
         return [
-            entry_of(row, Place(self.ranks.rank, call, at), idle[at], block)
+            entry_of(
+                row, Place(self.ranks.rank, call, at), block, is_idle=idle[at], label=labels[at]
+            )
             for at, row in enumerate(rows)
         ]
 

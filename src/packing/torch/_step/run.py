@@ -1,7 +1,6 @@
 """`Run`: what lasts from one step to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import nn
 
@@ -9,23 +8,6 @@ from packing.torch._distributed.exchange import Ranks
 from packing.torch._step.auditor import Auditor
 from packing.torch._step.pause import Pause
 from packing.torch._step.tally import Tally
-
-
-@dataclass(frozen=True, kw_only=True)
-class LossTraits:
-    """What an adapter knows of a loss. A wrong `is_additive` or `idle` only costs time.
-
-    Attributes:
-        is_trusted: it is a library's own code, which changes nothing in the model.
-        is_additive: a row's or a pair's gradient needs no other row's outputs.
-        in_pairs: it reads each row of a micro-batch's first half with that of the second.
-        idle: by micro-batch and row, whether it is expected to have no gradient.
-    """
-
-    is_trusted: bool = True
-    is_additive: bool = True
-    in_pairs: bool = False
-    idle: Sequence[Sequence[bool]] = ()
 
 
 class Run:

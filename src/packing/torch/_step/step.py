@@ -26,13 +26,14 @@ from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import find_packing
 from packing.torch._step.backend import Backend
-from packing.torch._step.gradients import WAY_OUT, GradientCache
+from packing.torch._step.gradients import WAY_OUT, GradientCache, SlotLoss
 from packing.torch._step.heads import Call, Head, Values
 from packing.torch._step.planning import Planner, call_tokens, cost_of
 from packing.torch._step.predicting import Predictor
 from packing.torch._step.regrouping import Regrouping
 from packing.torch._step.rows import Unsupported
-from packing.torch._step.run import LossTraits, Run
+from packing.torch._step.run import Run
+from packing.torch._step.traits import LossTraits
 
 Setting = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -75,10 +76,9 @@ class Step:
             is_multimodal=head.config is not head.inner.config,
             is_collective=backend.is_collective if backend else is_sharded(head.model),
             trains=backend is not None,
-            in_pairs=loss.in_pairs,
             is_additive=backend is None or is_predictable,
         )
-        self.rows = Regrouping(head, calls, self._ranks, planner, loss.idle)
+        self.rows = Regrouping(head, calls, self._ranks, planner, loss)
 
     @property
     def is_worth_it(self) -> bool:
@@ -96,7 +96,7 @@ class Step:
             if obstacle := self._run.auditor.audit_rows(self.rows):
                 raise Unsupported(*obstacle)
 
-    def forward(self, predict: Predictor) -> None:
+    def forward(self, predict: Predictor | None) -> None:
         assert self._backend is not None
         self.audit()
         # A loss of a user's own may ask for the gradient of a weight, which must then be an error.
@@ -150,7 +150,20 @@ class Step:
         else:
             cache.release()
 
-    def train(self, loss: Callable[[int, Values], Tensor], predict: Predictor) -> None:
+    def train_by_slot(self, of_slot: SlotLoss, of_all: Callable[[Values], Tensor]) -> Values:
+        """The whole step, for one call whose loss is a sum over its rows. Returns its gradients.
+
+        Such a loss needs no prediction, and runs on each slot's rows. If the rows that it reads
+        together do not fit one slot, all slots run twice, and `of_all` gets all values in between.
+        """
+        assert self._backend is not None
+        if not self.rows.plan.is_one_pass:
+            self.train(lambda _, values: of_all(values), None)
+            return self._cache.gradients
+        self._run.tally.add(self.rows.rows)
+        return GradientCache(self.rows, self._backend, self._setting, []).sweep(of_slot)
+
+    def train(self, loss: Callable[[int, Values], Tensor], predict: Predictor | None) -> None:
         """The whole step. `loss` runs once for each micro-batch, in order."""
         self.forward(predict)
         for call in range(len(self.rows.calls)):

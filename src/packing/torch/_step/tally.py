@@ -88,14 +88,14 @@ class Tally:
             self._run.update(each)
         self._samples, self._step = [], Counter()
 
-    def metrics(self, of_the_run: bool = False) -> dict[str, float]:
-        """Of the steps since the last call, or of all."""
+    def metrics(self, of_the_run: bool = False, *, trains: bool = True) -> dict[str, float]:
+        """Of the steps since the last call, or of all. `trains` counts only training passes."""
         counts, self._unlogged = self._run if of_the_run else self._unlogged, Counter()
         if counts["padded"] <= 0 or not counts["distinct"]:
             return {}
         return {
             SAVED_SHARE: 1 - counts["computed"] / counts["padded"],
-            EXCESS: counts["trained"] / counts["distinct"],
+            EXCESS: counts["trained" if trains else "computed"] / counts["distinct"],
         }
 
 

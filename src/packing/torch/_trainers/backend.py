@@ -33,14 +33,6 @@ def stock_step(
     return Trainer.training_step(other, model, inputs, count)
 
 
-def forget_passes(engine: nn.Module) -> None:
-    """ZeRO-3 fetches weights ahead in the order of the last pass, which a check must not set."""
-    if zero := getattr(getattr(engine, "optimizer", None), "parameter_offload", None):
-        zero.empty_partition_cache()
-        if not (coordinator := zero.get_param_coordinator()).is_invalid_trace():
-            coordinator._invalidate_trace()
-
-
 def _defers_by_itself(trainer: "Trainer") -> bool:
     """From transformers 5.24, `Trainer` has its own `no_sync` for a model sharded as it loaded."""
     is_offered = hasattr(trainer, "_defer_fsdp_gradient_reduction")

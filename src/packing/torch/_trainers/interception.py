@@ -39,8 +39,9 @@ from packing.torch._step.gradients import WAY_OUT
 from packing.torch._step.heads import Call, Head, Values
 from packing.torch._step.predicting import ByMicrobatch
 from packing.torch._step.rows import Unsupported, known_arguments
-from packing.torch._step.run import LossTraits, Run
+from packing.torch._step.run import Run
 from packing.torch._step.step import Step
+from packing.torch._step.traits import LossTraits
 from packing.torch._trainers.calls import LossOnly, NotedCall
 
 

@@ -26,10 +26,11 @@ from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import Caller, find_packing, reading
 from packing.torch._model.core.warning import Obstacle
 from packing.torch._model.enabling import disable_packing, enable_packing
-from packing.torch._step.backend import Backend
+from packing.torch._step.backend import Backend, forget_passes
 from packing.torch._step.rows import Unsupported
-from packing.torch._step.run import LossTraits, Run
-from packing.torch._trainers.backend import TrainerBackend, forget_passes, stock_step
+from packing.torch._step.run import Run
+from packing.torch._step.traits import LossTraits
+from packing.torch._trainers.backend import TrainerBackend, stock_step
 from packing.torch._trainers.calls import with_own_tensors
 from packing.torch._trainers.interception import Interception
 from packing.torch._trainers.kinds import KINDS, helpers_of, models_of, stock_class

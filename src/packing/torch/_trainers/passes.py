@@ -22,7 +22,7 @@ from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import find_packing, unpacked
 from packing.torch._step.heads import CausalHead
 from packing.torch._step.rows import Unsupported
-from packing.torch._step.run import LossTraits
+from packing.torch._step.traits import LossTraits
 from packing.torch._trainers.fused_head import FusedHead
 from packing.torch._trainers.kinds import LOG_PROBS, models_of
 from packing.torch._trainers.obstacles import (

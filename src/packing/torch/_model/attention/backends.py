@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -71,13 +71,37 @@ def attend(
         ratios = scales(module, mask.columns.to(query.device)) / scales(module, places)
         query = (query * ratios[:, None]).to(query.dtype)
     tensors = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
-    if torch.is_autocast_enabled(query.device.type):
-        tensors = [each.to(torch.get_autocast_dtype(query.device.type)) for each in tensors]
+    tensors = _as_autocast_would(*tensors)
     if mask.unattended is not None:
         tensors[2] = tensors[2].masked_fill(mask.unattended[:, None, None].to(value.device), 0)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     call = LayerCall(module, mask, {**options, "dropout": dropout, "scaling": scaling})
     return _route(call, *tensors)[None], None
+
+
+def causal_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: PackedMask,
+    *,
+    scale: float | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """For any other model. Tensors are `[tokens, heads, size]`."""
+    options = {"dropout": dropout, "scaling": query.shape[-1] ** -0.5 if scale is None else scale}
+    no_module = cast(Layer, None)  # only a model's own kernels and soft caps read it
+    output: Tensor = _route(
+        LayerCall(no_module, mask, options), *_as_autocast_would(query, key, value)
+    )
+    return output
+
+
+def _as_autocast_would(*tensors: Tensor) -> list[Tensor]:
+    kind = tensors[0].device.type
+    if not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    return [each.to(torch.get_autocast_dtype(kind)) for each in tensors]
 
 
 def _route(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Any:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from packing._core.types import Int64s
 from packing.torch._model.attention.pattern import Pattern
 from packing.torch._model.attention.rules import Seen
 from packing.torch._model.core.families import family_named
@@ -60,6 +61,22 @@ class PackedMask:
             back, ahead = int((row.depths - seen[0]).max()) if seen[0].any() else -1, 0
         in_tokens = row.visible(back, ahead, by_column=False)
         self.window = (back, ahead) if np.array_equal(seen, in_tokens) else None
-        self.fields = torch.from_numpy(np.stack([row.ends, row.depths, *seen]))
+        self._hold(np.stack([row.ends, row.depths, *seen]))
+
+    @classmethod
+    def causal(cls, ends: Int64s, depths: Int64s, window: int | None) -> "PackedMask":
+        """For a row that is no transformers model's. Each token sees `window` tokens, or all."""
+        mask = cls.__new__(cls)
+        mask.implementation = "sdpa"
+        mask.unattended = mask.columns = mask.layout = None
+        mask.request = {}
+        back = -1 if window is None or window > depths.max(initial=0) else window - 1
+        mask.window = back, 0
+        first = np.zeros_like(depths) if back < 0 else np.maximum(depths - back, 0)
+        mask._hold(np.stack([ends, depths, first, depths]))
+        return mask
+
+    def _hold(self, fields: Int64s) -> None:
+        self.fields = torch.from_numpy(fields)
         self.pattern = Pattern.of(self.fields)
         self.has_long_prefixes = self.pattern.has_long_prefixes

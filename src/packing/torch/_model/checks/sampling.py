@@ -110,6 +110,7 @@ def sample(model: nn.Module, batch: Batch, scale: float | None = None) -> Sample
         reducing_gradients(model),
         _keeping_gradients(model),
     ):
+        torch.clear_autocast_cache()  # its copies of the weights may have no gradient
         output = call(**batch, **options, use_cache=False)
         is_real = batch["attention_mask"].to(outputs[0].device) != 0
         states = outputs[0][:, -is_real.shape[1] :][is_real].float()

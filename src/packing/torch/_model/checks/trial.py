@@ -157,6 +157,9 @@ def isolated(model: Module, training: bool = False) -> Iterator[Traces]:
         if packing := find_packing(model):
             stack.enter_context(overriding(packing, counts=Counter(), caller=Caller()))
         stack.enter_context(drawing_from(random_state(devices_of(model))))
+        # Autocast keeps its copy of each weight, and one that we make has no gradient.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         for each in (torch.no_grad(), reading(None), without_dropout(model), without_warnings()):

@@ -77,9 +77,7 @@ def plan_row(
     inverse[samples.indices], inverse[read] = tokens, len(distinct) + np.arange(len(read))
     depths = np.zeros_like(indices)
     depths[: len(distinct)] = distinct - samples.offsets[:-1].repeat(samples.lengths)[distinct]
-    ends, parents = np.arange(1, len(indices) + 1), np.full(len(indices), -1)
-    for path in walk(cu_seqlens, depths):
-        ends[path], parents[path[1:]] = path[-1] + 1, path[:-1]
+    ends, parents = branches(cu_seqlens, depths)
     return PackedRow(
         samples=samples,
         host_inverse=inverse,
@@ -93,6 +91,16 @@ def plan_row(
         if len(read)
         else None,
     )
+
+
+def branches(cu_seqlens: Int64s, depths: Int64s) -> tuple[Int64s, Int64s]:
+    """A `PackedRow`'s `ends` and `parents`. Tokens after the last run stand alone."""
+    ends = np.arange(1, len(depths) + 1)
+    parents = np.full(len(depths), -1)
+    for path in walk(cu_seqlens, depths):
+        ends[path] = path[-1] + 1
+        parents[path[1:]] = path[:-1]
+    return ends, parents
 
 
 def walk(cu_seqlens: Int64s, depths: Int64s) -> Iterator[Int64s]:

@@ -42,19 +42,32 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def defers_gradients(model: Module) -> bool:
+    """Whether the model is within DDP's or FSDP's `no_sync`."""
+    if ddp := find_ddp(model):
+        return not ddp.require_backward_grad_sync
+    return not all(getattr(holder, names[0]) for holder, names in _reduction_switches(model))
+
+
 @contextlib.contextmanager
 def reducing_gradients(model: Module) -> Iterator[None]:
     """Undoes FSDP's `no_sync` for the block, so that no layer keeps a whole gradient."""
     with contextlib.ExitStack() as stack:
-        for module in filter(is_fsdp, model.modules()):
-            if is_fsdp1(module):
-                stack.enter_context(overriding(module, _sync_gradients=True))
-                continue
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None)  # older releases have only one
-            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-                stack.enter_context(overriding(group, reduce_grads=True, all_reduce_grads=True))
+        for holder, names in _reduction_switches(model):
+            stack.enter_context(overriding(holder, **dict.fromkeys(names, True)))
         yield
+
+
+def _reduction_switches(model: Module) -> Iterator[tuple[object, tuple[str, ...]]]:
+    """The attributes that FSDP's `no_sync` turns off, and the objects that hold them."""
+    for module in filter(is_fsdp, model.modules()):
+        if is_fsdp1(module):
+            yield module, ("_sync_gradients",)
+            continue
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None)  # older releases have only one
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            yield group, ("reduce_grads", "all_reduce_grads")
 
 
 def runs_in_pieces(module: Module) -> bool:

@@ -25,6 +25,13 @@ _OPENING = threading.Lock()
 _READ: contextvars.ContextVar[torch.Tensor | None] = contextvars.ContextVar("read", default=None)
 
 
+class _NotCopied(dict[object, Any]):
+    """A copy of the model gets an empty one, since these may hold process groups."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _NotCopied, ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Caller:
     """What a trainer knows of the code that is calling its model.
@@ -66,6 +73,8 @@ class ModelPacking:
     needs_trial: bool = False  # it could not run yet, and runs at the first call
     passes_text: bool | None = None  # whether the models around the decoder add nothing to text
     head_skips: bool = False  # a packed row has run, and its head is still to come
+    shared_caches: dict[str, bool] = field(default_factory=dict)  # by kind: if a prefill may share
+    loops: dict[object, Any] = field(default_factory=_NotCopied)  # what a training loop remembers
     counts: Counter[str] = field(default_factory=Counter)
 
     def zeroes_left_padding(self, config: Config) -> bool:

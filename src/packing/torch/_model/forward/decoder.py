@@ -31,6 +31,7 @@ from packing.torch._model.core.state import (
     open_call,
 )
 from packing.torch._model.core.types import Arguments, Model
+from packing.torch._model.forward.prefill import may_be_prefill, prefill
 from packing.torch._model.forward.row_plan import RowPlan, plan_call
 from packing.torch._model.mixers.layers import laid_out
 
@@ -38,7 +39,11 @@ from packing.torch._model.mixers.layers import laid_out
 def decoder_forward(decoder: Model, /, *args: Any, **kwargs: Any) -> Any:
     packing = vars(decoder).get("_packing")
     given = by_name(decoder, args, kwargs)
-    if packing is None or not packing.is_on or is_generating(given) or tokens_of(given) is None:
+    if packing is None or not packing.is_on or tokens_of(given) is None:
+        return decoder._unpacked_forward(*args, **kwargs)
+    if is_generating(given):
+        if may_be_prefill(decoder, given):
+            return prefill(decoder, given)
         return decoder._unpacked_forward(*args, **kwargs)
     return _run(decoder, given)
 

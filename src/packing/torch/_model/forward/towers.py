@@ -34,7 +34,9 @@ def encoding_once(model: Model, found: list[Media]) -> Iterator[None]:
             holder = model
             if isinstance(tower := getattr(model, name), torch.nn.Module):
                 holder, name = tower, "forward"  # type: ignore[assignment]
-            encode = functools.partial(_encode, getattr(holder, name), media, firsts, copies)
+            own = getattr(holder, name)
+            encode = functools.partial(_encode, own, media, firsts, copies)
+            functools.update_wrapper(encode, own)  # `generate` reads its signature
             stack.enter_context(overriding(holder, **{name: encode}))
         yield
 

@@ -63,7 +63,7 @@ def token_logprobs(
         entropy: also return the entropy of the same distributions.
         model_inputs: go to the model, as `position_ids` and `pixel_values` must.
     """
-    _check_model(model)
+    check_model(model)
     _check(input_ids, attention_mask, mask, temperature, model_inputs)
     given = {**model_inputs, "input_ids": input_ids, "attention_mask": attention_mask}
     given = {"use_cache": False, **(one_token_for_no_rows(given) or given)}
@@ -86,7 +86,7 @@ def token_logprobs(
     return (logprobs.clone(), entropies[0].clone()) if entropy else logprobs.clone()
 
 
-def _check_model(model: Module) -> None:
+def check_model(model: Module) -> None:
     inner = outermost(model)
     require("model")
     name = type(inner).__name__
@@ -94,6 +94,12 @@ def _check_model(model: Module) -> None:
         raise PackingError(f"{name} has no language head; load it with AutoModelForCausalLM")
     if inner.config.is_encoder_decoder or not is_causal(nested_models(inner)[-1]):
         raise PackingError(f"{name} is not causal, so it does not predict tokens from earlier ones")
+
+
+def check_temperature(temperature: float) -> None:
+    is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
+    if not is_number or not 0 < temperature < math.inf:
+        raise bad_argument("temperature", f"is {temperature!r}", "give a number above 0")
 
 
 def _check(
@@ -109,9 +115,7 @@ def _check(
         if each is not None and (not torch.is_tensor(each) or each.shape != ids.shape):
             found = f"has shape {list(each.shape)}" if torch.is_tensor(each) else "is no tensor"
             raise bad_argument(name, found, f"give it the shape of input_ids, {list(ids.shape)}")
-    is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
-    if not is_number or not 0 < temperature < math.inf:
-        raise bad_argument("temperature", f"is {temperature!r}", "give a number above 0")
+    check_temperature(temperature)
     for name in _NOT_TAKEN:
         if others.pop(name, None) is not None and name in ("logits_to_keep", "inputs_embeds"):
             raise PackingError(f"token_logprobs takes no {name}; give input_ids, and a mask")
