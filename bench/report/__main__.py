@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 # Importing these registers their sections.
-from bench.report import corpora, fewest, loading, models, packers, rules, schedules, step, verl  # noqa: F401
 from bench.report.results import ROOT, SECTIONS, NotMeasuredError, Results
 
 

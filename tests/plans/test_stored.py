@@ -55,8 +55,9 @@ def test_a_trainer_checkpoint_of_format_1(tmp_path):
     assert saved == (STORED / "trainer-1.json").read_text()
 
 
-def test_stream_state_of_format_1():
-    stored = json.loads((STORED / "stream-1.json").read_text())
+@pytest.mark.parametrize("name", ["stream-1.json", "stream-2.json"])
+def test_stream_state(name):
+    stored = json.loads((STORED / name).read_text())
     packer = packing.StreamPacker(12, length=int)
     packer.load_state_dict(stored["state"])
     assert packer.items_seen == 8

@@ -9,9 +9,12 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from packing.torch import forward, forward_backward
 from tests.support import trainers
+from tests.support.architectures import small
 from tests.support.sizes import tiny
 from tests.support.trainers import compare, dpo, grpo, plain, sft
+from tests.torch.loop.plain import assert_close, loss_fn, padded, plain_outputs, samples
 from tests.torch.trainers.two_ranks import (
     SPLIT,
     idle_rows_leave_the_ranks_level,
@@ -56,6 +59,37 @@ def stage_3():
     rows += [{"input_ids": list(range(4 + at, 15 + at))} for at in range(4)]
     given = {"given": {"train_dataset": rows}, "gradient_accumulation_steps": 2}
     compare(plain, name=lambda: tiny("jamba"), **given, **sharded)
+
+
+def own_loop():
+    """With a stepped engine, and with one that accumulates over two calls."""
+    import deepspeed
+
+    def weights(step, stage, accumulation):
+        model = small("llama")
+        config = zero(stage, stage3_param_persistence_threshold=0)["deepspeed"]
+        config |= {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
+        config |= {"gradient_accumulation_steps": accumulation}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        for turn in range(4):
+            step(engine, padded(samples(9 - 5 * dist.get_rank(), seed=turn + dist.get_rank())))
+            engine.step()
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            start = small("llama").parameters()
+            return torch.cat(
+                [(x - y).flatten() for x, y in zip(model.parameters(), start, strict=True)]
+            )
+
+    def plain_step(engine, batch):
+        engine.backward(loss_fn(plain_outputs(engine, batch), batch))
+
+    def packed_step(engine, batch):
+        forward(engine, batch, capacity=70, mask="wanted")
+        forward_backward(engine, batch, loss_fn, capacity=70, mask="wanted")
+
+    for settings in ((2, 1), (2, 2), (3, 1), (3, 2)):
+        assert_close(weights(packed_step, *settings), weights(plain_step, *settings), 1e-3)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""`pack_trainer` under the real DeepSpeed, on two CPU ranks."""
+"""`pack_trainer` and `forward_backward` under the real DeepSpeed, on two CPU ranks."""
 
 import importlib.util
 
@@ -15,6 +15,6 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("check", ["stage_2", "stage_2_with_offload", "stage_3"])
+@pytest.mark.parametrize("check", ["stage_2", "stage_2_with_offload", "stage_3", "own_loop"])
 def test_the_untouched_weights(check):
     assert on_two_ranks("-m", "tests.stacks.on_deepspeed", check).count(f"passed {check}") == 2
