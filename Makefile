@@ -16,12 +16,12 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_ONCE)
 ITS_PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_AT_ONCE)
 
 # What CI runs after `make test`, and what is left for `make test-all`.
-IN_CI := test-frameworks test-verl test-lowest test-old-trl test-beside-vllm test-uncompiled
+IN_CI := test-frameworks test-verl test-megatron test-lowest test-old-trl test-beside-vllm test-uncompiled
 OLD_TORCH := test-torch-2.6.0 test-torch-2.8.0 test-torch-2.10.0
 STACKS := test-verl-long test-oldest $(OLD_TORCH) test-newest test-kernels test-deepspeed test-simulated-gpu
 
 .PHONY: demo lint test test-others test-all test-coverage test-resolving test-gpu $(IN_CI) $(STACKS) \
-	bench bench-verl bench-quick report clean
+	bench bench-verl bench-megatron bench-quick report clean
 
 demo: $(VENV)/.base
 	$(BIN)/packing compare
@@ -53,6 +53,10 @@ test-verl: .venv-on-verl/.done
 
 test-verl-long: .venv-on-verl/.done
 	$(ITS_PYTEST) -m "verl and long" tests
+
+# PACKING_SLIME and PACKING_MILES may name checkouts of those two.
+test-megatron: .venv-megatron/.done
+	PYTHONPATH=$(CURDIR)/$(<D) $(PYTEST) -m megatron tests
 
 test-uncompiled: $(VENV)/.dev
 	NUMBA_DISABLE_JIT=1 $(PYTEST) -m uncompiled tests
@@ -104,6 +108,12 @@ bench-verl: .venv-on-verl/.done $(VENV)/.dev
 	.venv-on-verl/bin/pytest bench/test_verl.py --slow --benchmark-json=.benchmarks/verl.json
 	$(BIN)/python -m bench.report .benchmarks/verl.json
 
+# PACKING_SLIME must name a checkout of slime.
+bench-megatron: .venv-megatron/.done
+	mkdir -p .benchmarks
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/pytest bench/test_megatron.py --slow --benchmark-json=.benchmarks/megatron.json
+	$(BIN)/python -m bench.report .benchmarks/megatron.json
+
 bench-quick: $(VENV)/.dev
 	$(BIN)/pytest -q bench/test_packers.py -m quick --benchmark-quiet
 
@@ -145,6 +155,10 @@ OVERLAY = $(BIN)/pip $(INSTALL) --no-deps --upgrade --target
 
 .venv-kernels/.done: $(VENV)/.dev
 	$(OVERLAY) $(@D) --group kernels
+	touch $@
+
+.venv-megatron/.done: $(VENV)/.dev
+	$(OVERLAY) $(@D) --ignore-requires-python --group megatron
 	touch $@
 
 .venv-deepspeed-%/.done: $(VENV)/.dev

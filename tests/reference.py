@@ -7,7 +7,8 @@ import textwrap
 from pathlib import Path
 
 FRAMEWORKS = ("areal", "megatron", "nemo_rl", "openrlhf", "slime", "verl")
-MODULES = ("", ".torch", ".datasets", ".ray", *(f".compat.{name}" for name in FRAMEWORKS))
+MODULES = ("", ".torch", ".megatron", ".slime", ".datasets", ".ray")
+MODULES += tuple(f".compat.{name}" for name in FRAMEWORKS)
 NOT_BUILT_BY_USERS = {
     *("ContextSchedule", "Layout", "Microbatches", "Packing", "Partition", "Patterns"),
     *("Schedule", "Share", "TreeLayout", "Tuning"),

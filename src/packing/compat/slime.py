@@ -1,12 +1,13 @@
 """For slime and miles: `slime.utils.dp_schedule`, `.seqlen_balancing` and `.data`."""
 
 import itertools
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from packing import Cost, InfeasibleError, first_fit, pack, schedule
+from packing import Cost, InfeasibleError, PackingError, PrefixTree, first_fit, pack, schedule
 from packing._core.types import Numbers
 from packing.compat._shared import (
     IndexLists,
@@ -17,6 +18,7 @@ from packing.compat._shared import (
     get_seqlen_balanced_partitions,
     insist,
 )
+from packing.compat._sharing import INIT_PATH, has_our_init, plans_by_tree
 
 __all__ = [
     "build_dp_schedule",
@@ -84,9 +86,16 @@ def build_dp_schedule(
     *,
     global_batch_size: int,
     rollout_indices: Sequence[Hashable],
+    tokens: Sequence[Numbers] | None = None,
 ) -> tuple[IndexLists, list[IndexLists], list[int], list[int]]:
-    """Each rank's samples and micro-batches, and each step's count of those and of rollouts."""
+    """Each rank's samples and micro-batches, and each step's count of those and of rollouts.
+
+    With the samples' `tokens`, and `packing.slime.init` in the workers, a dynamic micro-batch
+    counts each shared prefix once.
+    """
     config = train_parallel_config
+    if tokens is not None and not _follows_the_tree(args, config, total_lengths, tokens):
+        tokens = None
     ranks = config["dp_size"]
     multiple = config["microbatch_group_size_per_vp_stage"] if (config["vpp_size"] or 1) > 1 else 1
     rollouts: dict[Hashable, list[int]] = {}
@@ -110,7 +119,8 @@ def build_dp_schedule(
         samples = list(itertools.chain.from_iterable(groups[first : first + global_batch_size]))
         lengths = [total_lengths[index] for index in samples]
         if args.use_dynamic_batch_size:
-            plan = _dynamic_plan(args, lengths, config["cp_size"], ranks, multiple)
+            tree = None if tokens is None else PrefixTree([tokens[index] for index in samples])
+            plan = _dynamic_plan(args, lengths, tree, config["cp_size"], ranks, multiple)
         else:
             plan = _static_plan(args, lengths, ranks, multiple)
         counts.append(len(plan[0]))
@@ -121,14 +131,28 @@ def build_dp_schedule(
     return partitions, micro_batches, counts, sizes
 
 
+def _follows_the_tree(
+    args: Any, config: Mapping[str, Any], lengths: Sequence[int], tokens: Sequence[Any]
+) -> bool:
+    if list(map(len, tokens)) != list(lengths):
+        raise PackingError('tokens do not have the total_lengths; pass data["tokens"]')
+    if not has_our_init(args):
+        warnings.warn(
+            "the workers will not share prefixes, so the micro-batches count every token. To get "
+            f"the gain, add --custom-megatron-init-path {INIT_PATH}",
+            stacklevel=3,
+        )
+    return config["cp_size"] == 1 and plans_by_tree(args)
+
+
 def _dynamic_plan(
-    args: Any, lengths: list[int], cp: int, ranks: int, multiple: int
+    args: Any, lengths: list[int], tree: PrefixTree | None, cp: int, ranks: int, multiple: int
 ) -> list[IndexLists]:
     insist(args.max_tokens_per_gpu is not None, "dynamic batches need max_tokens_per_gpu")
     weighed = args.balance_data or getattr(args, "balance_by_flops", False)
     try:
         return schedule(
-            lengths,
+            lengths if tree is None else tree,
             as_capacity(args.max_tokens_per_gpu * cp),
             ranks=ranks,
             multiple_of=multiple,

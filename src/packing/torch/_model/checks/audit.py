@@ -49,20 +49,24 @@ def find_side_effects(
         notes = traces.of_foreign_code.take_changes(with_appended=has_readers)
         gradients = sample(model, batches[1], 0.0 if trains else None).gradients
         other_notes = traces.of_foreign_code.take_changes(with_appended=has_readers)
+        own_cause = side_effect(modules, gradients)
         causes = {
-            "its model counts or averages what passes through it": any(
-                holds(change, _is_number) for change in modules.changes()
-            ),
-            "a layer adds a gradient of its own in the backward pass": any(
-                (gradient.abs() > 0).any() for gradient in gradients
-            ),
             "a hook changes the gradients inside its model": hooks.replaced_gradients,
             # A count of tokens is the same for both batches, and the experts' loads are not.
             "training may depend on what a hook or a layer keeps of a call": bool(kept)
             or not is_same(notes, other_notes),
         }
-    cause = ranks.first(next((cause for cause, is_true in causes.items() if is_true), None))
+    cause = ranks.first(own_cause or next((x for x, is_true in causes.items() if is_true), None))
     return Obstacle(cause, _REMOVE_IT) if cause else None
+
+
+def side_effect(modules: Snapshot, gradients: list[Tensor]) -> str | None:
+    """After a pass with a loss of zero, which gave these gradients."""
+    if any(holds(change, _is_number) for change in modules.changes()):
+        return "its model counts or averages what passes through it"
+    if any((gradient.abs() > 0).any() for gradient in gradients):
+        return "a layer adds a gradient of its own in the backward pass"
+    return None
 
 
 def _is_number(value: object) -> bool:
@@ -98,7 +102,7 @@ def find_difference(
         if training_mode and ranks.any(noisy[0]):  # noise that we cannot turn off in training
             return find_difference(model, batch, ranks, trains=trains, training_mode=False)
         rounded = run(2 * attempt + 1, packed=False)
-        differing = ranks.first(_what_differs(run(2 * attempt, packed=True), expected, rounded))
+        differing = ranks.first(what_differs(run(2 * attempt, packed=True), expected, rounded))
         if differing is None:
             return None
     return Obstacle(
@@ -107,7 +111,7 @@ def find_difference(
     )
 
 
-def _what_differs(found: Sample, expected: Sample, rounded: Sample) -> str | None:
+def what_differs(found: Sample, expected: Sample, rounded: Sample) -> str | None:
     rounding = gap(rounded.states, expected.states)
     if gap(found.states, expected.states) > TIMES_ROUNDING * rounding + _LEAST_FOR_STATES:
         return "outputs"

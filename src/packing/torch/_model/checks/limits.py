@@ -11,7 +11,6 @@ there on, every operation rounds differently, as it does on a batch of another s
 """
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +24,15 @@ _TENSOR_FLOAT_32 = 2.0**-10  # its precision
 
 def nudged(model: nn.Module, seed: int) -> contextlib.AbstractContextManager[object]:
     """Changes the model's embeddings by about one rounding error. Equal tokens stay equal."""
-
-    def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        size = output.shape[-1]
-        generator = torch.Generator("cpu").manual_seed(seed)
-        chosen = torch.randperm(size, generator=generator, device="cpu") < size * _NUDGED_SHARE
-        factors = 1 + chosen.to(output.device, output.dtype) * _precision(output)
-        return output * factors
-
     table: nn.Module = outermost(model).get_input_embeddings()
-    return table.register_forward_hook(nudge)
+    return table.register_forward_hook(lambda _, __, output: nudge(output, seed))
+
+
+def nudge(states: Tensor, seed: int) -> Tensor:
+    size = states.shape[-1]
+    generator = torch.Generator("cpu").manual_seed(seed)
+    chosen = torch.randperm(size, generator=generator, device="cpu") < size * _NUDGED_SHARE
+    return states * (1 + chosen.to(states.device, states.dtype) * _precision(states))
 
 
 def _precision(values: Tensor) -> float:
