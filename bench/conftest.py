@@ -6,6 +6,7 @@ import pytest
 from bench.measure import QUALITIES
 from packing import warmup
 from packing._cli.display import duration
+from packing._kernels.jit import stop_interpreting
 
 _ROW = "{:28}{:>10}{:>9}{:>13}{:>9}{:>11}"
 
@@ -49,3 +50,9 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_kernels():
+    """A process's first small calls are interpreted. `test_resources.py` measures those."""
+    stop_interpreting()

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from bench.baselines import ARRAY_PEERS, BASELINES, PEERS, peer
-from bench.measure import record_quality, run_on_new_inputs
+from bench.measure import record_quality, run_on_new_inputs, run_once
 from bench.workloads import GENERATED, REAL, load
-from packing import ALGORITHMS, best_fit_decreasing, lower_bound
+from packing import ALGORITHMS, best_fit_decreasing, compare, lower_bound
 
 SIZES = (64, 512, 4096, 40_000, 250_000, 1_000_000, 10_000_000)
 LISTS, ARRAYS = "best_fit_decreasing, lists", "best_fit_decreasing"
@@ -74,6 +74,13 @@ def test_pack(benchmark, workload, items, method):
     record_quality(benchmark, found, capacity, lower_bound(lengths, capacity))
     assert np.sum(found) == lengths.sum()
     assert np.max(found) <= capacity
+
+
+@pytest.mark.parametrize("workload", REAL)
+def test_bins_on_real_lengths(benchmark, workload):
+    call = partial(compare, *load(workload, 0))
+    rows = run_once(benchmark, call, kind="compare", workload=workload)
+    benchmark.extra_info.update(bound=rows.lower_bound, gaps=[row.gap for row in rows])
 
 
 @pytest.mark.parametrize("items", [*SIZES[:5], pytest.param(SIZES[5], marks=pytest.mark.slow)])

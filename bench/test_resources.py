@@ -2,6 +2,7 @@
 
 import compileall
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -60,7 +61,8 @@ def test_awkward_input(benchmark, shape, method, items):
 
 
 ONE_LINER = "import numba\n@numba.njit(cache=True)\ndef f(x): return x + 1\nf(1)"
-FIRST_CALL = "import packing; packing.best_fit_decreasing([3, 2, 1], 4)"
+FIRST_CALL = "import packing; packing.best_fit_decreasing(list(range(1, 513)), 2048).tolist()"
+LARGE_CALL = "import packing; packing.best_fit_decreasing(range(1, 100_001), 200_000)"
 FIRST_SCHEDULE = (
     "from packing import Cost, schedule\n"
     "schedule(range(1, 769), 12_288, ranks=8, cost=Cost(24_576, 1))"
@@ -69,9 +71,10 @@ SCRIPTS = {
     "import numpy": "import numpy",
     "import packing": "import packing",
     "one-liner, warm": ONE_LINER,
-    "first call, warm": FIRST_CALL,
+    "first large call, warm": LARGE_CALL,
     "one-liner, cold": ONE_LINER,
     "first call, cold": FIRST_CALL,
+    "first large call, cold": LARGE_CALL,
     "first schedule, warm": FIRST_SCHEDULE,
     "first schedule, cold": FIRST_SCHEDULE,
 }
@@ -92,6 +95,41 @@ def test_start_up(benchmark, tmp_path):
         assert subprocess.run([sys.executable, script], env=environment).returncode == 0
 
     run_in_turns(benchmark, {method: partial(run, method) for method in SCRIPTS}, 4, kind="start")
+
+
+FIRST_CALL_COST = """
+import json, resource, sys, time
+def cost(_=None):
+    memory, start = resource.getrusage(0).ru_maxrss, time.perf_counter()
+    import packing
+    packing.best_fit_decreasing(lengths, 16_384).tolist()
+    return time.perf_counter() - start, (resource.getrusage(0).ru_maxrss - memory) / 1024
+start = time.perf_counter()
+import numpy
+numpy_seconds = time.perf_counter() - start
+lengths = numpy.random.default_rng().integers(100, 4000, 512).tolist()
+if sys.argv[1] == "a data-loader worker":
+    from torch.utils.data import DataLoader
+    (found,) = DataLoader([0], collate_fn=cost, num_workers=1)
+else:
+    found = cost()
+print(json.dumps([found[0] / numpy_seconds, found[1]]))
+"""
+
+
+@pytest.mark.parametrize("place", ["a new process", "a data-loader worker"])
+def test_first_call(benchmark, place, tmp_path):
+    """The import and a call on 512 new items, with an empty cache."""
+    compileall.compile_dir(packing.__path__[0], quiet=1)
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", FIRST_CALL_COST, place]
+
+    def medians():
+        runs = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(5)]
+        return np.median(runs, axis=0).tolist()
+
+    ratio, megabytes = run_once(benchmark, medians, kind="first call", place=place)
+    benchmark.extra_info.update(ratio=ratio, megabytes=megabytes)
 
 
 NEW_PROCESS = """

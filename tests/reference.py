@@ -10,6 +10,7 @@ FRAMEWORKS = ("areal", "megatron", "nemo_rl", "openrlhf", "slime", "verl")
 MODULES = ("", ".torch", ".megatron", ".slime", ".datasets", ".ray")
 MODULES += tuple(f".compat.{name}" for name in FRAMEWORKS)
 NOT_BUILT_BY_USERS = {
+    *("Comparison", "PackerResult"),
     *("ContextSchedule", "Layout", "Microbatches", "Packing", "Partition", "Patterns"),
     *("Schedule", "Share", "TreeLayout", "Tuning"),
 }

@@ -4,7 +4,19 @@ import re
 import sys
 from pathlib import Path
 
-# Importing these registers their sections.
+from bench.report import (  # noqa: F401 (importing these registers their sections)
+    corpora,
+    fewest,
+    loading,
+    loop,
+    megatron,
+    models,
+    packers,
+    rules,
+    schedules,
+    step,
+    verl,
+)
 from bench.report.results import ROOT, SECTIONS, NotMeasuredError, Results
 
 

@@ -74,9 +74,9 @@ def baselines(results: Results) -> str:
 def real_quality(results: Results) -> str:
     rows = []
     for workload, capacity in REAL.items():
-        cases = [results.one("pack", method=name, workload=workload) for name in ALGORITHMS]
-        bound = cases[0].bins - cases[0].gap
-        rows.append([workload, f"{capacity:,}", f"{bound:,}", *(f"+{c.gap:,}" for c in cases)])
+        case = results.one("compare", workload=workload)
+        gaps = (f"+{gap:,}" for gap in case.gaps)
+        rows.append([workload, f"{capacity:,}", f"{case.bound:,}", *gaps])
     initials = ["".join(word[0] for word in name.split("_")).upper() for name in ALGORITHMS]
     return table(["Lengths", "Capacity", "Bound", *initials], rows)
 
@@ -135,14 +135,22 @@ def start_up(results: Results) -> str:
     rows = []
     for ours, theirs in (
         ("import packing", "import numpy"),
-        ("first call, warm", "one-liner, warm"),
-        ("first call, cold", "one-liner, cold"),
+        ("first call, cold", "import numpy"),
+        ("first large call, warm", "one-liner, warm"),
+        ("first large call, cold", "one-liner, cold"),
         ("first schedule, warm", "one-liner, warm"),
         ("first schedule, cold", "one-liner, cold"),
     ):
         own, other = (results.one("start").least[name] for name in (ours, theirs))
         rows.append([ours, theirs, duration(own), f"{own / other:.1f}x"])
     return table(["Process", "Against", "Time", "Ratio"], rows, 2)
+
+
+@section
+def first_call(results: Results) -> str:
+    cases = results.all("first call")
+    rows = [[case.place, f"{case.ratio:.2f}", f"{case.megabytes:.0f} MB"] for case in cases]
+    return table(["In", "Time, over that of `import numpy`", "Memory added"], rows)
 
 
 @section

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from packing._balance.cost import Cost
     from packing._balance.partitions import partition
     from packing._balance.schedules import schedule
+    from packing._comparison import Comparison, PackerResult, compare
     from packing._context.schedules import context_schedule
     from packing._packers.bound import lower_bound
     from packing._packers.fewest.histogram import pack_histogram
@@ -46,6 +47,7 @@ else:
         "_balance.cost": ("Cost",),
         "_balance.partitions": ("partition",),
         "_balance.schedules": ("schedule",),
+        "_comparison": ("Comparison", "PackerResult", "compare"),
         "_context.schedules": ("context_schedule",),
         "_plans.context": ("ContextSchedule",),
         "_packers.bound": ("lower_bound",),
@@ -77,11 +79,13 @@ __all__ = [
     "ALGORITHMS",
     "MAX_ITEMS",
     "MAX_LENGTH",
+    "Comparison",
     "ContextSchedule",
     "Cost",
     "InfeasibleError",
     "Layout",
     "OversizeError",
+    "PackerResult",
     "Packing",
     "PackingError",
     "Partition",
@@ -93,6 +97,7 @@ __all__ = [
     "Tuning",
     "best_fit",
     "best_fit_decreasing",
+    "compare",
     "context_schedule",
     "fewest_bins",
     "first_fit",

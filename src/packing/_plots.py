@@ -124,19 +124,25 @@ def _add_key(figure: Any, colours: Mapping[str, str]) -> None:
     figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 6), frameon=False)
 
 
-def draw_comparison(title: str, rows: Sequence[Mapping[str, Any]], times: Sequence[str]) -> Any:
-    figure = _figure(title, 1.4 + 0.36 * len(rows), 2, sharey=True)
-    left, right = figure.axes
-    names, gaps = [row["algorithm"] for row in rows], [row["gap"] for row in rows]
-    labels = [f"{row['gap']:+,} ({row['num_bins']:,} bins)" for row in rows]
-    left.bar_label(left.barh(names, gaps, color=BLUE), labels, padding=3)
-    left.set(xlabel="bins over the lower bound", xlim=(0, max(*gaps, 1) * 1.4))
-    left.locator_params(axis="x", integer=True)
-    left.invert_yaxis()
-    bars = right.barh(names, [row["seconds"] * 1e3 for row in rows], color=ORANGE)
-    right.bar_label(bars, times, padding=3)
-    right.set(xlabel="runtime (ms)")
-    right.margins(x=0.2)
+def draw_comparison(title: str, rows: Sequence[Any], times: Sequence[str]) -> Any:
+    """Each panel has one scale from zero, so a longer bar is always a larger figure."""
+    figure = _figure(title, 1.4 + 0.36 * len(rows), 3, sharey=True)
+    panels = {
+        "bins (over the lower bound)": [
+            (row.num_bins, f"{row.num_bins:,} ({row.gap:+,})") for row in rows
+        ],
+        "utilization (%)": [(100 * row.utilization, f"{row.utilization:.1%}") for row in rows],
+        "runtime (ms)": [(row.seconds * 1e3, time) for row, time in zip(rows, times, strict=True)],
+    }
+    names = [row.algorithm for row in rows]
+    colours = [ORANGE if name.endswith("shared") else BLUE for name in names]
+    for axes, (label, bars) in zip(figure.axes, panels.items(), strict=True):
+        values, texts = zip(*bars, strict=True)
+        axes.bar_label(axes.barh(names, values, color=colours), texts, padding=3)
+        axes.set(xlabel=label, xlim=(0, 1.55 * max(values) or 1))
+    figure.axes[0].locator_params(axis="x", integer=True)
+    figure.axes[0].invert_yaxis()
+    figure.axes[1].set(xticks=[0, 50, 100], xlim=(0, 130))
     return figure
 
 
@@ -163,7 +169,13 @@ def draw_sizes(title: str, rows: Sequence[Mapping[str, Any]]) -> Any:
     left, right = figure.axes
     if fitting:
         perfect = np.array(ranks)
-        left.plot(perfect, perfect / fitting[0]["ranks"], ":", color="grey", label="in proportion")
+        left.plot(
+            perfect,
+            perfect * fitting[0]["speed"] / fitting[0]["ranks"],
+            ":",
+            color="grey",
+            label="in proportion",
+        )
         left.legend(frameon=False)
     left.set(ylabel="modelled speed", ylim=(0, None))
     right.set(ylabel="lockstep (1 is perfect)")

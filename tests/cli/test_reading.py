@@ -182,7 +182,7 @@ def test_ambiguity_names_the_flag_that_settles_it(read, content, flag, value, ex
         ("9" * 10_000, r"line 1: .*\.\.\.' is over"),
         ("1e999999999999999999999", "line 1"),
         ("[1,\n[2],\n3]", "item 1: .*nested"),
-        ("[[1],\n[[2], [3]]]", "item 1: .*nested"),
+        ("[[1],\n[[2], 3]]", "item 1: .*nested"),
         ("[1, true]", "item 1: .*'true'"),
         ('{"n": 1,\n"lengths": [1,\nnull]}', "item 1: .*missing"),
         ('{"length": 1}\n\n{"other": 2}', "line 3: .*missing"),

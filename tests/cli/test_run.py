@@ -64,6 +64,7 @@ def test_a_failure_is_the_scripts_own(tmp_path, command, code):
     ("command", "status", "message"),
     [
         ("absent.py", 1, "packing: error: cannot open the script absent.py: No such file"),
+        ("trl grpo --config a.yaml", 1, "write -m trl.scripts.grpo"),
         ("-m absent.train", 1, "packing: error: cannot run the module absent.train: "),
         ("-m", 2, "required: SCRIPT"),
         ("--capacity 0 absent.py", 2, "'0' is not a whole number of at least 1"),

@@ -20,7 +20,10 @@ from tests.core.test_inputs import FORMS, LENGTHS
 
 pytestmark = pytest.mark.planners
 
-SCRIPT = "import packing; print(packing.worst_fit([6, 7, 8, 9, 3, 2], 10).tolist())"
+SCRIPT = (
+    "import packing; packing._kernels.jit.stop_interpreting(); "
+    "print(packing.worst_fit([6, 7, 8, 9, 3, 2], 10).tolist())"
+)
 ANSWER = "[[0, 4], [1, 5], [2], [3]]"
 
 

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import packing
 from packing import _plots
-from packing._cli import compare, pack, run, schedule, size, warmup
+from packing._cli import compare, estimate, pack, run, schedule, size, warmup
 from packing._cli.display import tell
 
 COMMANDS = {
+    "estimate": estimate,
     "pack": pack,
     "compare": compare,
     "schedule": schedule,

@@ -7,10 +7,10 @@ from typing import Any
 import packing
 from packing._cli import source
 from packing._cli.display import print_json, print_table, say, shortened
+from packing._comparison import SHARING
 
 SUMMARY = "Pack a file of lengths and print the bins."
 SHOWN_BINS = 20
-SHARING = ("best_fit_decreasing", "fewest_bins")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

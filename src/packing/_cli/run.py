@@ -66,7 +66,11 @@ def _run_script(name: str) -> None:
     try:
         source = path.read_bytes()
     except OSError as error:
-        raise _CannotStartError(f"cannot open the script {name}: {error.strerror}") from None
+        script = sys.argv[1] if len(sys.argv) > 1 and sys.argv[1].isidentifier() else "NAME"
+        advice = f"; for TRL's command, write -m trl.scripts.{script}" if name == "trl" else ""
+        raise _CannotStartError(
+            f"cannot open the script {name}: {error.strerror}{advice}"
+        ) from None
     _search_first(path.resolve().parent)
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))

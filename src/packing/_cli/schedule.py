@@ -8,9 +8,9 @@ import numpy as np
 import packing
 from packing import _plots
 from packing._cli import source, stepping
-from packing._cli.compare import timed
-from packing._cli.display import duration, print_json, print_table, say
+from packing._cli.display import print_json, print_table, say
 from packing._cli.pack import limit_loads, report_losses, report_sharing
+from packing._comparison import duration, timed
 from packing._core.options import WHOLE_POLICIES, aligned
 from packing._core.types import FloatRows
 
@@ -78,14 +78,29 @@ def _baseline(
         return {f"all groups of {size}": static._timeline(_plots)}
     if "padded" in given.options:
         return {}
-    bins = packing.first_fit(given.lengths(), given.capacity, **given.options)
-    costs = settings["cost"](aligned(bins.sizes, given.options["align"]))
+    cost, tree = settings["cost"], given.file.tree
+    if tree is None:
+        name, bins = (
+            "first-fit",
+            packing.first_fit(given.lengths(), given.capacity, **given.options),
+        )
+        by_item = cost(aligned(bins.sizes, given.options["align"]))
+        costs = np.bincount(bins.bin_of[bins.indices], by_item)
+    else:  # it shares too, so that the gain which is shown is that of balancing
+        bins = packing.best_fit_decreasing(tree, given.capacity, **given.options)
+        name, costs = "shared bins", np.array([_cost_of(tree.layout(each), cost) for each in bins])
     slots = aligned(
         max(-(-len(bins) // plan.ranks), settings["min_microbatches"]), settings["multiple_of"]
     )
-    totals = np.bincount(bins.bin_of[bins.indices], costs, slots * plan.ranks)
+    totals = np.pad(costs, (0, slots * plan.ranks - len(costs)))
     times = totals.reshape(slots, plan.ranks).T / (plan._ideal() or 1)
-    return {"first-fit, dealt in turn": _plots.RankTimes(times)}
+    return {f"{name}, dealt in turn": _plots.RankTimes(times)}
+
+
+def _cost_of(row: packing.TreeLayout, cost: packing.Cost) -> float:
+    """Each sample costs what it adds to the tokens that it shares."""
+    shared = row.position_ids[row.cu_seqlens_q[:-1]]
+    return float(cost(shared + np.diff(row.cu_seqlens_q)).sum() - cost(shared).sum())
 
 
 def _figures(times: FloatRows) -> list[str]:

@@ -69,9 +69,16 @@ def run(arguments: argparse.Namespace) -> None:
             _try(given.file.where, steps, capacity, ranks, settings, advance)
             for capacity, ranks in pairs
         ]
-    base = next((row["speed"] for row in rows if row["fits"]), None)
+        base = next((row for row in rows if row["fits"]), rows[0])
+        against = "the first setting that fits"
+        if given.file.tree is not None and base["fits"]:
+            apart = [(label, own, given.file.lengths[own], rest) for label, own, _, rest in steps]
+            setting = base["capacity"], base["ranks"], settings
+            if (unshared := _try(given.file.where, apart, *setting, lambda _: None))["fits"]:
+                base, against = unshared, f"{against}, with nothing shared"
+    base_speed = base["speed"]
     for row in rows:
-        row["speed"] = row["speed"] and row["speed"] / base
+        row["speed"] = row["speed"] and row["speed"] / base_speed
 
     sizes = " to ".join(f"{n:,}" for n in sorted({min(map(len, cut)), max(map(len, cut))}))
     title = f"{given.name}: {count:,} steps of {sizes} items, of {len(given.file.lengths):,} in all"
@@ -81,16 +88,14 @@ def run(arguments: argparse.Namespace) -> None:
         print_json({"steps": count, "step_size": size, "results": rows}, given.file.notes)
     else:
         given.introduce(title)
-        _print(rows)
+        _print(rows, against)
+        if given.file.tree is not None:
+            say("Utilization counts a shared prefix once, so it can fall while the speed rises.")
 
 
 def _steps(given: source.Source, size: int | None) -> list[Int64s]:
     """The rows of each step. `size` cuts up the file's own steps, and never mixes them."""
-    by_step: dict[str, list[int]] = {}
-    for row, step in enumerate(given.file.steps or ()):
-        by_step.setdefault(step, []).append(row)
-    logged = [np.array(rows) for rows in by_step.values()] or [np.arange(len(given.file.lengths))]
-    is_logged = bool(by_step)
+    logged, is_logged = source.steps_of(given.file), bool(given.file.steps)
     if size is None:
         if not is_logged:
             raise packing.PackingError(
@@ -167,7 +172,7 @@ def _try(
     return {**row, "fits": True, **means, "speed": float(work / time) if work else 1.0}
 
 
-def _print(rows: list[dict[str, Any]]) -> None:
+def _print(rows: list[dict[str, Any]], against: str) -> None:
     def cells(row: dict[str, Any]) -> list[str]:
         if not row["fits"]:
             return ["does not fit", "", "", ""]
@@ -183,7 +188,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
         ["capacity", "ranks", "micro-batches per rank", "utilization", "lockstep", "speed"],
         ([f"{row['capacity']:,}", f"{row['ranks']:,}", *cells(row)] for row in rows),
     )
-    say("Figures are means over the steps. speed is modelled, against the first setting that fits.")
+    say(f"Figures are means over the steps. speed is modelled, against {against}.")
     told = set()
     for row in rows:
         setting = f"Capacity {row['capacity']:,} on {row['ranks']:,} ranks"

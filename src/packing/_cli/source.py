@@ -81,7 +81,10 @@ def add_arguments(
     options.add_argument(
         "--share-prefixes", action="store_true", help="count a prefix of token ids once per bin"
     )
+    add_reading(parser)
 
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("reading the file")
     reading.add_argument(
         "--column",
@@ -107,7 +110,7 @@ def add_arguments(
     reading.add_argument(
         "--group-column",
         metavar="COLUMN",
-        help="with --share-prefixes, rows with one value in it share the first --column",
+        help="where prefixes are shared, rows with one value in it share the first --column",
     )
     reading.add_argument("--skip", type=int, metavar="N", help="leave out the first N items")
     reading.add_argument(
@@ -239,28 +242,15 @@ def read_source(
     if capacity is None:
         raise PackingError("give --capacity N, the most tokens in a bin")
     caps = limit_caps(arguments)
-    has_steps = arguments.step_column != "none"
-    file = read_file(
-        *arguments.files,
-        column=next(iter(arguments.column), None),
-        added=arguments.column[1:],
-        count=arguments.count_column,
+    file = read_lengths(
+        arguments,
+        by_step,
         together=arguments.together,
         classes=arguments.classes,
         limits=list(caps),
-        comma=arguments.comma,
-        lists=arguments.lists,
         share_prefixes=arguments.share_prefixes,
-        step=arguments.step_column if has_steps else None,
-        finds_step=by_step and has_steps,
-        group=arguments.group_column,
-        skip=arguments.skip and whole_number(arguments.skip, "--skip", 0, MAX_ITEMS),
     )
     name = name_of(*arguments.files)
-    if not (len(file.lengths) if file.counts is None else file.counts.any()):
-        raise PackingError(f"{name} has no items")
-    if not has_steps:
-        file = replace(file, steps=None)
     if file.counts is not None:
         beside = f"{name}, which is a histogram; to take one item a row, pass --count-column none"
         refuse_flags(arguments, beside, "together", "classes", "limit", "share_prefixes")
@@ -271,6 +261,35 @@ def read_source(
     }
     options.update({option: each for option, each in by_item.items() if each is not None})
     return Source(name, file, capacity, options)
+
+
+def read_lengths(arguments: argparse.Namespace, by_step: bool, **options: Any) -> LengthsFile:
+    """The files, under the flags of `add_reading`."""
+    has_steps = arguments.step_column != "none"
+    file = read_file(
+        *arguments.files,
+        column=next(iter(arguments.column), None),
+        added=arguments.column[1:],
+        count=arguments.count_column,
+        comma=arguments.comma,
+        lists=arguments.lists,
+        step=arguments.step_column if has_steps else None,
+        finds_step=by_step and has_steps,
+        group=arguments.group_column,
+        skip=arguments.skip and whole_number(arguments.skip, "--skip", 0, MAX_ITEMS),
+        **options,
+    )
+    if not (len(file.lengths) if file.counts is None else file.counts.any()):
+        raise PackingError(f"{name_of(*arguments.files)} has no items")
+    return file if has_steps else replace(file, steps=None)
+
+
+def steps_of(file: LengthsFile) -> list[Int64s]:
+    """The rows of each step. A file that marks none is one step."""
+    by_step: dict[str, list[int]] = {}
+    for row, step in enumerate(file.steps or ()):
+        by_step.setdefault(step, []).append(row)
+    return [np.array(rows) for rows in by_step.values()] or [np.arange(len(file.lengths))]
 
 
 def generated_rollouts(prompts: int = 512, responses: int = 8) -> Int64s:

@@ -4,7 +4,8 @@ import argparse
 import time
 
 import packing
-from packing._cli.display import duration, say
+from packing._cli.display import say
+from packing._comparison import duration
 
 SUMMARY = "Compile the kernels into the disk cache, so that no later process waits for that."
 

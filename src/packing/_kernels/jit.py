@@ -1,8 +1,15 @@
-"""The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba."""
+"""The `@kernel` decorator. It is lazy, so that importing a kernel does not import numba.
+
+Loading numba takes most of a second, and compiling takes several. A kernel is also plain Python,
+which is quick enough on a few thousand items. So a process's first small calls of the greedy
+packers are interpreted, until they have taken as long as loading would. The plans are the same.
+"""
 
 import contextlib
 import ctypes
 import functools
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,11 +75,49 @@ class Kernel(functools.partial[Any]):
     compiled: Any = None
 
     def load(self) -> Any:
+        stop_interpreting()
         with LOADING:
             if self.compiled is None:
                 self.compiled = imported("packing._kernels.compiler").compile_kernel(self)
                 self.__setstate__((self.compiled, (), {}, vars(self)))  # type: ignore[attr-defined]
         return self.compiled
+
+    def call_unloaded(self, *arguments: Any) -> Any:
+        global _seconds_left
+        if _thread.is_interpreting:  # another kernel calls this one
+            return self.function(*arguments)
+        items = max((each.size for each in arguments if isinstance(each, np.ndarray)), default=0)
+        module = self.function.__module__.rpartition(".")[2]
+        if module not in _INTERPRETED or items * _SECONDS_AN_ITEM >= _seconds_left:
+            return self.load()(*arguments)
+        if (
+            self.holds_gil
+        ):  # it is safe only where no Python runs, and its caller has a general path
+            return False
+        start = time.perf_counter()
+        _thread.is_interpreting = True
+        try:
+            result = self.function(*arguments)
+        finally:
+            _thread.is_interpreting = False
+            _seconds_left -= time.perf_counter() - start
+        return result.item() if isinstance(result, np.generic) else result
+
+
+class _Thread(threading.local):
+    is_interpreting = False
+
+
+_PACKERS = "next_fit first_fit best_fit worst_fit best_fit_decreasing"
+_INTERPRETED = frozenset(f"{_PACKERS} bins heap lists rng sort vector_fit".split())
+_SECONDS_AN_ITEM = 2e-5  # about what the slowest of those takes in Python
+_seconds_left = 0.7  # for interpreting: about what loading takes with a warm cache
+_thread = _Thread()
+
+
+def stop_interpreting() -> None:
+    global _seconds_left
+    _seconds_left = 0.0
 
 
 KERNELS: list[Kernel] = []
@@ -85,7 +130,7 @@ def kernel(function: Function, allocates: bool = False, holds_gil: bool = False)
     Kernels are serial, release the GIL, and return at most a number. Results go into arrays that
     the caller owns, because Ctrl-C turns into a SystemError while numba boxes a returned array.
     """
-    lazy: Kernel = Kernel(lambda *arguments: lazy.load()(*arguments))
+    lazy: Kernel = Kernel(lambda *arguments: lazy.call_unloaded(*arguments))
     lazy.function, lazy.allocates, lazy.holds_gil = function, allocates, holds_gil
     KERNELS.append(lazy)
     if (path := Path(function.__code__.co_filename)) not in SOURCES:
@@ -100,11 +145,13 @@ def allocating_kernel(function: Function) -> Function:
 
 
 def object_kernel(function: Function) -> Function:
-    """A kernel that calls `c_api` functions. It keeps the GIL, so no other thread runs."""
+    """A kernel that calls `c_api` functions. It keeps the GIL, so no other thread runs.
+
+    It returns False where its caller must take the general path.
+    """
     return kernel(function, holds_gil=True)
 
 
-_PACKERS = "next_fit first_fit best_fit worst_fit best_fit_decreasing"
 _SEARCH = f"{_PACKERS} bin_search exact_fill histogram_fit windows"
 _BALANCE = f"{_SEARCH} differencing exchange spread"
 # The modules whose kernels a function or an option may call, beside the few that all do.

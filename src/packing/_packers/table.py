@@ -20,6 +20,7 @@ from packing._progress import Report
 ALGORITHMS: Mapping[str, Callable[..., Packing]] = MappingProxyType(
     {**{name: getattr(greedy, name) for name in GREEDY}, "fewest_bins": fewest_bins}
 )
+SHARING = ("best_fit_decreasing", "fewest_bins")  # they also take a `PrefixTree`
 
 
 class PackOptions(TypedDict, total=False):
@@ -47,12 +48,15 @@ def pack(
     [[0], [1], [2], [3]]
     """
     one_of(algorithm, "algorithm", ALGORITHMS)
-    packer = ALGORITHMS[algorithm]
-    known = packer.__kwdefaults__ or {}
+    check_options(algorithm, options)
+    return ALGORITHMS[algorithm](lengths, capacity, **options)
+
+
+def check_options(algorithm: str, options: Mapping[str, object]) -> None:
+    known = ALGORITHMS[algorithm].__kwdefaults__ or {}
     for name, value in options.items():
         if name not in known:
             raise PackingError(
                 f"{algorithm} has no option {name} (given {show(value)}); "
                 f"its options are {', '.join(known)}"
             )
-    return packer(lengths, capacity, **options)

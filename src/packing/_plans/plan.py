@@ -98,6 +98,8 @@ class Plan(Reported):
             yield from (limit.amounts, limit.cap)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, list) and isinstance(self, Sequence):
+            return list(self) == other
         if not isinstance(other, Plan) or type(other) is not type(self):
             return NotImplemented
         ours, theirs = self._contents(), other._contents()

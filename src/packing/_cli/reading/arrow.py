@@ -117,14 +117,18 @@ def files_in(folder: Path) -> list[Path]:
     return files
 
 
-def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
+def open_shards(source: Path | BinaryIO, flags: Flags) -> Shards:
     """`source` is a folder or an open file."""
     try:
-        shards = Shards(files_in(source) if isinstance(source, Path) else [source])
+        return Shards(files_in(source) if isinstance(source, Path) else [source])
     except PackingError as error:
         raise flags.error(str(error)) from None
     except pa.ArrowException as error:
         raise _unreadable(error, flags) from None
+
+
+def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
+    shards = open_shards(source, flags)
     fields = [(each, [each.name]) for each in shards.schema]
     for field, path in fields:  # A struct's own come after them, with names such as `usage.total`.
         if pa.types.is_struct(field.type):
@@ -142,11 +146,17 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
         if pa.types.is_struct(kind.value_type):
             raise flags.error(f"column {name} holds records, not tokens; tokenize first")
     runs: Counter[Any] = Counter()
+    samples_by_row = [np.empty(0, np.int64)]
     parts: dict[str, list[Any]] = {role: [] for role in names}
     try:
         for batch in shards.batches(list(dict.fromkeys(path[0] for _, path in chosen.values()))):
-            for role, (_, path) in chosen.items():
-                column = pc.struct_field(batch[path[0]], path[1:]) if path[1:] else batch[path[0]]
+            found = {
+                role: pc.struct_field(batch[path[0]], path[1:]) if path[1:] else batch[path[0]]
+                for role, (_, path) in chosen.items()
+            }
+            found, sizes = _ungrouped(found, listed if flags.lists != "lengths" else [])
+            samples_by_row.append(sizes)
+            for role, column in found.items():
                 if role in listed:
                     column = unbatched(column, names[role])
                 if role in listed and role == "length" and flags.lists is None:
@@ -163,7 +173,25 @@ def read_arrow(source: Path | BinaryIO, flags: Flags) -> Columns:
     if isinstance(source, Path):
         first, last = (shown(Path(str(shards.files[at])).relative_to(source)) for at in (0, -1))
         notes.append(f"The files are {len(shards.files):,}, from {first} to {last}.")
-    return Columns(columns, lambda row: f"{flags.name}, row {row}", names, listed, notes, runs)
+    ends = np.concatenate(samples_by_row).cumsum()
+
+    def where(sample: int) -> str:
+        return f"{flags.name}, row {ends.searchsorted(sample, side='right')}"
+
+    return Columns(columns, where, names, listed, notes, runs)
+
+
+def _ungrouped(columns: dict[str, Any], listed: list[str]) -> tuple[dict[str, Any], Int64s]:
+    """A row may hold a group of token lists, each of which is a sample. Also gives their counts."""
+    nested = [role for role in listed if is_list(columns[role].type.value_type)]
+    sizes = [columns[role].value_lengths().fill_null(0).to_numpy() for role in nested]
+    if not nested or not all(np.array_equal(each, sizes[0]) and each.all() for each in sizes):
+        return columns, np.ones(len(columns["length"]), np.int64)
+    rows = np.arange(len(sizes[0])).repeat(sizes[0])
+    flat = {
+        k: column.flatten() if k in nested else column.take(rows) for k, column in columns.items()
+    }
+    return flat, sizes[0].astype(np.int64)
 
 
 def runs_at_the_ends(lists: Any) -> list[Any]:

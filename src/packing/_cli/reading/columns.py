@@ -21,6 +21,8 @@ _COUNT = re.compile(
 )
 _NO_COUNT = re.compile(r".*(id|idx|index|step|score|reward|label)")
 _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
+# Rewards may be named for what they measure, as `reward_len` and `length_penalty` are.
+_REWARD = re.compile(r".*(reward|score|penalt|bonus|advantage).*")
 _STEP = re.compile(r"(global|train|training)?step")
 
 
@@ -31,6 +33,10 @@ def folded(name: str) -> str:
 
 def names_lengths(name: str) -> bool:
     return _LENGTH.fullmatch(folded(name)) is not None
+
+
+def names_steps(name: str) -> bool:
+    return _STEP.fullmatch(folded(name)) is not None
 
 
 def is_wanted(name: str, flags: Flags) -> bool:
@@ -62,7 +68,7 @@ def choose_columns(names: Sequence[str], numeric: Sequence[bool], flags: Flags) 
     }
     if flags.share_prefixes and flags.group is None and {"parent", "shared"} <= set(names):
         roles.update({name: names.index(name) for name in ("parent", "shared")})
-    steps = [at for at, name in enumerate(names) if _STEP.fullmatch(folded(name))]
+    steps = [at for at, name in enumerate(names) if names_steps(name)]
     if steps and (flags.finds_step or roles.keys() & {"parent", "group"}):
         roles.setdefault("step", min(steps, key=lambda at: folded(names[at]) != "step"))
     free = {at: folded(name) for at, name in enumerate(names) if at not in roles.values()}
@@ -91,7 +97,12 @@ def _named(free: dict[int, str], names: Sequence[str], flags: Flags) -> dict[str
     """The column whose name says lengths or tokens, or else the only one."""
 
     def like(pattern: str | re.Pattern[str]) -> list[int]:
-        return [at for at, name in free.items() if re.fullmatch(pattern, name)]
+        found = (at for at, name in free.items() if re.fullmatch(pattern, name))
+        return [at for at in found if not _REWARD.fullmatch(free[at])]
+
+    # In TRL's log of completions, each column between these is a reward, under any name.
+    if list(names[:3]) == ["step", "prompt", "completion"] and names[-1] == "advantage":
+        free = {at: name for at, name in free.items() if _TOKEN_IDS.fullmatch(name)}
 
     lengths, tokens = like(_LENGTH), like(_TOKEN_IDS) or like("tokens")
     if len(lengths) == len(tokens) == 1:
@@ -99,7 +110,7 @@ def _named(free: dict[int, str], names: Sequence[str], flags: Flags) -> dict[str
     found = [*lengths, *tokens]
     if not found and any("." not in names[at] for at in like(_QUALIFIED)):
         found = like(".*(len|tok|ids).*")
-    is_log = any(_STEP.fullmatch(folded(name)) for name in names)  # of any figure
+    is_log = any(map(names_steps, names))  # of any figure
     if not found and len(free) == 1 and not like(_COUNT) and not is_log:
         found = list(free)
     if len(found) == 1:
@@ -139,4 +150,12 @@ def find_column(names: Sequence[str], wanted: str, flag: str, flags: Flags) -> i
 
 
 def _listed(names: Sequence[str]) -> str:
+    """If there are too many, the likeliest come first."""
+
+    def unlikeliness(name: str) -> list[bool]:
+        own = folded(name.rpartition(".")[2])
+        patterns = _LENGTH, _TOKEN_IDS, _QUALIFIED, ".*(len|tok|ids).*"
+        return [not re.fullmatch(pattern, own) for pattern in patterns]
+
+    names = sorted(names, key=unlikeliness) if len(names) > 20 else names
     return ", ".join(map(shown, names[:20])) + ", ..." * (len(names) > 20)

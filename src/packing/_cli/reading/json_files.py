@@ -38,7 +38,37 @@ def read_json(text: Iterator[str], flags: Flags) -> Columns:
             )
         return place, found
 
-    return collect(starmap(cells, chain(head, records)), chosen, locate, flags)
+    rows = starmap(cells, chain(head, records))
+    return collect(
+        rows if flags.lists == "lengths" else _ungrouped(rows, chosen), chosen, locate, flags
+    )
+
+
+def _ungrouped(
+    rows: Iterator[tuple[int, list[Any]]], names: dict[str, str]
+) -> Iterator[tuple[int, list[Any]]]:
+    """A line may hold a group of token lists, each of which is a sample."""
+    for place, cells in rows:
+        groups = (cell for cell in cells if isinstance(cell, list) and len(cell) > 1)
+        group = next((each for each in groups if all(isinstance(x, list) for x in each)), None)
+        if group is None:
+            yield place, cells
+            continue
+        for at in range(len(group)):
+            yield (
+                place,
+                [
+                    x[at] if _is_by_sample(role, x, group) else x
+                    for role, x in zip(names or ["length"], cells, strict=True)
+                ],
+            )
+
+
+def _is_by_sample(role: str, cell: Any, group: list[Any]) -> bool:
+    """A flat list of tokens, such as a prompt, belongs to every sample of the group."""
+    if not isinstance(cell, list) or len(cell) != len(group):
+        return False
+    return isinstance(cell[0], list) or not role.startswith(("length", "mask", "padding"))
 
 
 def read_records(text: Iterator[str], flags: Flags) -> tuple[Iterator[tuple[int, Any]], Where]:

@@ -71,6 +71,7 @@ class Flags:
     comma: Comma | None = None
     lists: Literal["count", "lengths"] | None = None
     share_prefixes: bool = False
+    needs_tree: bool = True  # otherwise prefixes are shared only if the file shows them
     finds_step: bool = False  # by its name, where `step` gives none
     skip: int | None = None  # With a number, no first row is left out unasked.
 

@@ -91,7 +91,7 @@ def validated(found: Columns, flags: Flags) -> LengthsFile:
         if "group" in columns and len(lengths):
             raise flags.error("its token ids show what is shared; leave out --group-column")
         tree = located_tree(where, PrefixTree, _real_tokens(columns, summed, masks, padding))
-    elif flags.share_prefixes:
+    elif flags.share_prefixes and (flags.needs_tree or (rows is not None and len(summed) > 1)):
         groups = labels.get("group", rows)
         if groups is None or len(summed) < 2:
             raise flags.error(
