@@ -16,9 +16,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_ONCE)
 ITS_PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_AT_ONCE)
 
 # What CI runs after `make test`, and what is left for `make test-all`.
-IN_CI := test-frameworks test-verl test-megatron test-lowest test-old-trl test-beside-vllm test-uncompiled
+IN_CI := test-frameworks test-verl test-megatron test-lowest test-old-trl test-uncompiled
 OLD_TORCH := test-torch-2.6.0 test-torch-2.8.0 test-torch-2.10.0
-STACKS := test-verl-long test-oldest $(OLD_TORCH) test-newest test-kernels test-deepspeed test-simulated-gpu
+STACKS := test-verl-long test-lowest-long test-beside-vllm test-oldest $(OLD_TORCH) test-newest \
+	test-kernels test-deepspeed test-simulated-gpu
 
 .PHONY: demo lint test test-others test-all test-coverage test-resolving test-gpu $(IN_CI) $(STACKS) \
 	bench bench-verl bench-megatron bench-quick report clean
@@ -63,7 +64,10 @@ test-uncompiled: $(VENV)/.dev
 
 # TRL 1.15's head runs on a CPU only in Triton's interpreter.
 test-lowest: .venv-lowest/.done
-	TRITON_INTERPRET=1 $(ITS_PYTEST) -m "versions and not long" tests
+	TRITON_INTERPRET=1 $(ITS_PYTEST) -m "versions and not long and not slow_in_interpreter" tests
+
+test-lowest-long: .venv-lowest/.done
+	TRITON_INTERPRET=1 $(ITS_PYTEST) -m "slow_in_interpreter and not long" tests
 
 test-old-trl: .venv-old-trl/.done
 	$(ITS_PYTEST) -m old_trl tests

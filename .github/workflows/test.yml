@@ -23,7 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         # Each week, it meets the newest TRL and transformers, and the engines' newest pins.
-        target: ${{ fromJSON(github.event_name == 'schedule' && '["test-newest", "test-resolving"]' || '["test", "test-others"]') }}
+        target: ${{ fromJSON(github.event_name == 'schedule' && '["test-newest", "test-resolving"]' || '["test", "test-others", "test-beside-vllm"]') }}
     env:
       # torch==2.13.0 then means the CPU build, and not gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -56,6 +56,7 @@ def compared(trainer):
         (plain, {"side": "left", **MOE}),
     ],
 )
+@pytest.mark.slow_in_interpreter
 def test_the_first_steps_are_compared_and_trained_on_once(make, settings, capsys):
     trainer, _ = compare(make, {"compare": 2}, **settings)
     found = compared(trainer)

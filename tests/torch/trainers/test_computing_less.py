@@ -157,8 +157,10 @@ def gkd(model, folder):
 def test_a_teacher_is_packed(make):
     trainer, stats = compare(make, tells=...)
     teacher = getattr(trainer, "teacher_models", None) or {"": trainer.teacher_model}
-    for each in (stats, *map(packing_stats, teacher.values())):
+    for each in map(packing_stats, teacher.values()):
         assert each["computed_tokens"] < 0.7 * each["real_tokens"]
+        # The student makes the same calls, and on an older TRL some more to generate.
+        assert stats["saved_tokens"] > 0.3 * each["real_tokens"]
     assert all(1 < each < 6 for each in ratios(trainer)), ratios(trainer)
 
 

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.versions
 
 
 @pytest.mark.parametrize("words", [64, 9000])
+@pytest.mark.slow_in_interpreter
 def test_its_buffer_does_not_grow_with_the_targets(monkeypatch, words):
     monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True, raising=False)
     rows = [{"prompt": " ".join(PROMPTS * 4), "completion": f" {text(20, 20)}"} for _ in range(16)]

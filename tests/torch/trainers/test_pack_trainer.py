@@ -72,6 +72,7 @@ def test_the_same_weights_and_logs_from_fewer_tokens(make):
 
 
 @pytest.mark.parametrize("make", ALL)
+@pytest.mark.slow_in_interpreter
 def test_a_small_cap_holds_in_training_and_in_evaluation(make):
     evaluated = {"eval_strategy": "steps", "eval_steps": 3}
     if make in (grpo, rloo):
@@ -459,6 +460,7 @@ def test_a_model_made_anew_for_each_run():
     assert compare(make)[1]["saved_tokens"] > 0
 
 
+@pytest.mark.slow_in_interpreter
 def test_on_two_ranks(tmp_path):
     from tests.torch.trainers.two_ranks import CHECKS
 
