@@ -5,7 +5,7 @@ import pytest
 
 from bench.measure import QUALITIES
 from packing import warmup
-from packing._cli.display import duration
+from packing._comparison import duration
 from packing._kernels.jit import stop_interpreting
 
 _ROW = "{:28}{:>10}{:>9}{:>13}{:>9}{:>11}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from packing._core.errors import bad_argument
 from packing.torch._distributed.exchange import Group, Ranks
@@ -14,6 +14,7 @@ from packing.torch._model.core.inspection import outermost
 from packing.torch._model.core.sharding import (
     defers_gradients,
     find_ddp,
+    is_deepspeed,
     is_fsdp,
     is_fsdp1,
     is_sharded,
@@ -21,10 +22,6 @@ from packing.torch._model.core.sharding import (
 from packing.torch._step.backend import reaching, synchronising
 
 Backward = Callable[[Tensor], object]
-
-
-def is_deepspeed(model: nn.Module) -> bool:
-    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
 
 
 def ranks_of(model: Any, group: Group) -> Ranks:

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from packing import PackingError
 from packing._core.inputs import flag, whole_number
 from packing.torch._distributed.exchange import Group, Ranks
-from packing.torch._loop.backend import Backward, LoopBackend, is_deepspeed, ranks_of
+from packing.torch._loop.backend import Backward, LoopBackend, ranks_of
 from packing.torch._loop.comparing import compare_with_padded
 from packing.torch._loop.head import LoopHead
 from packing.torch._loop.losses import LossFunction, Outputs, PartLosses
 from packing.torch._loop.rows import LoopBatch, stand_in
 from packing.torch._model.core.families import scales_by_width
 from packing.torch._model.core.inspection import outermost
-from packing.torch._model.core.sharding import is_sharded
+from packing.torch._model.core.sharding import is_deepspeed, is_sharded
 from packing.torch._model.core.state import find_packing
 from packing.torch._model.enabling import enable_packing
 from packing.torch._model.heads.logprobs import check_model, check_temperature

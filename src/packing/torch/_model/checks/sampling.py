@@ -19,6 +19,7 @@ from packing.torch._model.core.inspection import nested_models, outermost, pad_i
 from packing.torch._model.core.patching import keeping_tensors, overriding
 from packing.torch._model.core.sharding import (
     find_ddp,
+    is_deepspeed,
     is_fsdp,
     is_sharded,
     local,
@@ -99,6 +100,8 @@ def sample(model: nn.Module, batch: Batch, scale: float | None = None) -> Sample
     # FSDP gathers weights in hooks. Otherwise we go around a user's outer hooks and wrappers,
     # which may want labels, and see no packed row anyway.
     model = getattr(find_ddp(model), "module", model)  # DDP's `forward` is a collective
+    if is_deepspeed(model):  # an engine would take our backward pass for one of the step's
+        model = model.get_submodule("module")
     call = model if is_sharded(model) else (inner if is_foreign(model) else model).forward
     options = {"logits_to_keep": 1} if "logits_to_keep" in inner._argument_names else {}
     with (

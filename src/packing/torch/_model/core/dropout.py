@@ -68,7 +68,11 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 def _rates(holder: object) -> list[str]:
     """The names of those that are above zero."""
-    numbers = (name for name, each in vars(holder).items() if type(each) in (float, int) and each)
+    numbers = (
+        name
+        for name, each in getattr(holder, "__dict__", {}).items()
+        if type(each) in (float, int) and each
+    )
     return [name for name in numbers if _is_rate(holder, name)]
 
 

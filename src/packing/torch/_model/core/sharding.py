@@ -27,6 +27,10 @@ def is_fsdp1(module: Module) -> bool:
     return type(module).__name__ == "FullyShardedDataParallel"
 
 
+def is_deepspeed(model: Module) -> bool:
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
+
+
 def find_ddp(model: Module) -> DistributedDataParallel | None:
     inner = getattr(model, "_orig_mod", model)
     return inner if isinstance(inner, DistributedDataParallel) else None
