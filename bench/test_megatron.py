@@ -12,7 +12,7 @@ import pytest
 
 from bench.measure import run_once
 from bench.workloads import load_tree, make_sequences
-from packing import PrefixTree, first_fit
+from packing import PrefixTree
 from packing.compat._sharing import INIT_PATH
 from packing.compat.slime import build_dp_schedule
 from tests.loopback import on_ranks
@@ -39,7 +39,7 @@ def test_tokens_of_the_plan(benchmark, name):
     partitions, bins, *_ = run_once(benchmark, plan, kind="megatron_plan", workload=name)
     ranks = zip(partitions, bins, strict=True)
     ours = sum(tree.tokens(np.take(own, each)) for own, batches in ranks for each in batches)
-    theirs = first_fit(lengths, CAP, oversize="alone").total_tokens
+    theirs = sum(lengths)
     benchmark.extra_info.update(ours=ours / tree.tokens(), theirs=theirs / tree.tokens())
 
 

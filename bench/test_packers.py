@@ -13,6 +13,7 @@ from bench.baselines import ARRAY_PEERS, BASELINES, PEERS, peer
 from bench.measure import record_quality, run_on_new_inputs, run_once
 from bench.workloads import GENERATED, REAL, load
 from packing import ALGORITHMS, best_fit_decreasing, compare, lower_bound
+from packing._cli.source import GENERATED_CAPACITY, generated_rollouts
 
 SIZES = (64, 512, 4096, 40_000, 250_000, 1_000_000, 10_000_000)
 LISTS, ARRAYS = "best_fit_decreasing, lists", "best_fit_decreasing"
@@ -74,6 +75,14 @@ def test_pack(benchmark, workload, items, method):
     record_quality(benchmark, found, capacity, lower_bound(lengths, capacity))
     assert np.sum(found) == lengths.sum()
     assert np.max(found) <= capacity
+
+
+def test_the_readmes_table(benchmark):
+    """What `packing compare` prints with no file."""
+    call = partial(compare, generated_rollouts(), GENERATED_CAPACITY)
+    shown = ("first_fit", "worst_fit", "best_fit_decreasing", "fewest_bins")
+    rows = (row for row in run_once(benchmark, call, kind="readme packers") if row.algorithm in shown)
+    benchmark.extra_info["rows"] = [[x.algorithm, x.num_bins, x.utilization, x.seconds] for x in rows]
 
 
 @pytest.mark.parametrize("workload", REAL)

@@ -5,7 +5,7 @@ from bench.test_less import IMAGES, TRAINERS, WORKLOADS
 from bench.test_memory import ROWS as SHARING_ROWS
 from bench.test_memory import SHAPES
 from bench.test_models import BATCHES, ROWS
-from bench.test_trainers import CASES, OWN_LOSS
+from bench.test_trainers import CASES, NO_GAIN, OWN_LOSS
 
 _FAMILIES = {"qwen2": "Qwen2", "qwen3_moe": "Qwen3-MoE", "qwen3_5_text": "Qwen3.5"}
 _FAMILIES[OWN_LOSS] = "Qwen2, with a loss of its own"
@@ -27,13 +27,15 @@ def _gains(case) -> list[float]:
 
 @section
 def trainer_headline(results: Results) -> str:
-    long, short = (_gains(results.one("whole", prompt=n)) for n in (256, 32))
+    cases = results.all("trainer", batch=8, family="qwen2")
+    speeds = {case.workload: case.least["padded"] / case.least["ours"] for case in cases}
+    no_gain = speeds.pop(NO_GAIN)
     return (
-        "[Measured](docs/benchmarks.md#a-whole-run) with TRL's GRPO on one CPU thread and a small "
-        "model: with 256-token prompts and 48-token responses, "
-        f"the update is **{long[0]:.1f} times** as fast, and the whole run, "
-        f"generation included, **{long[1]:.1f} times**. With 32-token prompts and 128-token "
-        f"responses, those are {short[0]:.1f} and {short[1]:.1f} times."
+        f"On groups from three real RL runs, TRL's GRPO update is **{min(speeds.values()):.1f} to "
+        f"{max(speeds.values()):.1f} times** as fast. Long prompts gain most, and long responses "
+        f"to short prompts least. With nothing shared or padded it is {no_gain:.2f} times. That was "
+        "[measured](docs/benchmarks.md#through-a-trainer) on a CPU with a small model, and leaves "
+        "out generation. **No GPU has run yet.**"
     )
 
 

@@ -169,3 +169,12 @@ def threads(results: Results) -> str:
         f"Two threads that each pack 250,000 items twenty times finish "
         f"{least['in turn'] / least['at once']:.1f} times as fast at once as one after the other."
     )
+
+
+@section
+def readme_packers(results: Results) -> str:
+    rows = [
+        [f"`{name}`", f"{bins:,}", f"{utilization:.2%}", duration(seconds)]
+        for name, bins, utilization, seconds in results.one("readme packers").rows
+    ]
+    return table(["Packer", "Bins", "Utilization", "Runtime"], rows)
