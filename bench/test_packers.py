@@ -81,8 +81,12 @@ def test_the_readmes_table(benchmark):
     """What `packing compare` prints with no file."""
     call = partial(compare, generated_rollouts(), GENERATED_CAPACITY)
     shown = ("first_fit", "worst_fit", "best_fit_decreasing", "fewest_bins")
-    rows = (row for row in run_once(benchmark, call, kind="readme packers") if row.algorithm in shown)
-    benchmark.extra_info["rows"] = [[x.algorithm, x.num_bins, x.utilization, x.seconds] for x in rows]
+    rows = (
+        row for row in run_once(benchmark, call, kind="readme packers") if row.algorithm in shown
+    )
+    benchmark.extra_info["rows"] = [
+        [x.algorithm, x.num_bins, x.utilization, x.seconds] for x in rows
+    ]
 
 
 @pytest.mark.parametrize("workload", REAL)

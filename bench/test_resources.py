@@ -99,11 +99,13 @@ def test_start_up(benchmark, tmp_path):
 
 FIRST_CALL_COST = """
 import json, resource, sys, time
+def resident():  # a new process inherits its parent's peak, so ru_maxrss will not do
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 def cost(_=None):
-    memory, start = resource.getrusage(0).ru_maxrss, time.perf_counter()
+    memory, start = resident(), time.perf_counter()
     import packing
     packing.best_fit_decreasing(lengths, 16_384).tolist()
-    return time.perf_counter() - start, (resource.getrusage(0).ru_maxrss - memory) / 1024
+    return time.perf_counter() - start, (resident() - memory) / 1e6
 start = time.perf_counter()
 import numpy
 numpy_seconds = time.perf_counter() - start

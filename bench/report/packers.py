@@ -150,7 +150,7 @@ def start_up(results: Results) -> str:
 def first_call(results: Results) -> str:
     cases = results.all("first call")
     rows = [[case.place, f"{case.ratio:.2f}", f"{case.megabytes:.0f} MB"] for case in cases]
-    return table(["In", "Time, over that of `import numpy`", "Memory added"], rows)
+    return table(["In", "Time added, over that of `import numpy`", "Memory added"], rows)
 
 
 @section
