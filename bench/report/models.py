@@ -33,9 +33,9 @@ def trainer_headline(results: Results) -> str:
     return (
         f"On groups from three real RL runs, TRL's GRPO update is **{min(speeds.values()):.1f} to "
         f"{max(speeds.values()):.1f} times** as fast. Long prompts gain most, and long responses "
-        f"to short prompts least. With nothing shared or padded it is {no_gain:.2f} times. That was "
-        "[measured](docs/benchmarks.md#through-a-trainer) on a CPU with a small model, and leaves "
-        "out generation. **No GPU has run yet.**"
+        f"to short prompts least. With nothing shared or padded it is {no_gain:.2f} times. That "
+        "was [measured](docs/benchmarks.md#through-a-trainer) on a CPU with a small model, "
+        "and leaves out generation. **No GPU has run yet.**"
     )
 
 
