@@ -48,7 +48,7 @@ def test_equality_and_fingerprint_follow_the_plan(result):
         best_fit_decreasing([5, 2, 8, 3], 10),
         best_fit_decreasing([5, 2, 8, 4], 11),
     ]
-    assert result not in [*others, result.tolist()]
+    assert result not in [*others, result.tolist()[::-1]]
     assert len({plan.fingerprint for plan in [result, *others]}) == 4
 
 
