@@ -115,6 +115,7 @@ def test_two_ranks(benchmark, name, family):
 @pytest.mark.parametrize("mini_batches", MINI_BATCHES)
 def test_main_ppo(benchmark, mini_batches, tmp_path):
     """The second step of verl's own command, on 16 of `rl_video`'s groups a step."""
+    from bench.training.models import make_model
     from tests.verl.main_ppo.command import END, STEPS, main_ppo
 
     pairs = real_pairs("rl_video", 16 * STEPS)
@@ -125,7 +126,8 @@ def test_main_ppo(benchmark, mini_batches, tmp_path):
 
     def run(library):
         folder = tmp_path / str(library)
-        found = main_ppo(folder, load_model("Qwen2"), groups, library, mini_batches)
+        model = make_model("padded", "llama")  # for a Qwen, verl would need Qwen's own tokenizer
+        found = main_ppo(folder, model, groups, library, mini_batches)
         passes = [ranks[0] for ranks in found.passes[len(found.passes) // STEPS :]]
         return {
             "excess": found.excess(1),
