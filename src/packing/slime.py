@@ -22,11 +22,11 @@ from packing.compat._sharing import has_own_loss, plans_by_tree, why_not_shared
 from packing.megatron import enable_packing, packing_stats
 from packing.megatron._enabling import Sharing, chunks_of, sharing_of, tell
 from packing.torch._model.core.warning import Obstacle
+from packing.torch._step.tally import SAVED_SHARE
 
 __all__ = ["init"]
 
 Arguments = dict[str, Any]
-_SAVED_SHARE = "packing/saved_share"
 
 
 def init(args: Any) -> None:
@@ -89,15 +89,16 @@ class _Worker:
         stats = packing_stats(call["model"])
         saved, given = _over_ranks([stats["saved_tokens"], stats["real_tokens"]], dist.ReduceOp.SUM)
         if metrics := result[0]:  # only the last stage has any
-            metrics[_SAVED_SHARE] = saved / max(given, 1)
+            metrics[SAVED_SHARE] = saved / max(given, 1)
         return result
 
     def get_batch(self, stock: Any, call: Arguments) -> Any:
         """The loss gets samples whose prompts are cut to their last token, and logits to match."""
         batch = stock(**call)
         sharing = self._chunks.get(id(call["data_iterator"]))
-        totals, responses = batch["total_lengths"], batch["response_lengths"]
-        if plans_by_tree(self._args) and not self._fits(self._logit_rows(totals, responses)):
+        totals = batch["total_lengths"]
+        kept = self._logit_rows(totals, batch["response_lengths"])
+        if plans_by_tree(self._args) and not self._fits(kept):
             raise PackingError(
                 "a micro-batch needs more memory than max_tokens_per_gpu allows; leave tokens= out "
                 "of the call of build_dp_schedule"
@@ -106,7 +107,6 @@ class _Worker:
             return batch
         if sharing.wanted is not None:
             raise PackingError("a batch did not reach the model; train without packing.slime.init")
-        kept = self._logit_rows(totals, responses)
         spans = zip(itertools.accumulate(totals), kept, strict=True)
         sharing.wanted = np.concatenate([np.arange(end - size, end) for end, size in spans])
         samples = zip(batch["unconcat_tokens"], kept, strict=True)

@@ -90,9 +90,8 @@ class Kernel(functools.partial[Any]):
         module = self.function.__module__.rpartition(".")[2]
         if module not in _INTERPRETED or items * _SECONDS_AN_ITEM >= _seconds_left:
             return self.load()(*arguments)
-        if (
-            self.holds_gil
-        ):  # it is safe only where no Python runs, and its caller has a general path
+        # An object kernel is safe only where no Python runs, and its caller has a general path.
+        if self.holds_gil:
             return False
         start = time.perf_counter()
         _thread.is_interpreting = True

@@ -176,8 +176,10 @@ def _audit_if_due(model: Any, sharing: Sharing) -> None:
     shares_experts = model.config.expert_model_parallel_size > 1
     has_stages = model.config.pipeline_model_parallel_size > 1
     is_alone = model.config.tensor_model_parallel_size == 1 and not shares_experts
+    if sharing.obstacle or not (is_due or is_alone):
+        return
     hooks = frozenset(foreign_hooks(model.modules()))
-    if sharing.obstacle or not (is_due or (is_alone and hooks != sharing.hooks)):
+    if not is_due and hooks == sharing.hooks:
         return
     sharing.hooks = hooks
     sharing.obstacle = _first_of_all_ranks(_audited(model), model.pg_collection.tp)
