@@ -128,7 +128,8 @@ class _Worker:
         The schedule was made before anyone knew whether this model shares, and without the
         responses' lengths. Each rank keeps its samples, so the gradient stays the same.
         """
-        data, bins = iterator.rollout_data, iterator.micro_batch_indices
+        data = iterator.rollout_data
+        bins = iterator.micro_batch_indices
         sizes = self._logit_rows(data["total_lengths"], data["response_lengths"])
         ends = list(itertools.accumulate(counts))
         steps = [bins[end - count : end] for end, count in zip(ends, counts, strict=True)]
@@ -144,7 +145,8 @@ class _Worker:
     def _plan(
         self, tokens: list[torch.Tensor], sizes: list[int], step: list[list[int]], count: int
     ) -> list[list[int]]:
-        args, samples = self._args, list(itertools.chain.from_iterable(step))
+        args = self._args
+        samples = list(itertools.chain.from_iterable(step))
         own_sizes = [sizes[index] for index in samples]
         has_virtual_stages = (getattr(args, "virtual_pipeline_model_parallel_size", 1) or 1) > 1
         group = getattr(args, "microbatch_group_size_per_vp_stage", None)

@@ -70,7 +70,8 @@ def _sample(
 ) -> Sample:
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    config, weight = model.config, next(model.decoder.parameters(), None)
+    config = model.config
+    weight = next(model.decoder.parameters(), None)
     device = (next(model.parameters()) if weight is None else weight).device
     random = np.random.default_rng(seed)
     ranks = config.tensor_model_parallel_size
@@ -78,7 +79,8 @@ def _sample(
     samples = random.integers(_WORDS, size=(len(_PROMPTS), length))
     for sample, prompt in zip(samples, _PROMPTS, strict=True):
         sample[:prompt] = samples[0, :prompt]
-    ids, edges = samples.flatten(), np.arange(len(samples) + 1) * length
+    ids = samples.flatten()
+    edges = np.arange(len(samples) + 1) * length
     row = merge(ids, edges, ranks) if shares else None
 
     def normal(rows: int) -> torch.Tensor:

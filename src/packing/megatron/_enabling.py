@@ -85,7 +85,8 @@ def packing_stats(model: Any, *, reset: bool = False) -> dict[str, int]:
     """
     if (sharing := sharing_of(chunks_of(model)[0])) is None:
         raise PackingError("this model does not pack; call enable_packing on it first")
-    given, computed = sharing.counts["given"], sharing.counts["computed"]
+    given = sharing.counts["given"]
+    computed = sharing.counts["computed"]
     if reset:
         sharing.counts.clear()
     return {
@@ -137,7 +138,8 @@ def _forward(model: Any, /, *args: Any, **options: Any) -> Any:
     if (sharing := sharing_of(model)) is None:  # another library has wrapped this since
         return model._unpacked_forward(*args, **options)
     call = dict(zip(model._argument_names, args, strict=False)) | options
-    wanted, sharing.wanted = sharing.wanted, None
+    wanted = sharing.wanted
+    sharing.wanted = None
     _audit_if_due(model, sharing)
     obstacle = sharing.obstacle or call_obstacle(call)
     if obstacle and wanted is not None:

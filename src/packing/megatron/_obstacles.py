@@ -78,7 +78,8 @@ def _config_obstacle(config: Any) -> Obstacle | None:
 
 
 def call_obstacle(call: dict[str, Any]) -> Obstacle | None:
-    params, ids = call.get("packed_seq_params"), call.get("input_ids")
+    params = call.get("packed_seq_params")
+    ids = call.get("input_ids")
     if params is None or params.qkv_format != "thd":
         return Obstacle("they are no THD rows", "To get the gain, pass packed_seq_params")
     if ids is None or ids.shape[0] != 1:

@@ -40,7 +40,8 @@ class _Distinct(Scoring):
         tokens = self.sources if row is None else row.inverse.cpu().numpy()[self.sources]
         order = np.lexsort([*self.keys, tokens])
         is_first = np.diff(np.vstack([self.keys, tokens])[:, order], prepend=-1).any(axis=0)
-        self.kept, self.copies = order[is_first], np.empty_like(order)
+        self.kept = order[is_first]
+        self.copies = np.empty_like(order)
         self.copies[order] = is_first.cumsum() - 1
         self.sources = self.sources[self.kept]
         self.labels.set_(self.targets[self.kept][None])  # type: ignore[call-overload]
@@ -56,7 +57,8 @@ class VerlHead(Head):
 
     def __init__(self, engine: Any, data: Call, reads: Callable[[Call], Tensor] | None) -> None:
         super().__init__(engine.module)
-        self._engine, self._reads = engine, reads
+        self._engine = engine
+        self._reads = reads
         self._data = data
         self._position_axes = (
             data["position_ids"].values().shape[:-1] if data["position_ids"].dim() > 2 else ()
@@ -69,10 +71,8 @@ class VerlHead(Head):
         self._placeholders = [getattr(self.inner.config, name, None) for name in names]
 
     def rows(self, call: Call) -> list[Row]:
-        ids, edges = (
-            call["input_ids"].values().cpu().long(),
-            call["input_ids"].offsets().cpu().numpy(),
-        )
+        ids = call["input_ids"].values().cpu().long()
+        edges = call["input_ids"].offsets().cpu().numpy()
         positions = call["position_ids"].values().cpu().long().numpy()
         if positions.shape not in ((len(ids),), (len(_POSITIONS), len(ids))):
             raise Unsupported("its position_ids have a shape that we do not know")
@@ -106,7 +106,8 @@ class VerlHead(Head):
 
     def _labels(self, call: Call, ids: Int64s, edges: Int64s) -> Int64s:
         """verl rolls its ids, so that a row's last token has a label too."""
-        labels, lengths = np.roll(ids, -1), np.diff(edges)
+        labels = np.roll(ids, -1)
+        lengths = np.diff(edges)
         if self._settings["use_fused_kernels"] and not setting(call, "use_remove_padding", True):
             pad_id = setting(call, "pad_token_id", 0)  # it rolls each padded row by itself
             labels[edges[1:] - 1] = np.where(lengths == lengths.max(), ids[edges[:-1]], pad_id)
@@ -144,7 +145,8 @@ class VerlHead(Head):
         }
 
     def run(self, batch: dict[str, Any], rows: Sequence[Row], routes: bool) -> Values:
-        ids, given = batch["input_ids"], self.arguments(batch)
+        ids = batch["input_ids"]
+        given = self.arguments(batch)
         sources, targets = flat_targets(rows, ids.shape[1])
         temperatures = np.concatenate([row.columns[_TEMPERATURE][row.sources] for row in rows])
         temperatures = temperatures if len(temperatures) else np.ones(1).view(np.int64)
@@ -203,7 +205,8 @@ class VerlHead(Head):
 
     def nested(self, call: Call, rows: Sequence[Row], values: Values) -> Values:
         """The outputs as verl's losses take them. Those that are not needed are zeros."""
-        ids, sizes = call["input_ids"], [len(row.columns["input_ids"]) for row in rows]
+        ids = call["input_ids"]
+        sizes = [len(row.columns["input_ids"]) for row in rows]
         if self._reads is not None:
             read = np.concatenate(
                 [x.sources + at for x, at in zip(rows, np.cumsum([0, *sizes]), strict=False)]

@@ -27,15 +27,19 @@ class KnownLoss:
     """
 
     def __init__(self, loss: Callable[..., Any] | None) -> None:
-        function, config = None, None
+        function = None
+        config = None
         if type(loss) is functools.partial:
-            function, config = loss.func, loss.keywords.get("config")
-        self.is_additive, self._follows_advantages = function is sft_loss, False
+            function = loss.func
+            config = loss.keywords.get("config")
+        self.is_additive = function is sft_loss
+        self._follows_advantages = False
         self.reads: Callable[[Call], Tensor] | None = _labelled if function is sft_loss else None
         if function is ppo_loss and config is not None:
             mode = config.policy_loss.get("loss_mode", "vanilla")
             is_stock = core_algos.get_policy_loss_fn(mode).__module__ == core_algos.__name__
-            self.is_additive, self.reads = is_stock and mode in _ADDITIVE, _responses
+            self.is_additive = is_stock and mode in _ADDITIVE
+            self.reads = _responses
             has_more = config.use_kl_loss or config.entropy_coeff
             self._follows_advantages = is_stock and mode in _BY_ADVANTAGE and not has_more
 

@@ -30,24 +30,29 @@ def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
 
 def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
     """`[2, B]`: the first column that each row needs, and one past its last."""
-    needed, width = real.copy(), real.shape[1]
+    needed = real.copy()
+    width = real.shape[1]
     if (read := predicting_columns(batch, real.shape)) is not None:
         needed |= read | np.pad(read[:, :-1], ((0, 0), (1, 0)))
-    starts, ends = needed.argmax(axis=1), width - needed[:, ::-1].argmax(axis=1)
-    starts[~needed.any(axis=1)], ends[~needed.any(axis=1)] = width - 1, 1
+    starts = needed.argmax(axis=1)
+    ends = width - needed[:, ::-1].argmax(axis=1)
+    starts[~needed.any(axis=1)] = width - 1
+    ends[~needed.any(axis=1)] = 1
     if batch.get("position_ids") is None:  # most models would count them from the new first column
         starts[:] = 0
     # Fields of another width, such as responses, may line up with the row's end.
     shapes: Iterable[Any] = (getattr(value, "shape", ()) for value in batch.values())
     if widths := [shape[1] for shape in shapes if len(shape) == 2 and 1 < shape[1] < width]:
-        starts, ends[:] = np.minimum(starts, width - max(widths) - 1), width
+        starts = np.minimum(starts, width - max(widths) - 1)
+        ends[:] = width
     return np.stack([starts, ends])
 
 
 def rectangle_lengths(spans: Int64s) -> Int64s:
     """A length for each row, such that no part is wider than its longest."""
     starts, ends = spans
-    from_left, from_right = ends - starts.min(initial=2**62), ends.max(initial=0) - starts
+    from_left = ends - starts.min(initial=2**62)
+    from_right = ends.max(initial=0) - starts
     lengths: Int64s = min(from_left, from_right, key=np.sum).clip(min=1)
     return lengths
 

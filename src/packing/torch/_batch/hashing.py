@@ -49,7 +49,8 @@ def fingerprint(value: object) -> int:
     if isinstance(value, torch.Tensor) and not value.numel():
         return hash(value.shape)
     if isinstance(value, torch.Tensor):  # on its own device, since a video is slow to copy
-        flat, size = value.detach().flatten().contiguous(), value.element_size()
+        flat = value.detach().flatten().contiguous()
+        size = value.element_size()
         if len(flat) * size % 8 or flat.storage_offset() * size % 8:  # it is read in whole words
             flat = torch.cat([flat, flat.new_zeros(-len(flat) % (8 // size))])
         pieces = flat.view(torch.int64).split(_PIECE)  # type: ignore[no-untyped-call]

@@ -136,9 +136,11 @@ def _token_counts(fields: dict[str, Any], marks: list[Bools]) -> Iterator[list[l
 
 def _tiled(size: list[int], side: int, tiles: Iterable[int]) -> set[int]:
     """LLaVA-NeXT's tokens: an overview, and any grid of tiles less its margins, with line ends."""
-    (height, width), counts = size, set()
+    (height, width) = size
+    counts = set()
     for down, across in ((d, n // d) for n in tiles for d in range(1, n + 1) if n % d == 0):
-        rows, columns = side * down, side * across
+        rows = side * down
+        columns = side * across
         if width * rows > height * columns:
             rows -= (rows - height * columns // width) // 2 * 2
         else:
@@ -154,7 +156,8 @@ def _fit(marks: Bools, options: list[set[int]]) -> Iterator[Int64s]:
     # By the tokens taken so far, and then by the rows of the items: their counts.
     ways: dict[int, dict[tuple[int, ...], tuple[int, ...]]] = {0: {(): ()}}
     for counts in options:
-        before, ways = ways, {}
+        before = ways
+        ways = {}
         for start, n in itertools.product(before, counts):
             if 0 < n <= len(places) - start and places[start + n - 1] - places[start] == n - 1:
                 for owners, taken in itertools.islice(before[start].items(), 2):
@@ -168,7 +171,8 @@ def _fit(marks: Bools, options: list[set[int]]) -> Iterator[Int64s]:
 def _match(marks: Bools, sizes: Int64s) -> Int64s | None:
     """Each marked token's item, if items take tokens by their sizes, or else one run each."""
     rows, columns = np.nonzero(marks)
-    items, found = None, np.full(marks.shape, -1)
+    items = None
+    found = np.full(marks.shape, -1)
     runs = np.cumsum(np.diff(rows * (marks.shape[1] + 1) + columns, prepend=-2) > 1) - 1
     if len(rows) and runs[-1] + 1 == len(sizes):
         items = runs

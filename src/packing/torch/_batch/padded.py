@@ -44,7 +44,8 @@ def read_field(batch: Any, given: Any, option: str) -> Any:
 
 def read_tree(batch: Any, real: Bools, media: list[Media]) -> PrefixTree:
     """What the decoder will share, or less: rows with other listed images share nothing."""
-    keys, (rows, width) = list(batch.keys()), real.shape
+    keys = list(batch.keys())
+    (rows, width) = real.shape
     if "input_ids" not in keys and "inputs_embeds" not in keys:
         raise PackingError("share_prefixes needs the batch's input_ids; add them, or leave it out")
     fields = {name: batch[name] for name in _BY_TOKEN if name in keys}

@@ -161,7 +161,8 @@ def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
     """Rows less their padding, split where a collator or restarting positions say."""
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    mask = given.get("attention_mask")
+    positions = given.get("position_ids")
     real = np.ones(tokens_of(given).shape[:2], bool) if mask is None else (mask != 0).cpu().numpy()
     marks = None
     if given.get("seq_idx") is not None and given["seq_idx"].numel() < real.size:
@@ -170,7 +171,8 @@ def read_samples(given: Mapping[str, Any], is_causal: bool) -> Samples:
             "not be kept apart; pad the samples"
         )
     if given.get("cu_seq_lens_q") is not None and (mask is None or "seq_lengths" in given):
-        edges, marks = given["cu_seq_lens_q"].cpu().numpy(), np.zeros(real.size + 1, bool)
+        edges = given["cu_seq_lens_q"].cpu().numpy()
+        marks = np.zeros(real.size + 1, bool)
         marks[edges] = True
         if not is_causal and (lengths := given.get("seq_lengths")) is not None:
             # A sample would see the padding that aligns it.

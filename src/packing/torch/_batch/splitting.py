@@ -80,9 +80,11 @@ class Microbatches(Sequence[Any]):
     """
 
     def __init__(self, source: _Source, plan: Schedule, totals: list[Any]) -> None:
-        self._source, self._rows = source, plan[0]
+        self._source = source
+        self._rows = plan[0]
         self._last: Any = None  # keeps the latest part's cap known once it has moved to a GPU
-        self.plan, self.ranks = plan, len(totals)
+        self.plan = plan
+        self.ranks = len(totals)
         samples, tokens, loss_tokens, loss_samples = zip(*totals, strict=True)
         self.total_samples: int = sum(samples)
         self.total_tokens: int = sum(tokens)
@@ -99,7 +101,8 @@ class Microbatches(Sequence[Any]):
     def __getitem__(self, at: int | slice) -> Any:
         if isinstance(at, slice):
             return [self[each] for each in range(len(self))[at]]
-        source, rows = self._source, self._rows[at]
+        source = self._source
+        rows = self._rows[at]
         joined = {name for each in source.media for name in each.fields}
         part = take_rows(source.batch, rows, len(source.real), joined)
         for each in source.media:
@@ -242,7 +245,8 @@ def microbatches(
         source, request = read()
         made = agreed(request, ranks) if ranks else request.plan()
         counts = np.ones(len(source.real)) if source.loss_tokens is None else source.loss_tokens
-        tokens, scored = int(source.real[made.indices].sum()), int((counts[made.indices] > 0).sum())
+        tokens = int(source.real[made.indices].sum())
+        scored = int((counts[made.indices] > 0).sum())
         totals = made.total_samples, tokens, made.total_loss_tokens, scored
         return Microbatches(source, made, ranks.gather(totals) if ranks else [totals])
 

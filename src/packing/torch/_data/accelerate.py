@@ -24,7 +24,8 @@ def _check_ranks(accelerator: "Accelerator", sampler: PackedBatchSampler, peers:
             "samples would see each other; set cp_size and sp_size to 1"
         )
     peers = max(peers, 1 if sizes is None else sizes.tp_size)
-    replicas, rank = accelerator.num_processes // peers, accelerator.process_index // peers
+    replicas = accelerator.num_processes // peers
+    rank = accelerator.process_index // peers
     if (sampler.plan.ranks, sampler.rank) != (replicas, rank):
         why = f" of {peers} tensor-parallel peers" * (peers > 1)
         raise PackingError(

@@ -94,7 +94,8 @@ class PackedCollator:
         )
 
     def __call__(self, samples: Sequence[Any]) -> PackedBatch:
-        settings, device = self._settings, None
+        settings = self._settings
+        device = None
         samples = unpack_rows(samples, settings.sample_fields, settings.media_fields)
         lengths = [length_of(sample["input_ids"]) for sample in samples]
         row = lay_out(lengths, settings)
@@ -119,7 +120,8 @@ class PackedCollator:
                 f"split got shape {tuple(values.shape)} for a row of {width} tokens; give one "
                 "value per token, and pad shifted values with one in front"
             )
-        parts, start = [], 0
+        parts = []
+        start = 0
         count = batch.get("num_samples") if self._settings.fixed_shape else None
         for length in batch["seq_lengths"][:count].tolist():
             parts.append(values[start : start + length])

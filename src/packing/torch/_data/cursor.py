@@ -31,7 +31,8 @@ class Cursor:
         return self.requested is not None and self.requested < self.done_epochs
 
     def set_epoch(self, number: int) -> None:
-        self.requested, self.loaded_at_end = number, False
+        self.requested = number
+        self.loaded_at_end = False
         if not self.is_done and number != self.number:
             self.done_epochs = 0
             self.begin(number)
@@ -43,7 +44,8 @@ class Cursor:
         self.length = self.epoch.plan.num_microbatches
 
     def begin(self, number: int, planned: Epoch | None = None, position: int = 0) -> None:
-        self.number, self._planned = number, planned
+        self.number = number
+        self._planned = planned
         # Passes begin at `start` until one ends, so a peek at the first batch loses nothing.
         self.start = position
         self._position = self._received = position  # given to the loader, and given out by it
@@ -73,13 +75,16 @@ class Cursor:
 
         Loaders make iterators that they never use.
         """
-        epoch, start, reader = self.epoch, self.start, current_reader()
+        epoch = self.epoch
+        start = self.start
+        reader = current_reader()
         count = epoch.plan.num_microbatches
         cap = int(epoch.plan.loads.max(initial=epoch.plan.capacity))
         if self.is_done:
             self._refuse_to_skip(reader)
             yield from itertools.repeat(None)
-        self._reader, self.done_epochs = reader, 0
+        self._reader = reader
+        self.done_epochs = 0
         if start == count:
             # StatefulDataLoader throws away its first pass over an epoch that it saved as ended.
             self._empty_passes += 1
@@ -110,10 +115,13 @@ class Cursor:
         for count, batch in enumerate(batches, self.start + 1):
             if epoch and epoch is self._planned:
                 # A loop may stop at the last batch, and never come back for the end.
-                self._consumed, self.tracked_to_end = count, count == epoch.plan.num_microbatches
+                self._consumed = count
+                self.tracked_to_end = count == epoch.plan.num_microbatches
             yield batch
         if epoch and epoch is self._planned:
-            self._consumed, self.tracked_to_end, self._reader = None, True, Reader()
+            self._consumed = None
+            self.tracked_to_end = True
+            self._reader = Reader()
             self._received = self._position
 
     def _used(self) -> int:
@@ -169,7 +177,8 @@ class Cursor:
             and position <= epoch.plan.num_microbatches
             and epoch.served(position) == state["served"]
         ):
-            epoch, position = self.config.plan(number, served if served.any() else None), 0
+            epoch = self.config.plan(number, served if served.any() else None)
+            position = 0
         self.begin(number, epoch, position)
         self.loaded_at_end = position == epoch.plan.num_microbatches
 

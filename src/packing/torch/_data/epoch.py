@@ -31,7 +31,8 @@ class Epoch:
     def items(self, start: int, stop: int) -> Int64s:
         """What all ranks serve from batch `start` up to `stop`."""
         firsts = np.arange(self.plan.ranks) * self.plan.num_microbatches
-        begins, ends = self.plan.offsets[firsts + start], self.plan.offsets[firsts + stop]
+        begins = self.plan.offsets[firsts + start]
+        ends = self.plan.offsets[firsts + stop]
         return np.concatenate([self.plan.indices[a:b] for a, b in zip(begins, ends, strict=True)])
 
     def served(self, position: int) -> str:

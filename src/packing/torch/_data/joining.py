@@ -30,7 +30,8 @@ class Joiner:
 
     def fields(self, samples: list[Sample]) -> dict[str, Any]:
         """Every field but a sample's own mask and positions, which describe it alone."""
-        settings, batch = self.settings, dict[str, Any]()
+        settings = self.settings
+        batch = dict[str, Any]()
         declared = (*settings.token_fields, *settings.response_fields, *settings.sample_fields)
         names = itertools.chain(*samples) if samples else ("input_ids", *declared)
         for name in dict.fromkeys(names):
@@ -66,7 +67,8 @@ class Joiner:
 
     def _by_token(self, name: str, values: list[Any]) -> Any:
         """`[1, T, ...]`. A response field ends where its sample ends."""
-        sizes, partial = list(map(length_of, values)), name in self.settings.response_fields
+        sizes = list(map(length_of, values))
+        partial = name in self.settings.response_fields
         if sizes != self.lengths:
             for index, (size, length) in enumerate(zip(sizes, self.lengths, strict=True)):
                 if size > length or (size < length and not partial):
@@ -91,7 +93,8 @@ class Joiner:
         if len(joined) == width:
             # NumPy's `[None]` has a stride of 0, for which a compiled model would compile again.
             return joined.reshape(1, *joined.shape)
-        joined, fill = torch.as_tensor(joined), self.settings.pad_values.get(name, 0)
+        joined = torch.as_tensor(joined)
+        fill = self.settings.pad_values.get(name, 0)
         if not _can_hold(joined, fill):
             joined = joined.float() if isinstance(fill, float) else joined.long()
         padded = joined.new_full((1, width, *joined.shape[1:]), fill)
@@ -102,7 +105,8 @@ class Joiner:
         """The ids that stand for media: those given, or else the one that each sample repeats."""
         if self.settings.image_token_ids is not None or "shift_labels" in batch:
             return self.settings.image_token_ids or ()
-        found, names = set(), list(filter(batch.__contains__, self.settings.media_fields))
+        found = set()
+        names = list(filter(batch.__contains__, self.settings.media_fields))
         for index, sample in enumerate(samples if names else ()):
             media = [name for name in names if is_present(sample.get(name))]
             if media and sample.get(TOKEN_KINDS) is None:
@@ -128,14 +132,16 @@ class Joiner:
         labels = self._pad("labels", real)
         for name in (TOKEN_KINDS, *LOSS_MASKS):
             if getattr(batch.get(name), "shape", None) == labels.shape:
-                marks, labels = torch.as_tensor(batch[name]), torch.as_tensor(labels)
+                marks = torch.as_tensor(batch[name])
+                labels = torch.as_tensor(labels)
                 ignored = marks != 0 if name == TOKEN_KINDS else marks == 0
                 labels = labels.masked_fill(ignored.to(labels.device), IGNORED)
         return labels
 
     def _ignore_first_labels(self, batch: dict[str, Any], are_given: bool) -> None:
         """Ignores each sample's first label, and adds a count where the mean would be NaN."""
-        labels, starts = batch["labels"][0], self.row.cu_seqlens_padded[:-1]
+        labels = batch["labels"][0]
+        starts = self.row.cu_seqlens_padded[:-1]
         if getattr(labels, "is_cpu", False):
             labels = labels.numpy()
         if self.settings.shifts_labels:
@@ -155,7 +161,8 @@ class Joiner:
 
 def _are_classes(batch: dict[str, Any]) -> bool:
     """Whether the labels differ from the tokens, as a token classifier's do."""
-    labels, tokens = torch.as_tensor(batch["labels"]), torch.as_tensor(batch["input_ids"])
+    labels = torch.as_tensor(batch["labels"])
+    tokens = torch.as_tensor(batch["input_ids"])
     return bool(((labels != tokens.to(labels.device)) & (labels != IGNORED)).any())
 
 

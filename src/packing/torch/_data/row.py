@@ -40,7 +40,9 @@ class RowSettings:
 
 def lay_out(lengths: list[int], settings: RowSettings) -> Layout:
     """The row for samples of these lengths, or a dummy row if they have no tokens."""
-    align, multiple, shape = settings.align, settings.pad_to_multiple, settings.fixed_shape
+    align = settings.align
+    multiple = settings.pad_to_multiple
+    shape = settings.fixed_shape
     if align == multiple == 1 and not shape and 0 < sum(lengths) <= MAX_ROW:
         edges = np.array([0, *itertools.accumulate(lengths)], np.int32)
         return Layout(edges, edges, max(lengths), 1)
@@ -58,13 +60,15 @@ def describe(
     """The fields that tell a model where each sample is."""
     # An empty sample has no sequence in the row: some attention kernels fail on one.
     edges = row.cu_seqlens_padded if all(lengths) else np.unique(row.cu_seqlens_padded)
-    counts, fixed = np.array(lengths, np.int64), {}
+    counts = np.array(lengths, np.int64)
+    fixed = {}
     if settings.fixed_shape:
         most = settings.fixed_shape[1]
         edges = np.pad(edges, (0, most + 2 - len(edges)), "edge")
         counts = np.pad(counts, (0, most - len(counts)))
         fixed = {"num_samples": torch.tensor(len(lengths))}
-    positions, cu_seq_lens = _positions(samples, lengths, row, settings), torch.from_numpy(edges)
+    positions = _positions(samples, lengths, row, settings)
+    cu_seq_lens = torch.from_numpy(edges)
     for_kernels = {
         "cu_seq_lens_q": cu_seq_lens,
         "cu_seq_lens_k": cu_seq_lens,

@@ -170,9 +170,11 @@ def cursor_of(sampler: PackedBatchSampler) -> Cursor:
     cursor = sampler._cursor
     if sampler._rank_arguments is not None and has_group():
         replicas, rank = find_rank(*sampler._rank_arguments)
-        sampler._rank_arguments, sampler.rank = None, rank or 0
+        sampler._rank_arguments = None
+        sampler.rank = rank or 0
         if replicas != sampler.num_replicas:
-            sampler.num_replicas, state = replicas, cursor.state(cursor.start)
+            sampler.num_replicas = replicas
+            state = cursor.state(cursor.start)
             cursor.replan(cursor.config.with_options(ranks=replicas))
             cursor.load(state)
     return cursor
@@ -191,7 +193,9 @@ def with_config(sampler: PackedBatchSampler, config: SamplerConfig) -> PackedBat
 
 def _scales(cursor: Cursor, by: By) -> Iterator[float]:
     """Each coming batch's scale. Lazy: StatefulDataLoader loads its state as its loop begins."""
-    epoch, start, window = cursor.epoch, cursor.start, cursor.config.options["multiple_of"]
+    epoch = cursor.epoch
+    start = cursor.start
+    window = cursor.config.options["multiple_of"]
     for position in range(start, 0 if cursor.is_done else epoch.plan.num_microbatches):
         first = position - position % window
         if position in (first, start):
@@ -200,7 +204,8 @@ def _scales(cursor: Cursor, by: By) -> Iterator[float]:
 
 
 def _scale(config: SamplerConfig, items: Int64s, by: By) -> float:
-    ranks, counts = config.options["ranks"], config.options["loss_tokens"]
+    ranks = config.options["ranks"]
+    counts = config.options["loss_tokens"]
     totals = SimpleNamespace(
         ranks=ranks,
         total_loss_samples=len(items) if counts is None else int(np.count_nonzero(counts[items])),

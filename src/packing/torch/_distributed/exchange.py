@@ -42,7 +42,10 @@ class Ranks:
     """
 
     def __init__(self, count: int, rank: int, device: torch.device, group: Group = None) -> None:
-        self.count, self.rank, self.device, self.group = count, rank, device, group
+        self.count = count
+        self.rank = rank
+        self.device = device
+        self.group = group
         self._reported: Exception | None = None  # a fault that is not to be sent, or not again
 
     @classmethod

@@ -16,7 +16,8 @@ def find_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int | No
     """The number of replicas, and the rank if it can be known yet."""
     own: int | None
     if has_group():
-        world, own = dist.get_world_size(), dist.get_rank()
+        world = dist.get_world_size()
+        own = dist.get_rank()
     else:
         # Most launchers set these before the process group exists.
         world = int(os.environ.get("WORLD_SIZE") or 1)

@@ -87,7 +87,8 @@ def gather(
         _check_rank(dst or 0, "dst", ranks.count)
         _check_ranks(plan, ranks.count)
         batches = plan.indices if isinstance(plan, Share) else plan[ranks.rank]
-        indices, values = list(itertools.chain(*batches)), list(results)
+        indices = list(itertools.chain(*batches))
+        values = list(results)
         if len(values) != len(indices):
             raise PackingError(
                 f"rank {ranks.rank} passed {len(values)} results for its {len(indices)} samples; "
@@ -117,10 +118,13 @@ class equal_counts(Generic[Item]):
     def __init__(
         self, batches: Iterable[Item], fill: Callable[[], Item], *, group: Group = None
     ) -> None:
-        self._batches, self._fill, self._group = batches, fill, group
+        self._batches = batches
+        self._fill = fill
+        self._group = group
 
     def __iter__(self) -> Iterator[Item]:
-        batches, ranks = iter(self._batches), Ranks.of(self._group)
+        batches = iter(self._batches)
+        ranks = Ranks.of(self._group)
         while True:
             with ranks.guard():
                 taken = list(itertools.islice(batches, 1))

@@ -39,7 +39,8 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
         check: compare a short trial with the untouched model. If that cannot run yet, as when its
             weights are not loaded, the trial runs at the first call.
     """
-    inner, before = inspection.outermost(model), find_packing(model)
+    inner = inspection.outermost(model)
+    before = find_packing(model)
     require("model")
     try:
         inspection.refuse_by_structure(inner, share_prefixes)
@@ -72,12 +73,14 @@ def _install(model: Any, packing: ModelPacking | None) -> None:
     *outer, decoder = inspection.nested_models(inspection.outermost(model))
     forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
     # PEFT's adaption prompt holds the model's old `forward` as its own.
-    held, wrappers = next(iter(forwards)).forward, (m for m in model.modules() if m not in forwards)
+    held = next(iter(forwards)).forward
+    wrappers = (m for m in model.modules() if m not in forwards)
     forwards |= {each: _wrapper_forward for each in wrappers if vars(each).get("forward") == held}
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
-    packing.mixers, packing.forks = inspection.find_mixers(decoder), family_of(decoder).forks
+    packing.mixers = inspection.find_mixers(decoder)
+    packing.forks = family_of(decoder).forks
     by_paths = inspection.attention_layers(decoder) if packing.attends_by_paths else []
     packing.layers = {
         **dict.fromkeys(

@@ -29,7 +29,8 @@ from packing.torch._model.core.types import Arguments
 from packing.torch._model.enabling import disable_packing, enable_packing
 
 _TAKES = "_takes_collated_rows"  # a model's attribute: which calls with such a row need no check
-_PLAIN, _ALL = "plain", "all"
+_PLAIN = "plain"
+_ALL = "all"
 _GUARDED: set[type] = set()
 _TRIED: weakref.WeakSet[Module] = weakref.WeakSet()
 
@@ -161,7 +162,8 @@ def _fault(model: Module, given: Arguments) -> str | None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _with_first_labels(model: Module, given: Arguments) -> Arguments:
     """Gives each sample's first label back to a model that does not predict the next token."""
-    firsts, labels = given.pop(FIRST_LABELS), given.get("labels")
+    firsts = given.pop(FIRST_LABELS)
+    labels = given.get("labels")
     if labels is not None and inspection.has_head(model, inspection.TOKEN_HEADS):
         given["labels"] = labels.where(firsts == IGNORED, firsts)
     return given

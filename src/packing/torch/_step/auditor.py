@@ -234,7 +234,8 @@ def _two_rows(rows: Sequence[Row], capacity: int) -> list[Row]:
         fits_both = 2 * max(row.width for row in chosen) <= capacity // 2
         return chosen if fits_both else [chosen[0].with_padding(chosen[0].width // 16 + 1)]
     width = max(capacity // 4, 4)
-    first, second = chosen[0], chosen[-1]
+    first = chosen[0]
+    second = chosen[-1]
     start = max(int(first.columns["attention_mask"].argmax()) - width // 4, 0)
     first = first.cut(start, start + width)
     start = int(second.columns["attention_mask"].argmax())

@@ -41,9 +41,13 @@ class GradientCache:
         conditions: Callable[[], contextlib.AbstractContextManager[object]],
         weights: list[Tensor],
     ) -> None:
-        self.rows, self._backend, self._conditions = rows, backend, conditions
-        self._anchor, self._weights = torch.zeros((), requires_grad=True), weights
-        self._predicted, self._real = Values(), Values()
+        self.rows = rows
+        self._backend = backend
+        self._conditions = conditions
+        self._anchor = torch.zeros((), requires_grad=True)
+        self._weights = weights
+        self._predicted = Values()
+        self._real = Values()
         self._states: list[RandomState] = []
         self._last: Values | None = None  # the last slot's values, with their graph
         self._last_nodes = range(0)
@@ -52,7 +56,8 @@ class GradientCache:
         self.is_used = False  # a real loss has given the model a gradient
 
     def forward(self, predict: Predictor | None) -> None:
-        rows, last = self.rows, len(self.rows.plan.slots) - 1
+        rows = self.rows
+        last = len(self.rows.plan.slots) - 1
         devices = devices_of(rows.head.model, rows.ranks.device)
         rows.deal()
         for slot in range(last + 1):
@@ -60,10 +65,12 @@ class GradientCache:
             holds = slot == last and self._backend.holds_graphs
             predicts = predict is not None and rows.plan.idle <= slot < last
             with self._backend.unsynced(), torch.set_grad_enabled(holds or predicts):
-                first, values = _next_node(), self._run(slot)
+                first = _next_node()
+                values = self._run(slot)
             rows.collect(slot, values)
             if holds:
-                self._last, self._last_nodes = values, range(first, _next_node())
+                self._last = values
+                self._last_nodes = range(first, _next_node())
             elif predict is not None and predicts:
                 self._push(values, rows.hand_out(self._predict(slot, predict), slot), syncs=False)
 
@@ -134,10 +141,8 @@ class GradientCache:
 
     def outputs(self, call: int) -> Values:
         """A call's values, whose gradients come to this cache."""
-        values, self._real = (
-            self.rows.of_call(call),
-            self._real or self._zeros(self.rows.ranks.device),
-        )
+        values = self.rows.of_call(call)
+        self._real = self._real or self._zeros(self.rows.ranks.device)
         names = list(self._real)
 
         def keep(gradients: tuple[Tensor | None, ...]) -> None:
@@ -186,7 +191,8 @@ class GradientCache:
     def pending(self) -> set[int]:
         """The slots in which this rank's losses want other gradients than were applied."""
         self._real, slots = on_host(self._real) or self._zeros(), range(len(self.rows.plan.slots))
-        found, rounding = [], _ROUNDING[self.rows.ranks.device.type != "cpu"]
+        found = []
+        rounding = _ROUNDING[self.rows.ranks.device.type != "cpu"]
         for name, real in self._real.items():
             if (predicted := self._predicted.get(name)) is not None and real.numel():
                 size = real.abs().nan_to_num(
@@ -201,12 +207,14 @@ class GradientCache:
     def replay(self, pending: set[int], syncs: bool) -> None:
         """Backward passes for all ranks' `pending` slots. The last slot's is always made."""
         last = len(self.rows.plan.slots) - 1
-        plan, others = self.rows.plan, sorted(pending - {last})
+        plan = self.rows.plan
+        others = sorted(pending - {last})
         if others and plan.has_media:  # only the first and the last active slot reach every tower
             others = [*(each for each in others if each != plan.idle), plan.idle]
         order = [last, *others]
         for at, slot in enumerate(order, 1):
-            values, self._last = self._last, None
+            values = self._last
+            self._last = None
             if values is None:
                 with self._backend.unsynced(), drawing_from(self._states[slot]):
                     values = self._run(slot)
@@ -231,7 +239,8 @@ def _next_node() -> int:
 
 def _graph(loss: Tensor) -> Iterator[Node]:
     """The nodes between a loss and the cache, or its leaves."""
-    seen, stack = set(), [loss.grad_fn]
+    seen = set()
+    stack = [loss.grad_fn]
     while stack:
         if (node := stack.pop()) is not None and node not in seen and not hasattr(node, "keep"):
             seen.add(node)
@@ -244,7 +253,8 @@ class _Cached(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, keep: Any, values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.keep, ctx.count = keep, len(inputs)
+        ctx.keep = keep
+        ctx.count = len(inputs)
         ctx.set_materialize_grads(False)
         return tuple(each.clone() for each in values)
 

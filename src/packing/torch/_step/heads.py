@@ -31,7 +31,8 @@ class Head:
     """`model` is the one to call, in all its wrappers."""
 
     def __init__(self, model: Module) -> None:
-        self.model, self.inner = model, outermost(model)
+        self.model = model
+        self.inner = outermost(model)
         self.config = self.inner.config.get_text_config()
         self.pad_id = pad_id_of(self.inner)
         self.ddp = find_ddp(model)
@@ -112,7 +113,8 @@ class LanguageHead(Head):
         self, call: Call, values: Values, count: int | Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """The mean loss over `count` labels with any router loss in it, and the latter."""
-        loss, aux = -values["log_probs"].sum() / count, None
+        loss = -values["log_probs"].sum() / count
+        aux = None
         if self.routes(call):
             aux = loss.new_zeros(())
             if "router" in values:

@@ -110,11 +110,13 @@ class Planner:
         if differing := [name for name, form in found if dict(found)[name] != form]:
             raise Unsupported(f"its batches differ in their {min(differing)}")
         capacity = self.capacity or max(offer.largest for offer in offers)
-        rows, is_additive = _Rows(self, offers, block, by_label=True), self.is_additive
+        rows = _Rows(self, offers, block, by_label=True)
+        is_additive = self.is_additive
         if rows.lenders and any(offer.has_stray_placeholder for offer in offers):
             raise Unsupported("a row with no image had an image's placeholder in one of its steps")
         if any(len(each.places) > 1 and each.length > capacity for each in rows.entries):
-            rows, is_additive = _Rows(self, offers, block, by_label=False), False
+            rows = _Rows(self, offers, block, by_label=False)
+            is_additive = False
         slots, idle = rows.schedule(capacity)
         lent = rows.lend(slots, idle)
         if any(each for slot in lent for each in slot):
@@ -125,7 +127,8 @@ class Planner:
         own: Slots = [[[] for _ in offers] for _ in range(max(len(x.entries) for x in offers))]
         for at, entry in enumerate(rows.entries):
             own[entry.places[0].call][entry.places[0].rank].append(at)
-        ours, (theirs, load) = rows.measure(slots)[0], rows.measure(own)
+        ours = rows.measure(slots)[0]
+        (theirs, load) = rows.measure(own)
         again = 0 if is_additive else ours[idle:-1].sum()
         time = ours[idle:].sum() + _FORWARD_SHARE * (ours[:idle].sum() + again)
         return StepPlan(
@@ -199,7 +202,8 @@ class _Rows:
     def _idle(self) -> Bools:
         """Idle rows stay with an active one if computing their prompt again would cost more."""
         prompts = [each.prompt_key for each in self.entries]
-        pairs, saved = list(zip(self.entries, prompts, strict=True)), Counter[int]()
+        pairs = list(zip(self.entries, prompts, strict=True))
+        saved = Counter[int]()
         active = {prompt for each, prompt in pairs if not each.is_idle and self.planner.shares}
         for each, prompt in pairs:
             saved[prompt] += (each.length - each.prompt) * each.is_idle
@@ -269,12 +273,15 @@ class _Rows:
 
     def measure(self, slots: Slots) -> tuple[Any, int]:
         """Each slot's cost on its busiest rank, and the most tokens in a micro-batch."""
-        costs, load, cost = np.zeros(len(slots)), 0, self.planner.cost
+        costs = np.zeros(len(slots))
+        load = 0
+        cost = self.planner.cost
         for at, chosen in ((at, each) for at, slot in enumerate(slots) for each in slot if each):
             added = lengths = self.tree.lengths[chosen]
             if self.planner.shares:
                 layout = self.tree.layout(chosen)
-                added, lengths = np.diff(layout.cu_seqlens_q), np.diff(layout.cu_seqlens_k)
+                added = np.diff(layout.cu_seqlens_q)
+                lengths = np.diff(layout.cu_seqlens_k)
             costs[at] = max(costs[at], (cost(lengths) - cost(lengths - added)).sum())
             load = max(load, int(added.sum()))
         return costs + self.planner.call_tokens * cost.linear, load
@@ -283,7 +290,8 @@ class _Rows:
         def computed(slots: Slots) -> int:
             return sum(self.tree.tokens(each) for slot in slots for each in slot if each)
 
-        now, least = computed(slots), self.tree.tokens()
+        now = computed(slots)
+        least = self.tree.tokens()
         if not self.planner.shares or now <= _MUCH_RECOMPUTING * least:
             return None
         least = computed(self.schedule(least)[0])  # each rank needs its own copy of a prefix

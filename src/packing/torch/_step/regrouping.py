@@ -38,7 +38,9 @@ class Regrouping:
         planner: Planner,
         loss: LossTraits,
     ) -> None:
-        self.head, self.calls, self.ranks = head, calls, ranks
+        self.head = head
+        self.calls = calls
+        self.ranks = ranks
         self._media: dict[int, dict[str, Any]] = {}
         self.rows: list[list[Row]] = []
         cause = None

@@ -188,7 +188,8 @@ def _spans(
 
 def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, Any]:
     """The rows as a batch, padded on the right, without their targets."""
-    width, batch = max(row.width for row in rows), dict[str, Any]()
+    width = max(row.width for row in rows)
+    batch = dict[str, Any]()
     for name in rows[0].columns:
         padded = np.full((len(rows), width), pad_id if name == "input_ids" else 0)
         for line, row in zip(padded, rows, strict=True):

@@ -31,9 +31,12 @@ class Tally:
     """
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self.is_listening = ranks, True
+        self._ranks = ranks
+        self.is_listening = True
         self._samples: list[Int64s] = []
-        self._step, self._unlogged, self._run = Counter[str](), Counter[str](), Counter[str]()
+        self._step = Counter[str]()
+        self._unlogged = Counter[str]()
+        self._run = Counter[str]()
 
     @property
     def distinct_tokens(self) -> int:
@@ -47,13 +50,15 @@ class Tally:
 
     def add(self, calls: Sequence[Sequence[Row]]) -> None:
         for row in (each for rows in calls for each in rows):
-            ids, real = row.columns["input_ids"], row.columns["attention_mask"] != 0
+            ids = row.columns["input_ids"]
+            real = row.columns["attention_mask"] != 0
             self._samples.append((ids if row.origins is None else ids + row.origins)[real])
 
     @contextlib.contextmanager
     def counting(self, model: nn.Module, padded: int | None = None) -> Iterator[None]:
         """Stands around a micro-batch. `padded` is its tokens, if it is not a padded batch."""
-        packing, self.is_listening = find_packing(model), True
+        packing = find_packing(model)
+        self.is_listening = True
         if packing is None:
             yield
             return
@@ -66,7 +71,8 @@ class Tally:
                 self._step.update(padded=size, computed=size, trained=size)
                 self._samples += _samples_in(given) if self.is_listening else []
 
-        counts, before = packing.counts, packing.counts.copy()
+        counts = packing.counts
+        before = packing.counts.copy()
         with nested_models(outermost(model))[-1].register_forward_pre_hook(
             listen, with_kwargs=True
         ):
@@ -86,11 +92,13 @@ class Tally:
         for each in self._ranks.gather(self._step):
             self._unlogged.update(each)
             self._run.update(each)
-        self._samples, self._step = [], Counter()
+        self._samples = []
+        self._step = Counter()
 
     def metrics(self, of_the_run: bool = False, *, trains: bool = True) -> dict[str, float]:
         """Of the steps since the last call, or of all. `trains` counts only training passes."""
-        counts, self._unlogged = self._run if of_the_run else self._unlogged, Counter()
+        counts = self._run if of_the_run else self._unlogged
+        self._unlogged = Counter()
         if counts["padded"] <= 0 or not counts["distinct"]:
             return {}
         return {
@@ -101,7 +109,8 @@ class Tally:
 
 def _samples_in(given: dict[str, Any]) -> list[Int64s]:
     """A decoder's samples, as hashes of their ids or embeddings."""
-    tokens, mask = tokens_of(given), padding_of(given.get("attention_mask"), None)
+    tokens = tokens_of(given)
+    mask = padding_of(given.get("attention_mask"), None)
     mask = mask if torch.is_tensor(mask) and mask.shape == tokens.shape[:2] else None
     fields = {
         "input_ids": tokens,

@@ -28,7 +28,8 @@ def stock_step(
     from transformers import Trainer
 
     other: Any = copy.copy(trainer)
-    other._prepare_inputs, other.compute_loss = (lambda inputs: inputs), loss
+    other._prepare_inputs = lambda inputs: inputs
+    other.compute_loss = loss
     other.accelerator = Overlay(trainer.accelerator, backward=backward)
     return Trainer.training_step(other, model, inputs, count)
 
@@ -47,8 +48,11 @@ class TrainerBackend:
     """
 
     def __init__(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> None:
-        self._trainer, self._model, self._ddp = trainer, model, find_ddp(model)
-        self._is_sharded, self._options = is_sharded(model), dict[str, Any]()
+        self._trainer = trainer
+        self._model = model
+        self._ddp = find_ddp(model)
+        self._is_sharded = is_sharded(model)
+        self._options = dict[str, Any]()
         self.is_collective = self._is_sharded or trainer.is_deepspeed_enabled
         self.steps_in_backward = trainer.is_deepspeed_enabled
         self.holds_graphs = not getattr(trainer.args, "activation_offloading", False)
@@ -60,7 +64,8 @@ class TrainerBackend:
         self._options = options
 
     def unsynced(self) -> contextlib.AbstractContextManager[object]:
-        trainer, accelerator = self._trainer, self._trainer.accelerator
+        trainer = self._trainer
+        accelerator = self._trainer.accelerator
         # FSDP keeps whole gradients until it reduces them, so it waits only if it would have.
         is_single = self._is_sharded and trainer.args.gradient_accumulation_steps == 1
         always = is_single or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
@@ -76,7 +81,8 @@ class TrainerBackend:
         return found
 
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
-        accelerator, ddp = self._trainer.accelerator, self._ddp
+        accelerator = self._trainer.accelerator
+        ddp = self._ddp
         with contextlib.ExitStack() as stack:
             loss = reaching(loss, weights) if syncs and not self._is_sharded else loss
             # A static graph counts each weight's gradients between two reductions.

@@ -20,7 +20,9 @@ from packing.torch._step.rows import TARGETS, Row, join, origins_of
 
 _FUSED = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 # TRL's head works in a buffer of up to `_TILE_TARGETS` by the words that this name gives.
-_TILE_WORDS, _TILE_TARGETS, _LEAST_WORDS = "_CHUNKED_LOGPROB_CHUNK_SIZE", 4096, 1024
+_TILE_WORDS = "_CHUNKED_LOGPROB_CHUNK_SIZE"
+_TILE_TARGETS = 4096
+_LEAST_WORDS = 1024
 
 
 class FusedHead(LanguageHead):
@@ -67,7 +69,8 @@ class FusedHead(LanguageHead):
 
     def alone(self, call: Call) -> Values:
         """The values for one call, run by itself."""
-        rows, packing = self.rows(call), find_packing(self.inner)
+        rows = self.rows(call)
+        packing = find_packing(self.inner)
         batch = join(rows, self.pad_id, call["input_ids"].device)
         if packing is not None:
             packing.counts["padded"] += call["input_ids"].numel() - batch["input_ids"].numel()

@@ -94,7 +94,8 @@ def models_of(trainer: "Trainer") -> list[nn.Module]:
 
 def helpers_of(trainer: "Trainer") -> list[nn.Module]:
     """The other transformers models that it holds, such as reward models and teachers."""
-    found, seen = [], {outermost(each) for each in models_of(trainer)}
+    found = []
+    seen = {outermost(each) for each in models_of(trainer)}
     for value in vars(trainer).values():
         value = list(value.values()) if isinstance(value, dict) else value
         for each in value[:64] if isinstance(value, list | tuple) else [value]:

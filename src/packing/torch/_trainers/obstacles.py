@@ -142,7 +142,8 @@ def model_obstacle(trainer: "Trainer") -> Obstacle | None:
 
 def _around(model: nn.Module) -> list[nn.Module]:
     """The transformers model, and its wrappers."""
-    found, inner = [model], outermost(model)
+    found = [model]
+    inner = outermost(model)
     while found[-1] is not inner:
         found.append(next(each for each in found[-1].children() if inner in each.modules()))
     return found

@@ -64,7 +64,8 @@ def pack_trainer(
             "call enable_packing on a model"
         )
     capacity = None if capacity is None else whole_number(capacity, "capacity")
-    shares, check = flag(share_prefixes, "share_prefixes"), flag(check, "check")
+    shares = flag(share_prefixes, "share_prefixes")
+    check = flag(check, "check")
     steps = whole_number(compare, "compare", 0)
     if packs_by_itself(trainer):
         warn("AsyncGRPOTrainer packs by itself, so it is left as it is. Nothing needs to be done.")

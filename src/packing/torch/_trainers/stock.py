@@ -112,7 +112,9 @@ def _copied(value: Any) -> Any:
 def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -> list[Any]:
     """The functions that are not the stock trainer's, among a method and all that it calls."""
     classes = [each for each in type(trainer).__mro__ if not vars(each).get("_is_packing")]
-    found, names, seen = [], [name], set[object]()
+    found = []
+    names = [name]
+    seen = set[object]()
 
     def visit(function: Any, is_own: bool) -> None:
         function = getattr(function, "__func__", function)

@@ -54,7 +54,8 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: `[1, heads, tokens, size]` in, tokens before heads out."""
-    mask, name = attention_mask, type(module).__name__
+    mask = attention_mask
+    name = type(module).__name__
     for option, what in _NOT_REPRODUCED.items():
         if options.get(option) is not None:
             raise PackingError(f"{name} has {what}, which we do not reproduce")
@@ -106,15 +107,18 @@ def _as_autocast_would(*tensors: Tensor) -> list[Tensor]:
 
 def _route(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Any:
     """The model's FlashAttention, or else a fused kernel, or else padded buckets."""
-    mask, is_capped = call.mask, call.options.get("softcap") is not None
+    mask = call.mask
+    is_capped = call.options.get("softcap") is not None
     # The model's gives no log-sum-exp, so it needs a long prefix's keys once for each run.
     has_flash = mask.window is not None and is_flash(mask.implementation)
     if has_flash and not mask.has_long_prefixes:
         return _gathering(_flash, "", call, query, key, value)
     if is_capped:
-        kernel, cause = "", "only FlashAttention has a soft cap"
+        kernel = ""
+        cause = "only FlashAttention has a soft cap"
     elif mask.window is None and not query.is_cpu:
-        kernel, cause = "", "its mask is no plain window"
+        kernel = ""
+        cause = "its mask is no plain window"
     else:
         back, ahead = mask.window or (-1, 0)
         kind = bool(back >= 0), bool(ahead == 0), bool(call.options["dropout"])
@@ -131,7 +135,8 @@ def _route(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Any:
 
 def _fused(kernel: str, call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Our operator. Its kernels want heads of one size, which zeros make them."""
-    size, options = value.shape[2], call.options
+    size = value.shape[2]
+    options = call.options
     if size != query.shape[2]:
         widest = max(size, query.shape[2])
         query, key, value = (pad(each, (0, widest - each.shape[2])) for each in (query, key, value))
@@ -156,9 +161,11 @@ def _flash(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     """The model's own FlashAttention, in one call."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    runs, name = call.mask.pattern.runs(query.device), call.mask.implementation
+    runs = call.mask.pattern.runs(query.device)
+    name = call.mask.implementation
     if runs.key_indices is not None:
-        key, value = select(key, runs.key_indices), select(value, runs.key_indices)
+        key = select(key, runs.key_indices)
+        value = select(value, runs.key_indices)
     names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
     with implementation(call.module.config, name):
         output: Tensor = ALL_ATTENTION_FUNCTIONS[name](
@@ -173,14 +180,16 @@ def _flash(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
 
 def _buckets(call: LayerCall, *tensors: Tensor) -> Tensor:
     """SDPA, or the model's own eager attention for what SDPA lacks."""
-    module, options = call.module, call.options
+    module = call.module
+    options = call.options
     needs = [each for each in ("softcap", "s_aux") if options.get(each) is not None]
     if not needs:
         with sdpa_kernel(_SDPA_KERNELS):
             return by_bucket(functools.partial(_sdpa, options), call.mask.pattern, *tensors)
     eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
     if eager is None:
-        name, what = type(module).__name__, " and ".join(needs)
+        name = type(module).__name__
+        what = " and ".join(needs)
         raise PackingError(f"{name} has {what}, but no eager attention that does so")
     return by_bucket(lambda *x: eager(module, *x, **options)[0], call.mask.pattern, *tensors)
 
@@ -188,6 +197,7 @@ def _buckets(call: LayerCall, *tensors: Tensor) -> Tensor:
 def _sdpa(options: Arguments, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     if key.shape[1] != query.shape[1]:  # the fused kernel that takes a mask takes no grouped heads
         key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-    dropout, scale = options["dropout"], options["scaling"]
+    dropout = options["dropout"]
+    scale = options["scaling"]
     output = scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
     return output.transpose(1, 2)

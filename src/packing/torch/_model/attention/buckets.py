@@ -16,7 +16,8 @@ from packing.torch._model.attention.pattern import BLOCK, Pattern, on_device
 from packing.torch._model.core.packed_row import select, walk
 
 # One more bucket must save this many scores in each head. A GPU's figure is an estimate.
-_CPU_CALL, _GPU_CALL = 2**12, 2**21
+_CPU_CALL = 2**12
+_GPU_CALL = 2**21
 
 
 class _Buckets(NamedTuple):
@@ -57,7 +58,10 @@ def _plan(pattern: Pattern, device: torch.device) -> _Buckets:
     heights = np.diff(starts, append=edges[-1])
     widths = np.maximum.reduceat(pattern.last, starts) + 1 - lows
     cost = _CPU_CALL if device.type == "cpu" else _GPU_CALL
-    queries, keys, spans, columns = [], [], [], []
+    queries = []
+    keys = []
+    spans = []
+    columns = []
     for rows in _split(np.stack([heights, widths]), cost):
         queries.append(_padded(starts[rows], heights[rows]))
         keys.append(_padded((offsets + lows)[rows], widths[rows]))
@@ -80,7 +84,8 @@ def _split(sizes: Int64s, cost: int) -> Iterator[Int64s]:
     waiting = [np.arange(sizes.shape[1])]
     while waiting:
         rows = waiting.pop()
-        orders, counts = rows[sizes[:, rows].argsort(axis=1)], np.arange(1, len(rows) + 1)
+        orders = rows[sizes[:, rows].argsort(axis=1)]
+        counts = np.arange(1, len(rows) + 1)
         heads, tails = (
             np.maximum.accumulate(sizes[:, each], axis=2).prod(axis=0) * counts
             for each in (orders, orders[:, ::-1])

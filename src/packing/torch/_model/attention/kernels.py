@@ -15,7 +15,8 @@ from packing.torch._model.core.warning import warn_slow
 
 KERNELS: dict[str, Any] = {"tiled": tiles, "flash": varlen.Flash(), "efficient": varlen.Efficient()}
 # The trials' rows, as each run's first depth and length. The last has a long prefix.
-_APART, _SHARED = [(0, 6), (0, 3)], [(0, 6), (4, 3)]
+_APART = [(0, 6), (0, 3)]
+_SHARED = [(0, 6), (4, 3)]
 _LONG = [(0, 25), *[(24, 2), (25, 1)] * 6]
 
 
@@ -99,13 +100,16 @@ def _drops(
 def _row(runs: list[tuple[int, int]], settings: Settings) -> tuple[Pattern, Tensor]:
     """The pattern, and `[queries, keys]`: what each sees."""
     depths = np.concatenate([np.arange(start, start + length) for start, length in runs])
-    ends, seen = np.zeros_like(depths), np.zeros((len(depths), len(depths)), bool)
+    ends = np.zeros_like(depths)
+    seen = np.zeros((len(depths), len(depths)), bool)
     for path in walk(np.cumsum([0, *(length for _, length in runs)]), depths):
-        ends[path], seen[np.ix_(path, path)] = path[-1] + 1, True
+        ends[path] = path[-1] + 1
+        seen[np.ix_(path, path)] = True
     gaps = depths[:, None] - depths
     for side, reach in ((settings.back, gaps), (settings.ahead, -gaps)):
         seen &= (side < 0) | (reach <= side)
-    first, last = np.where(seen, depths, len(depths)).min(axis=1), (seen * depths).max(axis=1)
+    first = np.where(seen, depths, len(depths)).min(axis=1)
+    last = (seen * depths).max(axis=1)
     return Pattern(ends, depths, first, last), torch.from_numpy(seen)
 
 

@@ -45,7 +45,8 @@ class PackedMask:
     )
 
     def __init__(self, row: PackedRow, config: Config, implementation: str, seen: Seen) -> None:
-        self.implementation, self.unattended = implementation, row.unattended
+        self.implementation = implementation
+        self.unattended = row.unattended
         self.layout: MixerLayout | None = None
         self.request: Arguments = {}
         by_column = family_named(config.model_type).query_scales is not None
@@ -55,10 +56,12 @@ class PackedMask:
             # A window spans the holes in a mask, but FlashAttention drops them first.
             seen = row.visible(back, ahead, max(seen) > 0 and not is_flash(implementation))
         else:
-            spans, count = seen[:, row.distinct], len(row.distinct)
+            spans = seen[:, row.distinct]
+            count = len(row.distinct)
             seen = np.zeros((2, len(row)), np.int64)
             seen[:, :count] = spans - row.distinct + row.depths[:count]
-            back, ahead = int((row.depths - seen[0]).max()) if seen[0].any() else -1, 0
+            back = int((row.depths - seen[0]).max()) if seen[0].any() else -1
+            ahead = 0
         in_tokens = row.visible(back, ahead, by_column=False)
         self.window = (back, ahead) if np.array_equal(seen, in_tokens) else None
         self._hold(np.stack([row.ends, row.depths, *seen]))

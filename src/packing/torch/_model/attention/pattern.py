@@ -76,8 +76,10 @@ class Pattern:
         return [tile for pair in itertools.pairwise(edges) for tile in self._tiles(*pair)]
 
     def _tiles(self, start: int, stop: int) -> Iterator[Tile]:
-        end, shift = int(self.ends[start]), start - int(self.depths[start])
-        first, last = self.first[start:end] + shift, self.last[start:end] + shift
+        end = int(self.ends[start])
+        shift = start - int(self.depths[start])
+        first = self.first[start:end] + shift
+        last = self.last[start:end] + shift
         if first.max() <= start and (self.last[start:stop] == self.depths[start:stop]).all():
             yield Tile(slice(start, end), slice(start, stop), is_causal=True)
         elif first.max() <= start and last.min() >= stop - 1:
@@ -140,7 +142,8 @@ def _runs(queries: list[Int64s], keys: list[Int64s], count: int, device: torch.d
 
 
 def _whole_runs(pattern: Pattern, device: torch.device) -> Runs:
-    count, edges = len(pattern.ends), pattern.edges
+    count = len(pattern.ends)
+    edges = pattern.edges
     queries = np.split(np.arange(count), edges[1:-1])
     return _runs(queries, [*walk(edges, pattern.depths)], count, device)
 
@@ -150,9 +153,13 @@ def _cut_runs(pattern: Pattern, device: torch.device) -> tuple[Runs, Runs | None
 
     Otherwise neighbours that share about as much form a group, whose prefix is gathered once.
     """
-    count, edges = len(pattern.ends), pattern.edges
-    paths, shared = [*walk(edges, pattern.depths)], pattern.depths[edges[:-1]]
-    cuts, followers, prefixes = pattern.first[edges[:-1]], [], []
+    count = len(pattern.ends)
+    edges = pattern.edges
+    paths = [*walk(edges, pattern.depths)]
+    shared = pattern.depths[edges[:-1]]
+    cuts = pattern.first[edges[:-1]]
+    followers = []
+    prefixes = []
     if not pattern.first.any():
         starts = [0]
         for run, depth in enumerate(shared):

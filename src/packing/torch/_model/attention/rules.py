@@ -56,13 +56,16 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
     def sees(keys: torch.Tensor) -> torch.Tensor:
         return rule(rows, rows.new_zeros(()), columns, columns[keys])
 
-    own, spans = torch.arange(len(lows), device=device), []
+    own = torch.arange(len(lows), device=device)
+    spans = []
     for limit in (low, high):  # a binary search between a key that is seen and one that is not
-        near, far = own, limit + (1 if limit is high else -1)
+        near = own
+        far = limit + (1 if limit is high else -1)
         for _ in range(int(samples.lengths.max()).bit_length()):
             middle = near + (far - near).div(2, rounding_mode="trunc")
             is_seen = sees(middle)
-            near, far = middle.where(is_seen, near), far.where(is_seen, middle)
+            near = middle.where(is_seen, near)
+            far = far.where(is_seen, middle)
         spans.append(near)
     for keys in (own, low, high, *(low + own * step % (high + 1 - low) for step in (7919, 104729))):
         if not torch.equal(sees(keys), (spans[0] <= keys) & (keys <= spans[1])):

@@ -27,7 +27,8 @@ def _by_group(tensors: list[Tensor], key: Tensor, heads: int) -> list[Tensor]:
 def _bias(pattern: Pattern, tile: Tile, like: Tensor) -> Tensor | None:
     if not tile.is_masked:
         return None
-    first, last = pattern.first[tile.queries, None], pattern.last[tile.queries, None]
+    first = pattern.first[tile.queries, None]
+    last = pattern.last[tile.queries, None]
     unseen = (pattern.depths[tile.keys] < first) | (pattern.depths[tile.keys] > last)
     return like.new_zeros(unseen.shape).masked_fill_(torch.from_numpy(unseen), -torch.inf)
 
@@ -43,10 +44,12 @@ def forward(
     queries, keys, values, outputs, sums = _by_group(
         [query, key, value, output, lse], key, query.shape[1]
     )
-    outputs, sums = outputs.movedim(2, 0), sums.movedim(2, 0)
+    outputs = outputs.movedim(2, 0)
+    sums = sums.movedim(2, 0)
     written = 0  # a sample's first tile reaches its queries before any other does
     for tile in pattern.tiles:
-        rows, bias = tile.queries, _bias(pattern, tile, query)
+        rows = tile.queries
+        bias = _bias(pattern, tile, query)
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             queries[:, :, rows],
             keys[:, :, tile.keys],
@@ -59,9 +62,11 @@ def forward(
         if bias is not None:
             part_lse.masked_fill_(bias.amax(dim=1)[:, None, None] < 0, _NOTHING)
         if rows.start == written:
-            outputs[rows], sums[rows] = part, part_lse
+            outputs[rows] = part
+            sums[rows] = part_lse
         else:
-            output[written : rows.stop], lse[written : rows.stop] = 0, _NOTHING
+            output[written : rows.stop] = 0
+            lse[written : rows.stop] = _NOTHING
             outputs[rows].lerp_(part.to(wide), (part_lse - sums[rows]).sigmoid()[..., None])
             sums[rows] = torch.logaddexp(sums[rows], part_lse)
         written = max(written, rows.stop)
@@ -75,7 +80,8 @@ def backward(
     query, key, value, output, lse = saved
     sums = [each.new_zeros(each.shape, dtype=lse.dtype) for each in (query, key, value)]
     for tile in pattern.tiles:
-        rows, keys = tile.queries, tile.keys
+        rows = tile.queries
+        keys = tile.keys
         given = [gradient[rows], query[rows], key[keys], value[keys], output[rows], lse[rows]]
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_by_group(given, key, query.shape[1]),

@@ -34,7 +34,8 @@ class Varlen(ABC):
         if prefixes is not None and (rows := prefixes.query_indices) is not None:
             tensors = _gather(prefixes, [query], [key, value])
             part, part_lse, more = self.attend(tensors, prefixes, _unmasked(settings))
-            own, own_lse = output.index_select(0, rows), lse.index_select(0, rows)
+            own = output.index_select(0, rows)
+            own_lse = lse.index_select(0, rows)
             share = (part_lse - own_lse).sigmoid()[..., None]
             output.index_copy_(0, rows, (own * (1 - share)).addcmul_(part, share).to(own.dtype))
             lse.index_copy_(0, rows, torch.logaddexp(own_lse, part_lse))

@@ -23,13 +23,15 @@ _INDEXING = ("etitem", "index", "gather", "scatter", "take")  # these only move 
 class _ColumnWatch(TorchFunctionMode):
     def __init__(self, packing: ModelPacking) -> None:
         super().__init__()
-        self.packing, self.reached_values = packing, False
+        self.packing = packing
+        self.reached_values = False
         self.by_column: dict[int, Tensor] = {}  # by id: the tensors made from column numbers alone
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        output, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        output = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
         call = self.packing.call
         if call is None or call.row is None or not isinstance(output, Tensor):
             return output

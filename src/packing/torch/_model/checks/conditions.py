@@ -171,7 +171,8 @@ class Conditions:
     def _pairs(self, before: "Conditions") -> Iterator[tuple[_Held, _Held]]:
         """Each tensor now and then. A sharded weight is left out unless it is in the same state."""
         for place in self._held.keys() & before._held.keys():
-            now, then = self._held[place], before._held[place]
+            now = self._held[place]
+            then = before._held[place]
             if not self._is_sharded or (now.tensor is then.tensor and now.layout == then.layout):
                 yield now, then
 

@@ -51,7 +51,8 @@ def isolation_fault(
     model: Module, collator: PackedCollator, row_length: int | None
 ) -> Obstacle | None:
     """Why the model must not run collated rows, if so. Raises `CannotRun` if it runs nothing."""
-    trial, inner = Trial(model), inspection.outermost(model)
+    trial = Trial(model)
+    inner = inspection.outermost(model)
     if inspection.adds_tokens(model):
         return ADDS_TOKENS
     if find_packing(model) is None and any(
@@ -109,7 +110,8 @@ def isolation_fault(
             count = next(count for count, end in ends if end >= row_length)
             order = [at % len(trial.samples) for at in range(count)]
             with isolated(model):
-                found, singly = collated([trial.samples[at] for at in order]), alone(trial.samples)
+                found = collated([trial.samples[at] for at in order])
+                singly = alone(trial.samples)
             gaps = (distance([each], [singly[at]]) for each, at in zip(found, order, strict=True))
             if not all(gap <= trial.tolerance for gap in gaps):
                 return _advice(inner, _misplaced(f"far along a row of {row_length:,}"))

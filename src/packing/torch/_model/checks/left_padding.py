@@ -37,7 +37,8 @@ def ignores_left_padding(decoder: Model, device: torch.device) -> bool:
     if reads_columns(decoder) or scales_by_width(decoder.config):
         return False
     trial = Trial(decoder, device)
-    ids, is_half = trial.samples[0][None].to(device), trial.tolerance > 0.05
+    ids = trial.samples[0][None].to(device)
+    is_half = trial.tolerance > 0.05
     rotaries = [x for x in decoder.modules() if any("inv_freq" in name for name in x._buffers)]
     takes_positions = "position_ids" in decoder._argument_names
     if is_half and takes_positions and not rotaries:  # only full precision could tell

@@ -79,7 +79,8 @@ class Snapshot:
             self._attributes += [(vars(value), _attributes(value))] if opens else []
         elif _is_instance(value) and (opens or is_foreign(value)):
             self._containers.append((vars(value), dict(vars(value))))
-            held, opens = vars(value).values(), False
+            held = vars(value).values()
+            opens = False
         self._watch_all(held, depth, opens)
 
     def _variables(self, function: FunctionType) -> list[object]:

@@ -35,7 +35,9 @@ from packing.torch._model.core.warning import warn_slow, without_warnings
 Runner = Callable[[list[Tensor]], list[Tensor]]  # from samples' ids to their `[tokens, n]` outputs
 
 # The first two samples begin alike, and so do the last two. The first two have ids of their own.
-_LENGTHS, _COLUMNS, _SHARED = (12, 8, 7, 8, 6), (0, 0, 5, 2, 2), 5
+_LENGTHS = (12, 8, 7, 8, 6)
+_COLUMNS = (0, 0, 5, 2, 2)
+_SHARED = 5
 LEAK = "its samples see each other"
 
 
@@ -48,12 +50,14 @@ class Trial:
     """Runs a few short samples in two ways, and compares them."""
 
     def __init__(self, model: Module, device: torch.device | None = None) -> None:
-        self.model, self.table = model, outermost(model).get_input_embeddings()
+        self.model = model
+        self.table = outermost(model).get_input_embeddings()
         weight = self.table.weight
         self.device = device or (torch.device("cpu") if weight.is_meta else weight.device)
         # Ids from the middle of the vocabulary are the least likely to be special.
         size = getattr(self.table, "num_embeddings", len(weight))
-        self.low, self.span = size // 4, max(min(size // 4, 16), 1)
+        self.low = size // 4
+        self.span = max(min(size // 4, 16), 1)
         generator = torch.Generator().manual_seed(0)
         self.samples = [
             self.low + torch.randint(self.span, (n,), generator=generator, device="cpu")
@@ -182,7 +186,8 @@ def tolerance(model: Module, device: torch.device) -> float:
 
 
 def distance(found: list[Tensor], expected: list[Tensor]) -> float:
-    ours, theirs = torch.cat(found).double().cpu(), torch.cat(expected).double().cpu()
+    ours = torch.cat(found).double().cpu()
+    theirs = torch.cat(expected).double().cpu()
     return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
 
 
@@ -242,7 +247,8 @@ def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Mo
         for row, sample in enumerate(samples):
             start = 0 if getattr(decoder, "pooler", None) else _COLUMNS[row]  # it reads column 0
             columns = slice(start, start + len(sample))
-            ids[row, columns], mask[row, columns] = sample, 1
+            ids[row, columns] = sample
+            mask[row, columns] = 1
         inputs = {"input_ids": ids.to(trial.device), "attention_mask": mask.to(trial.device)}
         outputs: list[Any] = []
         if root is None:
@@ -257,7 +263,8 @@ def _compare_once(trial: Trial, root: Module | None, decoder: Model, packing: Mo
         with switched_off(packing):
             return padded(samples)
 
-    call, packing.call = packing.call, None
+    call = packing.call
+    packing.call = None
     try:
         fault = trial.fault(padded, unpacked)
         with isolated(trial.model):

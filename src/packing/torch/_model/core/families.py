@@ -13,7 +13,8 @@ from packing.torch._model.core.patching import overriding
 from packing.torch._model.core.types import Config, Layer, Model
 
 # Qwen3-VL's decoder takes a list of `[image tokens, hidden]`, and a mask of where those stand.
-BY_IMAGE_TOKEN, IMAGE_TOKENS = "deepstack_visual_embeds", "visual_pos_masks"
+BY_IMAGE_TOKEN = "deepstack_visual_embeds"
+IMAGE_TOKENS = "visual_pos_masks"
 
 
 def _columns(decoder: Model, tokens: Tensor, mask: Tensor | None) -> Tensor:

@@ -79,7 +79,8 @@ def find_mixers(module: Module) -> list[Any]:
     from transformers import PreTrainedModel
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    larger, found = (GradientCheckpointingLayer, PreTrainedModel), []
+    larger = (GradientCheckpointingLayer, PreTrainedModel)
+    found = []
     for child in module.children():
         holds_layers = (isinstance(each, larger) for each in child.modules())
         if _mixes(child) and not any(holds_layers) and not attention_layers(child):
@@ -140,7 +141,8 @@ def refuse_by_structure(model: Model, share_prefixes: bool) -> None:
     if model.config.is_encoder_decoder:
         raise PackingError("it has an encoder and a decoder, with attention between them")
     decoder = nested_models(model)[-1]
-    mixers, attention = find_mixers(decoder), attention_layers(decoder)
+    mixers = find_mixers(decoder)
+    attention = attention_layers(decoder)
     handled = {each for mixer in (*mixers, *attention) for each in mixer.modules()}
     for module in decoder.modules():
         if any(_carries_state(child) and child not in handled for child in module.children()):

@@ -38,7 +38,8 @@ class MixerLayout:
 
     def __init__(self, row: PackedRow, implementation: str) -> None:
         self.implementation = implementation  # the model's own attention
-        self.row, self._made = row, dict[Any, Any]()
+        self.row = row
+        self._made = dict[Any, Any]()
         samples = row.samples
         firsts = samples.indices[samples.offsets[:-1]]
         lasts = samples.indices[samples.offsets[1:] - 1]
@@ -58,7 +59,9 @@ class MixerLayout:
 
         With `doubles`, a batch of one row that needs its mask has that row twice.
         """
-        row, samples, paths = self.row, self.row.samples, []
+        row = self.row
+        samples = self.row.samples
+        paths = []
         inverse = row.host_inverse
         for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
             places = samples.indices[slice(*samples.offsets[sample : sample + 2])]
@@ -67,7 +70,8 @@ class MixerLayout:
         for token, index in enumerate(row.indices[len(row.distinct) :].tolist(), len(row.distinct)):
             paths.append(np.append(np.full(index % samples.shape[1], len(row)), token))
         paths.sort(key=len, reverse=True)
-        grids, least = [], len(paths[0]) * same_width
+        grids = []
+        least = len(paths[0]) * same_width
         while paths:
             count = max(most // max(len(paths[0]), least), 1)
             grids.append(_padded(paths[:count], len(row), least))
@@ -87,10 +91,14 @@ class MixerLayout:
         levels = np.zeros_like(parents)
         for at in np.flatnonzero(parents >= 0):
             levels[at] = levels[parents[at]] + 1
-        grids, batches, states = [], [], dict[int, int]()
-        lengths, forks = np.diff(edges), np.isin(np.arange(len(parents)), parents)
+        grids = []
+        batches = []
+        states = dict[int, int]()
+        lengths = np.diff(edges)
+        forks = np.isin(np.arange(len(parents)), parents)
         for level in range(levels.max() + 1):
-            found, most = np.flatnonzero(levels == level), _MOST_PADDING[device.type != "cpu"]
+            found = np.flatnonzero(levels == level)
+            most = _MOST_PADDING[device.type != "cpu"]
             for chosen in [found] if is_varlen else _alike(found, lengths, most):
                 rows = [np.arange(*edges[at : at + 2]) for at in chosen]
                 grids.append(_padded([np.concatenate(rows)] if is_varlen else rows, len(self.row)))

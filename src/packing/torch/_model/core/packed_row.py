@@ -36,7 +36,8 @@ class PackedRow:
 
     def columns(self) -> Int64s:
         """By token: its column in the padded batch, or in its own sample of a collated row."""
-        samples, indices = self.samples, self.indices.cpu().numpy()
+        samples = self.samples
+        indices = self.indices.cpu().numpy()
         starts = samples.starts.repeat(samples.lengths)[self.distinct]
         return np.append(indices[: len(starts)] - starts, indices[len(starts) :] % samples.shape[1])
 
@@ -45,9 +46,13 @@ class PackedRow:
 
         The window counts tokens, or the batch's columns. A side of -1 has no limit.
         """
-        samples, distinct, depths = self.samples, self.distinct, self.depths[: len(self.distinct)]
+        samples = self.samples
+        distinct = self.distinct
+        depths = self.depths[: len(self.distinct)]
         back, ahead = (samples.size if side < 0 else side for side in (back, ahead))
-        first, last, starts = distinct - back, distinct + ahead, distinct - depths
+        first = distinct - back
+        last = distinct + ahead
+        starts = distinct - depths
         if by_column:
             first = samples.indices.searchsorted(samples.indices[distinct] - back)
             last = samples.indices.searchsorted(samples.indices[distinct] + ahead, "right") - 1
@@ -74,7 +79,8 @@ def plan_row(
     distinct, tokens, cu_seqlens = samples.merged(keys)
     indices = np.concatenate([samples.indices[distinct], read, unread])
     inverse = np.full(samples.size, len(indices))
-    inverse[samples.indices], inverse[read] = tokens, len(distinct) + np.arange(len(read))
+    inverse[samples.indices] = tokens
+    inverse[read] = len(distinct) + np.arange(len(read))
     depths = np.zeros_like(indices)
     depths[: len(distinct)] = distinct - samples.offsets[:-1].repeat(samples.lengths)[distinct]
     ends, parents = branches(cu_seqlens, depths)

@@ -79,7 +79,8 @@ def patch_layer(layer: Layer, forward: Callable[..., Any]) -> None:
     so is lost. The `kernels` library also resets a layer's `forward` at `train()` and `eval()`.
     """
     if not _calls_ours(vars(layer).get("forward"), set()):
-        layer._unpacked_forward, layer.forward = layer.forward, types.MethodType(forward, layer)
+        layer._unpacked_forward = layer.forward
+        layer.forward = types.MethodType(forward, layer)
 
 
 def home_of(function: object) -> str:

@@ -146,7 +146,8 @@ def open_call(packing: ModelPacking) -> Iterator[PackedCall]:
     finally:
         call.deferral.close()
         if before is None:
-            packing.head_skips, packing.call = False, None
+            packing.head_skips = False
+            packing.call = None
 
 
 @contextlib.contextmanager

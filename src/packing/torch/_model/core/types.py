@@ -24,4 +24,6 @@ if TYPE_CHECKING:
         def get_output_embeddings(self) -> Layer | None: ...
 
 else:
-    Config, Layer, Model = object, Module, Module
+    Config = object
+    Layer = Module
+    Model = Module

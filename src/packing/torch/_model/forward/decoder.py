@@ -71,7 +71,8 @@ class _DecoderPass:
         for layer, forward in decoder._packing.layers.items():
             patch_layer(layer, forward)
         with contextlib.ExitStack() as stack:
-            self.decoder, self.call = decoder, stack.enter_context(open_call(decoder._packing))
+            self.decoder = decoder
+            self.call = stack.enter_context(open_call(decoder._packing))
             self._plan(decoder, given)
             if self.plan is not None:
                 self._begin(self.plan, stack)
@@ -81,7 +82,8 @@ class _DecoderPass:
 
     def _plan(self, decoder: Model, given: Arguments) -> None:
         self.call.deferral.close()
-        given, self.call.withheld = {**given, **self.call.withheld}, {}
+        given = {**given, **self.call.withheld}
+        self.call.withheld = {}
         if decoder._packing.needs_trial:
             try_at_first_call(decoder, tokens_of(given).device)
         if decoder._packing.ignores_left_padding is None and decoder._packing.share_prefixes:
@@ -91,7 +93,8 @@ class _DecoderPass:
         padding = padding_of(self.masks, decoder.config._attn_implementation)
         given = given if padding is self.masks else {**given, "attention_mask": padding}
         stand_in = one_token_for_no_rows(given)
-        self.is_empty, self.masks = stand_in is not None, None if stand_in else self.masks
+        self.is_empty = stand_in is not None
+        self.masks = None if stand_in else self.masks
         self.given = self.arguments = {**self.call.boundaries, **(stand_in or given)}
         self.plan = plan_call(decoder, self.given, self.call, requests_in(self.masks))
         if self.plan is None and requests_in(self.masks):
@@ -111,7 +114,9 @@ class _DecoderPass:
         lengths = self.given.get("seq_lengths", samples.lengths)
         width = int(lengths.max()) if is_collated and len(lengths) else 0
         stretch = len(plan.row) / (width or samples.shape[1])
-        config, packing, masks = self.decoder.config, self.decoder._packing, None
+        config = self.decoder.config
+        packing = self.decoder._packing
+        masks = None
         name = config._attn_implementation or "eager"
         if plan.seen:
             masks = replaced(
@@ -120,7 +125,8 @@ class _DecoderPass:
                 lambda _: None,
             )
         if isinstance(masks, dict):
-            self.arguments["attention_mask"], masks = masks, None
+            self.arguments["attention_mask"] = masks
+            masks = None
         layout = MixerLayout(plan.row, name) if packing.mixers or packing.attends_by_paths else None
         if layout is not None:
             self.arguments[LAYOUT] = layout
@@ -146,7 +152,8 @@ class _DecoderPass:
             if self._would_cache():
                 known = {field.name for field in dataclasses.fields(output)}
                 fields.update({name: NoCache() for name in CACHES if name in known})
-            output, as_dict = type(output)(**fields), self.given.get("return_dict")
+            output = type(output)(**fields)
+            as_dict = self.given.get("return_dict")
             if not (self.decoder.config.return_dict if as_dict is None else as_dict):
                 output = output.to_tuple()
         return _without_rows(output) if self.is_empty else output

@@ -24,7 +24,8 @@ class Inputs:
 
     def from_position_zero(self) -> "Inputs":
         """Each sample's positions, less its first. Padding keeps its own."""
-        samples, flat = self.samples, self.positions.flatten(0, 1)
+        samples = self.samples
+        flat = self.positions.flatten(0, 1)
         firsts = samples.as_key(samples.indices[samples.offsets[:-1]].repeat(samples.lengths) + 1)
         shifts = torch.cat([flat.new_zeros(1, *flat.shape[1:]), flat])
         shifts = shifts[firsts.to(flat.device, non_blocking=True)]
@@ -37,7 +38,8 @@ class Inputs:
 
     def _origins(self, call: PackedCall) -> list[torch.Tensor]:
         """The ids and media from which embeddings with a gradient were made, if that is known."""
-        embeddings, ids = self.by_token.get("inputs_embeds"), call.given.get("input_ids")
+        embeddings = self.by_token.get("inputs_embeds")
+        ids = call.given.get("input_ids")
         if ids is None and embeddings is not None:
             is_lookup = type(embeddings.grad_fn).__name__ == "EmbeddingBackward0"
             ids = embeddings.grad_fn._saved_indices if is_lookup else None  # type: ignore[union-attr]
@@ -72,7 +74,8 @@ def odd_argument(decoder: Model, given: Mapping[str, Any]) -> str | None:
         return "output_attentions=True"
     if given.get("use_cache"):
         return "use_cache=True"
-    shape, mask = tokens_of(given).shape[:2], given.get("attention_mask")
+    shape = tokens_of(given).shape[:2]
+    mask = given.get("attention_mask")
     if mask is not None and (not torch.is_tensor(mask) or mask.shape != shape):
         return "an attention_mask that is not [batch, tokens]"
     for name in decoder._argument_names:
@@ -84,9 +87,11 @@ def odd_argument(decoder: Model, given: Mapping[str, Any]) -> str | None:
 
 
 def read_inputs(decoder: Model, given: Mapping[str, Any], is_causal: bool) -> Inputs:
-    samples, family = read_samples(given, is_causal), family_of(decoder)
+    samples = read_samples(given, is_causal)
+    family = family_of(decoder)
     others = {name: each for name, each in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)}
-    mask, positions = others.pop("attention_mask", None), others.pop("position_ids", None)
+    mask = others.pop("attention_mask", None)
+    positions = others.pop("position_ids", None)
     if "logits_to_keep" in decoder._argument_names:  # Gemma 4 would drop the row's first tokens
         others["logits_to_keep"] = None
     if positions is None:

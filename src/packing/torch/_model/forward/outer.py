@@ -58,7 +58,8 @@ def _begin(
 
 def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: bool) -> Arguments:
     """Notes in `call` what the decoder must know, and gives the model's arguments."""
-    given, call.withheld = {**given, **call.withheld}, {}
+    given = {**given, **call.withheld}
+    call.withheld = {}
     if (head := model.get_output_embeddings()) is not None:
         # A head that is compiled on its own may have to stay one graph.
         call.has_head = not hasattr(head, "_orig_mod")
@@ -76,7 +77,8 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
     if uses_labels and (read := _read_outputs(model, given)) is not None:
         call.read = read
     if _caches_by_default(model, given):
-        given, call.caches = {**given, "use_cache": False}, True
+        given = {**given, "use_cache": False}
+        call.caches = True
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
         call.boundaries = call.boundaries | {k: given.pop(k) for k in BOUNDARY_FIELDS if k in given}
@@ -99,7 +101,8 @@ def _hides_padding(model: Model, given: Arguments) -> bool:
 def _media_of(given: Arguments) -> list[Media] | None:
     if all(given.get(name) is None for name in MEDIA_FIELDS):
         return []
-    mask, ids = given.get("attention_mask"), given["input_ids"]
+    mask = given.get("attention_mask")
+    ids = given["input_ids"]
     if not torch.is_tensor(mask) or mask.shape != ids.shape:
         mask = torch.ones(ids.shape, device="cpu")
     try:
@@ -147,7 +150,8 @@ def _without_padding_for_routers(given: Arguments) -> Arguments:
 
 def _read_outputs(model: Model, given: Arguments) -> Tensor | None:
     """`[B, T]`: where the model's own loss or pooling reads the decoder. None without a mask."""
-    mask, tokens = given.get("attention_mask"), tokens_of(given)
+    mask = given.get("attention_mask")
+    tokens = tokens_of(given)
     if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]:
         return None
     columns = torch.arange(mask.shape[1], device=tokens.device).expand(mask.shape)
@@ -159,7 +163,8 @@ def _read_outputs(model: Model, given: Arguments) -> Tensor | None:
         pad = model.config.get_text_config().pad_token_id
         is_kept = 1 if pad is None or tokens.is_floating_point() else tokens != pad
         return columns == (columns * is_kept).amax(dim=1, keepdim=True)
-    read, labels = predicting(given), given.get("labels")
+    read = predicting(given)
+    labels = given.get("labels")
     shifts = model._packing.is_causal and model.get_output_embeddings() is not None
     if not shifts and given.get("shift_labels") is None and torch.is_tensor(labels):
         read = labels != IGNORED
@@ -187,7 +192,8 @@ def _one_row_per_sample(model: Model, given: Arguments) -> Arguments:
         parts = [flat[start : start + n] for start, n in zip(starts, lengths, strict=False)]
         return pad_sequence(parts, batch_first=True, padding_value=fill)
 
-    ids, labels = given["input_ids"], given.get("labels")
+    ids = given["input_ids"]
+    labels = given.get("labels")
     rest = {k: v for k, v in given.items() if k not in (*BOUNDARY_FIELDS, "position_ids")}
     if given.get("token_type_ids") is not None:
         rest["token_type_ids"] = padded(given["token_type_ids"])

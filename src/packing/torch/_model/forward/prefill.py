@@ -63,7 +63,8 @@ def _can_share(decoder: Model, name: str, cache: Any) -> bool:
 def _passes_trial(decoder: Model, name: str, empty: Any) -> bool:
     """Whether the next token's states are the same after our prefill as after the decoder's own."""
     trial = Trial(decoder)
-    first, second = trial.samples[2], trial.samples[3][:7]
+    first = trial.samples[2]
+    second = trial.samples[3][:7]
     ids = torch.stack([first, second, first]).to(trial.device)
     last = (ids[:, :1] + torch.arange(3, device=ids.device)[:, None]) % (ids.max() + 1)
 

@@ -35,7 +35,8 @@ def plan_call(
     decoder: Model, given: dict[str, Any], call: PackedCall, requests: list[MaskRequest]
 ) -> RowPlan | None:
     """None if the call is to run as it is. Counts its tokens either way."""
-    packing, hooks = decoder._packing, pre_hooks(decoder)
+    packing = decoder._packing
+    hooks = pre_hooks(decoder)
     refuse_foreign_attention(decoder, hooks)
     cause = odd_argument(decoder, given)
     if cause or adapts_by_row(hooks):
@@ -47,7 +48,10 @@ def plan_call(
         size = inputs.samples.size
         _count(packing, size, len(inputs.samples.indices), size)
         return None
-    samples, row, unread, seen = inputs.samples, None, _NONE, {}
+    samples = inputs.samples
+    row = None
+    unread = _NONE
+    seen = {}
     read = _read_padding(decoder, samples, call.read)
     if len(read) and not (is_causal and _attends_to_nothing(decoder, samples, read)):
         _as_it_is(packing, given, call, "labels or a pooling that read outputs at padding")
@@ -122,7 +126,8 @@ def _as_it_is(packing: ModelPacking, given: dict[str, Any], call: PackedCall, ca
             f"this call has {cause}, so the samples of its collated row would not be kept apart; "
             "leave that out, or pad the samples"
         )
-    size, mask = tokens_of(given).shape[:2].numel(), given.get("attention_mask")
+    size = tokens_of(given).shape[:2].numel()
+    mask = given.get("attention_mask")
     real = int(mask.count_nonzero()) if torch.is_tensor(mask) and mask.ndim == 2 else size
     check_cap(
         _signatures(given, call), size, f"it has {cause}; change that, or plan with padded=True"

@@ -52,12 +52,14 @@ def _distinct(packing: ModelPacking, hidden: Tensor) -> Tensor | None:
     """`[B, kept, hidden]` to `[1, distinct, hidden]`. None if that saves nothing, or differs."""
     if (call := packing.call) is None or call.row is None or not call.is_this_thread:
         return None
-    row, call.row = call.row, None
+    row = call.row
+    call.row = None
     tokens = _kept(row.inverse.view(*row.samples.shape), call.logits_to_keep).to(hidden.device)
     if tokens.shape != hidden.shape[:-1]:
         return None
     distinct, inverse = tokens.flatten().unique(return_inverse=True)  # type: ignore[no-untyped-call]
-    count, flat = int((distinct < len(row)).sum()), hidden.flatten(0, -2)
+    count = int((distinct < len(row)).sum())
+    flat = hidden.flatten(0, -2)
     if count in (0, len(flat)):
         return None
     places = torch.arange(len(flat), device=flat.device)
@@ -116,7 +118,8 @@ def _cross_entropy(
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=ignore_index)
     targets = shift_labels.to(logits.device).view_as(inverse)
-    counted, scores = targets != ignore_index, logits.log_softmax(dim=-1, dtype=torch.float32)
+    counted = targets != ignore_index
+    scores = logits.log_softmax(dim=-1, dtype=torch.float32)
     found = scores[inverse.clamp(max=len(logits) - 1), targets.where(counted, 0)]
     count = counted.sum() if num_items_in_batch is None else num_items_in_batch
     return -found.where(counted, 0).sum() / (

@@ -67,13 +67,15 @@ def token_logprobs(
     _check(input_ids, attention_mask, mask, temperature, model_inputs)
     given = {**model_inputs, "input_ids": input_ids, "attention_mask": attention_mask}
     given = {"use_cache": False, **(one_token_for_no_rows(given) or given)}
-    samples, ids = read_samples(given, is_causal=True), given["input_ids"]
+    samples = read_samples(given, is_causal=True)
+    ids = given["input_ids"]
     is_wanted = np.ones(len(samples.indices), bool)
     if mask is not None and len(mask):
         is_wanted = (mask != 0).cpu().numpy().ravel()[samples.indices]
     is_wanted[samples.offsets[:-1]] = False
     wanted = np.flatnonzero(is_wanted)
-    places, sources = samples.indices[wanted], samples.indices[wanted - 1]
+    places = samples.indices[wanted]
+    sources = samples.indices[wanted - 1]
     if not len(wanted):  # the head must still run, since other ranks wait for its gradient
         places = sources = np.append(samples.indices, 0)[:1]
     indices = torch.from_numpy(places).to(ids.device)

@@ -20,11 +20,13 @@ _TEXT = {"input_ids", "attention_mask", "position_ids"}
 
 def pooled_logits(model: Module, batch: Arguments) -> Tensor:
     """A classifier's scores for a padded batch. Its head gets only the states that it pools."""
-    inner, packing = outermost(model), find_packing(model)
+    inner = outermost(model)
+    packing = find_packing(model)
     is_stock = home(inspect.unwrap(type(inner).forward)).startswith("transformers.")
     with contextlib.ExitStack() as stack:
         if packing and packing.is_causal and is_stock and pools(inner) and not builds_masks(inner):
-            base, decoder = inner.base_model, nested_models(inner)[-1]
+            base = inner.base_model
+            decoder = nested_models(inner)[-1]
             # A multimodal model would embed the whole padded batch before it calls its decoder.
             if base is not decoder and batch.keys() <= _TEXT and _passes_text(inner, packing):
                 stack.enter_context(

@@ -99,7 +99,9 @@ class Scoring:
     ) -> Tensor:
         """The scores from `head(values)`, `size` rows at a time. No piece's logits are saved."""
         assert self.rows is not None
-        temperature, entropy, probes = self.temperature, self.entropy, list[Tensor]()
+        temperature = self.temperature
+        entropy = self.entropy
+        probes = list[Tensor]()
 
         # Autograd keeps this function. If it held `self`, the graph could never be collected.
         def piece(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
@@ -139,7 +141,8 @@ def score(
     model: Module, inputs: Arguments, sources: Int64s, targets: Tensor, **options: Any
 ) -> tuple[Scoring, Tensor]:
     """Calls `model`, through its wrappers, for the scores. The first time, it may run twice."""
-    packing, shape = find_packing(model), inputs["input_ids"].shape
+    packing = find_packing(model)
+    shape = inputs["input_ids"].shape
     counts = packing.counts.copy() if packing else None
     while True:
         scoring = Scoring(
@@ -183,9 +186,12 @@ def _model_forward(
 def _with_scores(scoring: Scoring, output: Any) -> Any:
     if scoring.thread != threading.get_ident():
         return output
-    logits, tail, probe = output.logits, scoring.tail, scoring.probe
+    logits = output.logits
+    tail = scoring.tail
+    probe = scoring.probe
     if scoring.rows is None or (tail is not None and probe is None):  # it never called its head
-        logits, tail = (scoring.choose(logits) if scoring.rows is None else logits), None
+        logits = scoring.choose(logits) if scoring.rows is None else logits
+        tail = None
     if tail is None or probe is None:
         scoring.scores = scoring.score(lambda part: part, logits[0], Tail(), 256)
     elif not tail.turns(probe, logits):

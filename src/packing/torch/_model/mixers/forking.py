@@ -46,7 +46,8 @@ def _scan(layout: MixerLayout, tensors: list[Tensor], run: Kernel, is_varlen: bo
     if is_varlen and len(made.batches) == 1:  # nothing is shared
         output: Tensor = run(None, made.batches[0], *tensors)[0]
         return output
-    outputs, states = [], list[Tensor]()
+    outputs = []
+    states = list[Tensor]()
     for batch in made.batches:
         state = None if batch.parents is None else select(torch.cat(states), batch.parents)
         if is_varlen:
@@ -84,7 +85,8 @@ def _takes_cu_seqlens(run: Kernel, like: list[Tensor]) -> bool:
         for x in like
     ]
     tensors[3:] = -tensors[3].abs() / 8, tensors[4].abs()
-    in_rows, offsets = Batch(tensors[0], forks=True), torch.arange(3, device=like[0].device) * 4
+    in_rows = Batch(tensors[0], forks=True)
+    offsets = torch.arange(3, device=like[0].device) * 4
     try:
         state = run(None, in_rows, *tensors)[1]
         expected = run(state, in_rows, *tensors)
@@ -109,7 +111,8 @@ def _mamba2(
     **options: Any,
 ) -> Tensor:
     """The time steps are worked out first, so that the padding's can be zero."""
-    bias, (least, most) = options.pop("dt_bias", None), options.pop("dt_limit", (0.0, torch.inf))
+    bias = options.pop("dt_bias", None)
+    (least, most) = options.pop("dt_limit", (0.0, torch.inf))
     dt = dt.float() if bias is None else dt.float() + bias.float()
     dt = torch.nn.functional.softplus(dt) if options.pop("dt_softplus", False) else dt
 
@@ -129,7 +132,8 @@ def _own_convolution(mixer: Layer, x: Tensor, *_: object, **__: object) -> Tenso
     return torch.nn.functional.silu(mixer.conv1d(x)[..., : x.shape[-1]])
 
 
-_CONVOLUTION, _FUSED = "causal_conv1d_fn", "mamba2_split_conv1d_scan_combined"
+_CONVOLUTION = "causal_conv1d_fn"
+_FUSED = "mamba2_split_conv1d_scan_combined"
 _STAND_INS: dict[str, Kernel] = {
     _CONVOLUTION: _convolve,
     "chunk_gated_delta_rule": _delta_rule,
@@ -168,7 +172,8 @@ def _kernels(mixer: Layer) -> tuple[dict[str, Any], dict[str, Kernel]]:
 
 def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
     """The mixer's output, or None if it goes around our functions, as kernels from the Hub may."""
-    thread, called = threading.get_ident(), set[str]()
+    thread = threading.get_ident()
+    called = set[str]()
 
     def stand_in(name: str, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:

@@ -44,10 +44,12 @@ def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
 def _within(
     layer: Layer, layout: MixerLayout, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    checkpoint, packing = vars(layer).get(_CHECKPOINT), layer._packing
+    checkpoint = vars(layer).get(_CHECKPOINT)
+    packing = layer._packing
     if checkpoint is not None:
         vars(layer)[_CHECKPOINT] = functools.partial(_checkpoint, checkpoint, layer, layout)
-    before, packing.layout = packing.layout, layout
+    before = packing.layout
+    packing.layout = layout
     try:
         return function(*args, **kwargs)
     finally:

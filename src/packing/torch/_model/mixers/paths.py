@@ -46,11 +46,13 @@ def by_paths(
     same_width: bool = False,
 ) -> Any:
     """Calls `run(arguments, real)` with the per-token ones of `given` laid out as paths."""
-    count, (leaves, structure) = len(layout.row), _pytree.tree_flatten(given)
+    count = len(layout.row)
+    (leaves, structure) = _pytree.tree_flatten(given)
     chosen = [at for at, x in enumerate(leaves) if torch.is_tensor(x) and x.shape[:2] == (1, count)]
     if not chosen:
         raise PackingError(f"{type(mixer).__name__} takes no input of shape [batch, tokens, ...]")
-    packing, tensors = mixer._packing, [leaves[at] for at in chosen]
+    packing = mixer._packing
+    tensors = [leaves[at] for at in chosen]
 
     def run_batch(batch: Batch, *tensors: Tensor) -> Any:
         assert batch.real is not None

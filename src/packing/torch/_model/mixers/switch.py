@@ -26,7 +26,8 @@ def reads_left_padding(mixer: Layer) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(mixer: Layer, layout: MixerLayout, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    given, unattended = by_name(mixer, args, kwargs), layout.row.unattended
+    given = by_name(mixer, args, kwargs)
+    unattended = layout.row.unattended
     is_plain = not (layout.has_holes or (layout.has_left_padding and reads_left_padding(mixer)))
     is_own = home_of(mixer._unpacked_forward) == home_of(type(mixer).forward)
     if mixer._packing.forks and is_plain and is_own:  # and not a whole layer from the Hub

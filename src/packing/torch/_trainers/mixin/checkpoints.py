@@ -13,7 +13,8 @@ from packing.torch._data.sampler import PackedBatchSampler, config_of, cursor_of
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-_STATE_FILE, _FORMAT = "packed_sampler.json", 1
+_STATE_FILE = "packed_sampler.json"
+_FORMAT = 1
 _START_AGAIN = "or set ignore_data_skip=True to begin that epoch again"
 
 
@@ -51,7 +52,8 @@ def steps_for(batches: int, accumulation: int) -> int:
 def save_position(
     folder: Path, sampler: PackedBatchSampler, batches: int, accumulation: int, pace: float | None
 ) -> None:
-    steps, state = steps_for(len(sampler), accumulation), cursor_of(sampler).state(batches)
+    steps = steps_for(len(sampler), accumulation)
+    state = cursor_of(sampler).state(batches)
     saved = {"format": _FORMAT, "steps_an_epoch": steps, "pace": pace or steps, "sampler": state}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _STATE_FILE).write_text(json.dumps(saved))
@@ -69,7 +71,8 @@ def load_position(
     whose lengths an earlier release saved.
     """
     counted = _read(folder / "trainer_state.json")
-    step, epochs = counted["global_step"], counted["epoch"] or 0.0
+    step = counted["global_step"]
+    epochs = counted["epoch"] or 0.0
     cursor = cursor_of(sampler)
     cursor.begin(int(epochs))
     saved = _read(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else None
@@ -92,7 +95,8 @@ def load_position(
         if cursor.loaded_at_end:
             sampler.set_epoch(sampler.epoch + 1)
 
-    accumulation, position = args.gradient_accumulation_steps, cursor.start
+    accumulation = args.gradient_accumulation_steps
+    position = cursor.start
     steps = steps_for(len(sampler), accumulation)
     pace = round(step / epochs, 6) if epochs else steps
     if saved is not None:

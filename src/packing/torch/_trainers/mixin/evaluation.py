@@ -35,7 +35,8 @@ class PaddedEvaluation(TrainerPart):
     def _padded(
         self, make_loader: Callable[[object], Loader], dataset: object, argument: object
     ) -> Loader:
-        collator, own = self.data_collator, self.eval_dataset
+        collator = self.data_collator
+        own = self.eval_dataset
         if not isinstance(collator, PackedCollator):
             return make_loader(argument)
         samples = _by_sample(dataset, collator)
@@ -49,7 +50,8 @@ class PaddedEvaluation(TrainerPart):
             self.eval_dataset = {argument: samples}  # Trainer keeps loaders under their names
             return make_loader(argument)
         finally:
-            self.data_collator, self.eval_dataset = collator, own
+            self.data_collator = collator
+            self.eval_dataset = own
 
 
 def _padded_rows(collator: PackedCollator, samples: Sequence[object]) -> dict[str, object]:
@@ -81,7 +83,8 @@ def _unpack(row: Sample, settings: RowSettings) -> list[Sample]:
 
 class _IndexedSamples(Dataset[Sample]):
     def __init__(self, rows: Sequence[Sample], settings: RowSettings) -> None:
-        self._rows, self._settings = rows, settings
+        self._rows = rows
+        self._settings = settings
         counts = (len(_unpack(rows[row], settings)) for row in range(len(rows)))
         self._places = [(row, at) for row, count in enumerate(counts) for at in range(count)]
 
@@ -95,7 +98,8 @@ class _IndexedSamples(Dataset[Sample]):
 
 class _StreamedSamples(IterableDataset[Sample]):
     def __init__(self, rows: Iterable[Sample], settings: RowSettings) -> None:
-        self._rows, self._settings = rows, settings
+        self._rows = rows
+        self._settings = settings
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for row in self._rows for sample in _unpack(row, self._settings))

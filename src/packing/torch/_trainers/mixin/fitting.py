@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 def for_model(collator: PackedCollator, model: nn.Module) -> PackedCollator:
     """`collator`, with what the model tells of its placeholders, positions and labels."""
-    row, changes = settings_of(collator), dict[str, object]()
+    row = settings_of(collator)
+    changes = dict[str, object]()
     if ids := placeholder_ids(model):
         changes["image_token_ids"] = (*(row.image_token_ids or ()), *ids)
         changes["vision_positions"] = bool(row.vision_positions)
@@ -40,7 +41,8 @@ def for_model(collator: PackedCollator, model: nn.Module) -> PackedCollator:
 
 def new_sampler(trainer: "Trainer", capacity: int) -> PackedBatchSampler:
     """A sampler for the trainer's dataset, collator, ranks, seed and accumulation."""
-    args, lengths = trainer.args, measure(trainer.train_dataset, must_load=True)
+    args = trainer.args
+    lengths = measure(trainer.train_dataset, must_load=True)
     if lengths is None:
         raise PackingError(
             "train_dataset has no input_ids to measure; tokenize it. For a trainer that makes "
@@ -86,7 +88,8 @@ def measure(dataset: Any, must_load: bool) -> Int64s | None:
 def fitted(sampler: PackedBatchSampler, dataset: Sized, collator: Collate) -> PackedBatchSampler:
     """`sampler`, or one like it that charges for the real lengths and the collator's padding."""
     config = config_of(sampler)
-    lengths, options = config.lengths, config.options
+    lengths = config.lengths
+    options = config.options
     real = measure(dataset, must_load=False)
     if len(dataset) != len(lengths):
         raise PackingError(
@@ -111,7 +114,8 @@ def fitted(sampler: PackedBatchSampler, dataset: Sized, collator: Collate) -> Pa
 def lowered(sampler: PackedBatchSampler, share: float, collator: Collate) -> PackedBatchSampler:
     """`sampler` with a share of its cap, or else the least cap that its samples fit."""
     config = config_of(sampler)
-    lengths, options = config.lengths, config.options
+    lengths = config.lengths
+    options = config.options
     capacity = options["capacity"]
     least = aligned(int(lengths[lengths <= capacity].max(initial=1)), options["align"])
     if isinstance(collator, PackedCollator):

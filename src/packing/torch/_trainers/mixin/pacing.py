@@ -13,7 +13,9 @@ class PacedScheduler:
     """Steps `scheduler` as often as the first run would have, for the data that is done."""
 
     def __init__(self, scheduler: LRScheduler, timeline: Timeline) -> None:
-        self.scheduler, self._timeline, self._step = scheduler, timeline, timeline.step
+        self.scheduler = scheduler
+        self._timeline = timeline
+        self._step = timeline.step
 
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "scheduler"), name)

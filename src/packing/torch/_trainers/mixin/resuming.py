@@ -21,8 +21,10 @@ class Resuming(TrainerPart):
     _served = (0, 0)  # the epoch, and how many of its batches
 
     def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> object:
-        folder, sampler = kwargs.get("resume_from_checkpoint"), self.batch_sampler
-        self._timeline, self._served = None, (0, 0)
+        folder = kwargs.get("resume_from_checkpoint")
+        sampler = self.batch_sampler
+        self._timeline = None
+        self._served = (0, 0)
         cursor = cursor_of(sampler)
         cursor.done_epochs = 0
         if folder:

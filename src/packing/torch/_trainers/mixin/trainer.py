@@ -62,7 +62,9 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         elif not has_collator:
             kwargs["data_collator"] = PackedCollator()
         self._capacity = 0 if capacity is None else whole_number(capacity, "capacity")
-        self._given_sampler, self._checks, self._is_checked = batch_sampler, check, False
+        self._given_sampler = batch_sampler
+        self._checks = check
+        self._is_checked = False
         self._fitted: tuple[object, PackedBatchSampler] | None = None  # with its dataset
         self._logged = ""  # the fingerprint of the last plan that was logged
         super().__init__(*args, **kwargs)
@@ -82,7 +84,8 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
 
     @batch_sampler.setter
     def batch_sampler(self, sampler: PackedBatchSampler) -> None:
-        self._given_sampler, self._fitted = sampler, None
+        self._given_sampler = sampler
+        self._fitted = None
 
     def get_train_dataloader(self) -> Any:
         if self.args.n_gpu > 1:
@@ -90,7 +93,8 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
                 f"Trainer would divide a packed row among {self.args.n_gpu} GPUs; start one "
                 "process per GPU with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
-        config, collator = config_of(self.batch_sampler), self.data_collator
+        config = config_of(self.batch_sampler)
+        collator = self.data_collator
         if config.options["padded"] and not isinstance(collator, PackedCollator):
             collator = super()._get_collator_with_removed_columns(collator, "training")
         loader = DataLoader(
@@ -122,7 +126,8 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
         """One attempt. After running out of memory, Trainer tries a smaller `batch_size`."""
         self._logged, self._is_checked = "", False  # `model_init` makes a new model
         if self.args.auto_find_batch_size and batch_size < self.args.train_batch_size:
-            self._fitted, share = None, batch_size / self.args.train_batch_size
+            self._fitted = None
+            share = batch_size / self.args.train_batch_size
             sampler = lowered(self.batch_sampler, share, self.data_collator)
             self._fitted = self.train_dataset, sampler
         return super()._inner_training_loop(batch_size, **kwargs)

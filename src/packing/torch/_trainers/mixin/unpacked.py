@@ -18,7 +18,8 @@ class AsUnpacked(LossWeighting):
     def compute_loss(
         self, model: nn.Module, inputs: Fields, *args: object, **kwargs: object
     ) -> Any:
-        table, stretch = None, 1.0
+        table = None
+        stretch = 1.0
         if model.training and _is_collated(inputs):
             inputs = self._for_router(inputs)
             if hasattr(self, "_total_train_tokens"):  # TRL counts a mask, or else the whole row

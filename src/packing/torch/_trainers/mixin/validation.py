@@ -27,11 +27,15 @@ class CappedCollator:
     def __init__(
         self, collate: Collate, sampler: PackedBatchSampler, dataset: Sequence[object]
     ) -> None:
-        plan, config = sampler.plan, config_of(sampler)
+        plan = sampler.plan
+        config = config_of(sampler)
         row = settings_of(collate) if isinstance(collate, PackedCollator) else None
-        self.collate, self.capacity, self.by_tree = collate, plan.capacity, config.tree is not None
+        self.collate = collate
+        self.capacity = plan.capacity
+        self.by_tree = config.tree is not None
         # The most tokens and samples of an oversize sample or label, which may pass the cap.
-        largest, over = int(plan.loads.max(initial=0)), plan.loads.ravel() > plan.capacity
+        largest = int(plan.loads.max(initial=0))
+        over = plan.loads.ravel() > plan.capacity
         self.oversize_tokens = aligned(largest, row.pad_to_multiple if row else 1)
         self.oversize_samples = np.diff(plan.offsets)[over].max(initial=0)
         # A sample for an empty batch, which a padding collator or a classifier's head cannot take.
@@ -89,7 +93,8 @@ def check_model(
 ) -> bool:
     """Refuses a model that does not keep packed samples apart. False if it cannot run yet."""
     try:
-        inner, packing = outermost(model), find_packing(model)
+        inner = outermost(model)
+        packing = find_packing(model)
     except PackingError as error:
         raise _unchecked(error) from error
     if adds_tokens(model):

@@ -57,7 +57,8 @@ class LossWeighting(TrainerPart):
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> tuple[list[Fields], object]:
         batches, labels = super().get_batch_samples(*args, **kwargs)
-        self._label_weight, self._shares = None, ()
+        self._label_weight = None
+        self._shares = ()
         # Without a count, the model gives each batch's mean, and Trainer the mean of those.
         averages = labels is None and not getattr(self, "loss_is_scaled_for_ga", False)
         counted = batches if averages or hasattr(self, "_metrics") else []
@@ -78,7 +79,8 @@ class LossWeighting(TrainerPart):
         if labels is None:
             return result
         if self._shares:
-            (share, *self._shares), logged = self._shares, self._metrics["train"]
+            (share, *self._shares) = self._shares
+            logged = self._metrics["train"]
             for name in filter(logged.get, _MEANS):
                 logged[name][-1] *= share
         loss = result[0] if isinstance(result, tuple) else result
