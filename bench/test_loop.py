@@ -17,7 +17,8 @@ pytest.importorskip("transformers")
 from bench.training.models import VOCABULARY, make_model  # noqa: E402
 from bench.training.rollouts import padded, rollouts  # noqa: E402
 from packing.torch import forward, forward_backward  # noqa: E402
-from packing.torch._step.planning import Offer, Place, Planner, entry_of  # noqa: E402
+from packing.torch._step.entries import Offer, Place, entry_of  # noqa: E402
+from packing.torch._step.planning import Planner  # noqa: E402
 from packing.torch._step.rows import read_rows  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.slow]

@@ -23,7 +23,7 @@ from bench.training.models import VOCABULARY
 from bench.training.trainers import GROUP, GRPO, generated, grpo, measure, sft, skipping_head
 from packing.torch import pack_trainer
 from packing.torch._step.blocks import block_size
-from packing.torch._step.planning import Place, entry_of
+from packing.torch._step.entries import Place, entry_of
 from packing.torch._step.rows import read_rows
 from packing.torch._trainers import packer
 from packing.torch._trainers.fused_head import FusedHead

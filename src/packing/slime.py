@@ -31,7 +31,9 @@ Arguments = dict[str, Any]
 
 def init(args: Any) -> None:
     """Make this training worker compute each shared prefix once. The framework calls it."""
-    framework = next((x for x in ("slime", "miles") if f"{x}.backends" in sys.modules), None)
+    framework = next(
+        (package for package in ("slime", "miles") if f"{package}.backends" in sys.modules), None
+    )
     if framework is None:
         raise PackingError(
             "packing.slime.init runs in a training worker of slime or miles; pass its name to "
@@ -74,7 +76,7 @@ class _Worker:
     def _pack(self, call: Arguments) -> None:
         states = map(sharing_of, chunks_of(enable_packing(call["model"])))
         pairs = zip(call["data_iterator"], states, strict=True)
-        self._chunks = {id(data): each for data, each in pairs if each and not each.obstacle}
+        self._chunks = {id(data): state for data, state in pairs if state and not state.obstacle}
 
     def run_pass(self, stock: Any, call: Arguments) -> Any:
         self._pack(call)
@@ -134,7 +136,7 @@ class _Worker:
         ends = list(itertools.accumulate(counts))
         steps = [bins[end - count : end] for end, count in zip(ends, counts, strict=True)]
         for at, step in enumerate(steps):
-            if not all(self._fits([sizes[index] for index in each]) for each in step):
+            if not all(self._fits([sizes[index] for index in batch]) for batch in step):
                 steps[at] = self._plan(data["tokens"], sizes, step, len(step))
         counts[:] = _over_ranks(list(map(len, steps)), dist.ReduceOp.MAX)
         for at, (step, count) in enumerate(zip(steps, counts, strict=True)):
@@ -145,32 +147,38 @@ class _Worker:
     def _plan(
         self, tokens: list[torch.Tensor], sizes: list[int], step: list[list[int]], count: int
     ) -> list[list[int]]:
+        """The step's samples in `count` micro-batches or more. `sizes` count their logits."""
         args = self._args
         samples = list(itertools.chain.from_iterable(step))
-        own_sizes = [sizes[index] for index in samples]
-        has_virtual_stages = (getattr(args, "virtual_pipeline_model_parallel_size", 1) or 1) > 1
-        group = getattr(args, "microbatch_group_size_per_vp_stage", None)
+        own_sizes = [sizes[sample] for sample in samples]
+        items: PrefixTree | list[int] = own_sizes
+        limits = None
+        if self._chunks:
+            items = PrefixTree([tokens[sample].cpu().numpy() for sample in samples])
+            limits = {"logits": (own_sizes, args.max_tokens_per_gpu)}
+        multiple = 1
+        if (getattr(args, "virtual_pipeline_model_parallel_size", 1) or 1) > 1:
+            group = getattr(args, "microbatch_group_size_per_vp_stage", None)
+            multiple = group or args.pipeline_model_parallel_size
         try:
-            (bins,) = schedule(
-                PrefixTree([tokens[x].cpu().numpy() for x in samples])
-                if self._chunks
-                else own_sizes,
+            plan = schedule(
+                items,
                 args.max_tokens_per_gpu,
-                limits={"logits": (own_sizes, args.max_tokens_per_gpu)} if self._chunks else None,
+                limits=limits,
                 min_microbatches=count,
-                multiple_of=group or args.pipeline_model_parallel_size if has_virtual_stages else 1,
+                multiple_of=multiple,
                 oversize="alone",
-            ).tolist()
+            )
         except InfeasibleError as error:
             raise PackingError(
                 "this rank has too few samples for the micro-batches that the others need; leave "
                 "tokens= out of the call of build_dp_schedule"
             ) from error
-        return [[samples[at] for at in each] for each in bins]
+        return [[samples[place] for place in batch] for batch in plan[0]]
 
 
 def _over_ranks(numbers: list[int], operation: Any) -> list[int]:
-    """Over the ranks that hold other samples."""
+    """Over the ranks that hold other samples, on a group that the framework keeps up itself."""
     from megatron.core import mpu
 
     group = mpu.get_data_parallel_group()

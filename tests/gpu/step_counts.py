@@ -67,8 +67,8 @@ def scans_in_a_layer():
     return counted.call_count / len(model._packing.mixers), 2
 
 
-def waits_in_a_step():
-    """The second step of 16 micro-batches of SFT, in bfloat16."""
+def waits_in_a_step(step=3):
+    """A step of 16 micro-batches of SFT, in bfloat16. The third is the first with no audit."""
 
     class Counting(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):
@@ -83,6 +83,6 @@ def waits_in_a_step():
         counting = Counting()
         given = {"train_dataset": Dataset.from_list(rows), "callbacks": [counting]}
         settings = {"gradient_accumulation_steps": 16, "per_device_train_batch_size": 4}
-        packs(build(sft, given=given, bf16=True, max_steps=2, **settings)).train()
+        packs(build(sft, given=given, bf16=True, max_steps=step, **settings)).train()
         waits.append(counting.count.totals()["syncs"])
     return waits

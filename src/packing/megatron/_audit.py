@@ -103,7 +103,8 @@ def _sample(
         stack.enter_context(overriding(model, post_process=False))
         stack.enter_context(overriding(model.decoder, input_tensor=states))
         if model.pre_process:
-            stack.enter_context(model.embedding.register_forward_hook(lambda *x: x[2] + states))
+            add_states = model.embedding.register_forward_hook(lambda _, __, out: out + states)
+            stack.enter_context(add_states)
         output = whole(model, run(model, call, row, None))
     output = take(output, 0, row.places) if row else output
     torch.autograd.backward(output, normal(len(ids)) * loss_weight)

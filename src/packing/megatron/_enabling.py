@@ -1,4 +1,9 @@
-"""`enable_packing` for Megatron, and the `forward` that decides how each call runs."""
+"""`enable_packing` for Megatron, and the `forward` that decides how each call runs.
+
+Megatron packs samples end to end into one THD row, and computes a shared prompt once for each of
+them. Our `forward` merges that row into its distinct tokens, runs those, and copies the outputs
+back to the row's own order. If merging saves nothing or would not be exact, the call runs as it is.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,11 +21,13 @@ from packing.megatron._patches import attend, run, take
 from packing.megatron._row import SharedRow, merge
 from packing.torch._model.core.foreign import foreign_hooks
 from packing.torch._model.core.patching import patch, unpatch
+from packing.torch._model.core.state import stats_of
 from packing.torch._model.core.warning import Obstacle, warn_once
+from packing.torch._step.auditor import is_scheduled
 
 Given = TypeVar("Given")
 _MOST_COMPUTED = 0.98  # of a row's tokens; where sharing saves less, Megatron's own attention runs
-_FIRST_AUDIT, _INTERVAL = 16, 1024  # in calls; the audits between them come at powers of two
+_CALLS_PER_STEP = 16  # a chunk sees no optimizer steps, so its audits count this many calls as one
 
 
 @dataclass(eq=False)
@@ -83,23 +90,13 @@ def packing_stats(model: Any, *, reset: bool = False) -> dict[str, int]:
     is one of its samples. `computed_tokens` is what its decoder ran, and `saved_tokens` is the
     rest. Every chunk runs the same tokens, so those of the first are counted.
     """
-    if (sharing := sharing_of(chunks_of(model)[0])) is None:
-        raise PackingError("this model does not pack; call enable_packing on it first")
-    given = sharing.counts["given"]
-    computed = sharing.counts["computed"]
-    if reset:
-        sharing.counts.clear()
-    return {
-        "padded_tokens": given,
-        "real_tokens": given,
-        "computed_tokens": computed,
-        "saved_tokens": given - computed,
-    }
+    sharing = sharing_of(chunks_of(model)[0])
+    return stats_of(sharing.counts if sharing else None, reset=reset)
 
 
 def chunks_of(model: Any) -> list[Any]:
     chunks = list(model) if isinstance(model, list | tuple) else [model]
-    if not chunks or not all(isinstance(each, torch.nn.Module) for each in chunks):
+    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
         raise PackingError("give a Megatron GPTModel, or a list of its chunks")
     from megatron.core.utils import unwrap_model
 
@@ -120,6 +117,7 @@ def tell(what_runs: str, obstacle: Obstacle) -> None:
 
 
 def _first_of_all_ranks(obstacle: Obstacle | None, group: Any = None) -> Obstacle | None:
+    """On Megatron's own group. `Ranks` keeps a twin, and slime destroys groups to offload."""
     found: list[Obstacle | None] = [None] * dist.get_world_size(group)
     dist.all_gather_object(found, obstacle, group)
     return next(filter(None, found), None)
@@ -151,7 +149,7 @@ def _forward(model: Any, /, *args: Any, **options: Any) -> Any:
         tell("some calls run", obstacle)
     row = None if obstacle else _row_of(model, call, wanted)
     given = 0 if call.get("input_ids") is None else call["input_ids"].numel()
-    sharing.counts.update(given=given, computed=len(row) if row else given)
+    sharing.counts.update(padded=given, real=given, computed=len(row) if row else given)
     _refuse_another_stages_row(model, call, row)
     if wanted is not None:
         return run(model, call, row, row.places[wanted] if row else wanted)
@@ -173,8 +171,8 @@ def _row_of(model: Any, call: dict[str, Any], wanted: Int64s | None) -> SharedRo
 def _audit_if_due(model: Any, sharing: Sharing) -> None:
     """Ranks that share layers must audit together, so only a lone one heeds a new hook at once."""
     sharing.calls += 1
-    calls = sharing.calls
-    is_due = calls >= _FIRST_AUDIT and (calls.bit_count() == 1 or calls % _INTERVAL == 0)
+    step, rest = divmod(sharing.calls, _CALLS_PER_STEP)
+    is_due = rest == 0 and is_scheduled(step)
     shares_experts = model.config.expert_model_parallel_size > 1
     has_stages = model.config.pipeline_model_parallel_size > 1
     is_alone = model.config.tensor_model_parallel_size == 1 and not shares_experts
@@ -201,7 +199,8 @@ def _refuse_another_stages_row(model: Any, call: dict[str, Any], row: SharedRow 
         return
     parts = model.config.tensor_model_parallel_size if model.config.sequence_parallel else 1
     received = len(model.decoder.input_tensor) * parts
-    if received != len(row) if row else received < params.cu_seqlens_q[-1]:
+    is_ours = received == len(row) if row else received >= params.cu_seqlens_q[-1]
+    if not is_ours:
         raise PackingError(
             "the pipeline's stages have merged this row differently; give every stage the same "
             "input_ids and the same other arguments, labels aside"

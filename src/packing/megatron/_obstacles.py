@@ -32,8 +32,15 @@ _NOT_SHARED_WITH_EXPERTS = {
     "moe_enable_routing_replay": "it replays its routes",
 }
 _BY_TOKEN_ROUTING = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
-_ARGUMENTS = {"input_ids", "position_ids", "labels", "loss_mask", "packed_seq_params"}
-_ARGUMENTS |= {"runtime_gather_output"}
+# Those of `forward` that we know to be safe on a merged row.
+_ARGUMENTS = {
+    "input_ids",
+    "position_ids",
+    "labels",
+    "loss_mask",
+    "packed_seq_params",
+    "runtime_gather_output",
+}
 
 
 def model_obstacle(model: Any) -> Obstacle | None:
@@ -90,7 +97,7 @@ def call_obstacle(call: dict[str, Any]) -> Obstacle | None:
         return Obstacle("context parallelism gives each rank a part of every sample")
     edges = params.cu_seqlens_q
     others = params.cu_seqlens_kv, params.cu_seqlens_q_padded, params.cu_seqlens_kv_padded
-    is_dense = all(each is None or each is edges or each.equal(edges) for each in others)
+    is_dense = all(other is None or other is edges or other.equal(edges) for other in others)
     if not is_dense or edges[-1] != ids.shape[1]:
         return Obstacle("they have padding that cu_seqlens_q does not count as a sample")
     return None

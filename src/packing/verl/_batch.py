@@ -51,7 +51,7 @@ class Batch:
         )
         lengths = [call["input_ids"].offsets().diff() for call in self.calls]
         is_padded = not setting(data, "use_remove_padding", True)
-        self.sizes = [int(x.max() * len(x) if is_padded else x.sum()) for x in lengths]
+        self.sizes = [int(rows.max() * len(rows) if is_padded else rows.sum()) for rows in lengths]
 
     def _split(self) -> tuple[list[Any], list[list[int]] | None]:
         """verl's own micro-batches, with the counts that its losses divide by."""
@@ -91,15 +91,18 @@ class Batch:
         def predict(slot: int) -> Values:
             if not (places := rows.places_in(slot)):
                 return {}
-            data = tu.index_select_tensor_dict(self.data, [indices[x.call][x.row] for x in places])
+            chosen = [indices[place.call][place.row] for place in places]
+            data = tu.index_select_tensor_dict(self.data, chosen)
             own = [rows.rows[place.call][place.row] for place in places]
-            values = {k: v[rows.indices(k, slot)].to(self._device) for k, v in rows.values.items()}
+            values = Values()
+            for name, value in rows.values.items():
+                values[name] = value[rows.indices(name, slot)].to(self._device)
             return gradients_of(lambda given: self._evaluate(data, own, given)[0], values)
 
         return predict
 
     def result(self) -> Any:
-        outputs = [each | {"loss": each["loss"].item()} for each in self._outputs]
+        outputs = [output | {"loss": output["loss"].item()} for output in self._outputs]
         return transformer_impl.postprocess_batch_func(
             output_lst=outputs, indices=self._indices, data=self.data
         )

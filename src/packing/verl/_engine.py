@@ -33,7 +33,8 @@ from packing.verl._obstacles import find_obstacle
 from packing.verl._reporting import report_gains, warn_of_packing_off
 
 # verl replaces these with attention that always calls FlashAttention.
-_ATTENTION = {x: x.forward for x in (Glm4vTextAttention, Qwen2_5_VLAttention, Qwen2VLAttention)}
+_REPLACED = (Glm4vTextAttention, Qwen2_5_VLAttention, Qwen2VLAttention)
+_ATTENTION = {kind: kind.forward for kind in _REPLACED}
 
 
 class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -138,7 +139,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             if self.whole_update is not None:
                 self.whole_update.add_step_of(run.tally)
             run.end_step()
-            result["metrics"] |= {name: [each] for name, each in run.tally.metrics().items()}
+            result["metrics"] |= {name: [value] for name, value in run.tally.metrics().items()}
         else:
             run.restart()
         return result

@@ -1,7 +1,13 @@
-"""Reads verl's micro-batches as rows, and runs verl's own head on regrouped ones."""
+"""Reads verl's micro-batches as rows, and runs verl's own head on regrouped ones.
 
+verl's batches are nested tensors with no padding, and its head gives a log-probability for every
+token. We hand that head one row of only the tokens that the loss reads, each distinct one once. Its
+results are then spread back into the nested form that the loss expects.
+"""
+
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +17,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.model import extract_multi_modal_inputs
 
 from packing._core.types import Int64s
-from packing.torch._batch.names import TOKEN_KINDS
+from packing.torch._batch.names import IMAGE, TOKEN_KINDS, VIDEO
 from packing.torch._model.core.packed_row import PackedRow
 from packing.torch._model.heads.scoring import Scoring
 from packing.torch._step.heads import Call, Head, Values, Way, flat_targets
@@ -33,8 +39,8 @@ class _Distinct(Scoring):
 
     keys: Int64s  # `[fields, targets]`
     labels: Tensor  # filled when the pairs are known, before a fused head reads it
-    kept: Any = None
-    copies: Any = None
+    kept: Int64s = field(init=False)  # the first target of each distinct pair
+    copies: Int64s = field(init=False)  # by target: its place among those
 
     def choose(self, hidden: Tensor, row: PackedRow | None = None) -> Tensor:
         tokens = self.sources if row is None else row.inverse.cpu().numpy()[self.sources]
@@ -60,9 +66,8 @@ class VerlHead(Head):
         self._engine = engine
         self._reads = reads
         self._data = data
-        self._position_axes = (
-            data["position_ids"].values().shape[:-1] if data["position_ids"].dim() > 2 else ()
-        )
+        positions = data["position_ids"]
+        self._position_axes = positions.values().shape[:-1] if positions.dim() > 2 else ()
         self._settings = {name: setting(data, name) for name in _OUTPUTS}
         self._temperature = None if torch.is_tensor(data[_TEMPERATURE]) else data[_TEMPERATURE]
         # verl patches the `forward` of the models whose images are laid out as Qwen's are.
@@ -84,8 +89,10 @@ class VerlHead(Head):
             **dict(zip(_POSITIONS, positions.reshape(-1, len(ids)), strict=False)),
         }
         if self._placeholders:
-            kinds = enumerate(self._placeholders, 1)
-            columns[TOKEN_KINDS] = np.sum([kind * (ids.numpy() == x) for kind, x in kinds], axis=0)
+            image_id, video_id = self._placeholders
+            is_image = ids.numpy() == image_id
+            is_video = ids.numpy() == video_id
+            columns[TOKEN_KINDS] = IMAGE * is_image + VIDEO * is_video
         read = np.arange(len(ids)) if self._reads is None else self._reads(call).cpu().numpy()
         labels = self._labels(call, ids.numpy(), edges)
         joined = Row(columns=columns, sources=read, targets={TARGETS: labels[read]}, media={})
@@ -96,12 +103,13 @@ class VerlHead(Head):
         if not (media := extract_multi_modal_inputs([inputs])):
             return row
         if self._placeholders:
-            media = {name: each for name, each in media.items() if name != "images_seqlens"}
-        tokens = row.columns.keys() & {"input_ids", TOKEN_KINDS}
-        (found,) = read_rows(
-            media | {x: torch.from_numpy(row.columns[x][None]) for x in tokens}, {}
-        )
-        columns = row.columns | {k: v for k, v in found.columns.items() if k not in row.columns}
+            media = {name: value for name, value in media.items() if name != "images_seqlens"}
+        names = row.columns.keys() & {"input_ids", TOKEN_KINDS}
+        tokens = {name: torch.from_numpy(row.columns[name][None]) for name in names}
+        (found,) = read_rows(media | tokens, {})
+        columns = dict(row.columns)
+        for name, column in found.columns.items():
+            columns.setdefault(name, column)
         return replace(row, columns=columns, media=found.media, origins=found.origins)
 
     def _labels(self, call: Call, ids: Int64s, edges: Int64s) -> Int64s:
@@ -116,8 +124,8 @@ class VerlHead(Head):
     def arguments(self, batch: Call) -> dict[str, Any]:
         """The model's arguments, for joined rows."""
         given = {
-            name: each
-            for name, each in batch.items()
+            name: value
+            for name, value in batch.items()
             if name not in (*_POSITIONS[1:], _TEMPERATURE)
         }
         if _POSITIONS[-1] in batch:
@@ -126,7 +134,8 @@ class VerlHead(Head):
             ids = batch["input_ids"]
             columns = torch.arange(ids.shape[1], device=ids.device)
             given["position_ids"] = columns.repeat(*self._position_axes, len(ids), 1)
-            given |= self._smallest_image(ids) if self._placeholders else {}
+            if self._placeholders:
+                given |= self._smallest_image(ids)
         if self._settings["use_fused_kernels"]:
             given |= {_TEMPERATURE: self._temperature, "return_dict": True}
         return given
@@ -149,7 +158,8 @@ class VerlHead(Head):
         given = self.arguments(batch)
         sources, targets = flat_targets(rows, ids.shape[1])
         temperatures = np.concatenate([row.columns[_TEMPERATURE][row.sources] for row in rows])
-        temperatures = temperatures if len(temperatures) else np.ones(1).view(np.int64)
+        if not len(temperatures):  # the head then runs on one made-up target
+            temperatures = np.ones(1).view(np.int64)
         scoring = _Distinct(
             model=self.inner,
             shape=ids.shape,
@@ -159,7 +169,8 @@ class VerlHead(Head):
             keys=np.stack([targets[TARGETS], temperatures]),
             labels=ids.new_empty(0),
         )
-        given |= {TARGETS: scoring.labels} if self._settings["use_fused_kernels"] else {}
+        if self._settings["use_fused_kernels"]:
+            given[TARGETS] = scoring.labels
         with scoring.announced():
             output = self.model(**given, use_cache=False)
 
@@ -180,12 +191,13 @@ class VerlHead(Head):
         data = tu.get_tensordict(one_row, self._settings)
         found = self._engine.prepare_model_outputs(output, described, data, None)
         copies = torch.from_numpy(scoring.copies).to(ids.device)
-        return {name: each.values()[copies] for name, each in found.items()}
+        return {name: value.values()[copies] for name, value in found.items()}
 
     def alone(self, rows: Sequence[Row], device: torch.device) -> Values:
         """The values for one micro-batch, run by itself."""
         found = self.run(join(rows, self.pad_id, device), rows, False)
-        return {name: each[: sum(len(x.sources) for x in rows)] for name, each in found.items()}
+        count = sum(len(row.sources) for row in rows)
+        return {name: value[:count] for name, value in found.items()}
 
     def form_of(self, call: Call) -> tuple[object, ...]:
         return tuple(self._settings.values())
@@ -199,21 +211,20 @@ class VerlHead(Head):
 
         def by_verl() -> Values:
             output = self._engine.forward_step(call, None, forward_only=True)[1]["model_output"]
-            return {name: each.values() for name, each in output.items()}
+            return {name: value.values() for name, value in output.items()}
 
         return by_verl, lambda: whole.alone(whole.rows(call), device)
 
     def nested(self, call: Call, rows: Sequence[Row], values: Values) -> Values:
         """The outputs as verl's losses take them. Those that are not needed are zeros."""
         ids = call["input_ids"]
-        sizes = [len(row.columns["input_ids"]) for row in rows]
         if self._reads is not None:
-            read = np.concatenate(
-                [x.sources + at for x, at in zip(rows, np.cumsum([0, *sizes]), strict=False)]
-            )
-            places = torch.from_numpy(read).to(ids.device)
+            *starts, tokens = itertools.accumulate((row.width for row in rows), initial=0)
+            read = [start + row.sources for start, row in zip(starts, rows, strict=True)]
+            places = torch.from_numpy(np.concatenate(read)).to(ids.device)
             values = {
-                k: v.new_zeros(sum(sizes)).index_copy(0, places, v) for k, v in values.items()
+                name: value.new_zeros(tokens).index_copy(0, places, value)
+                for name, value in values.items()
             }
         nested = torch.nested.nested_tensor_from_jagged
-        return {name: nested(each, ids.offsets()) for name, each in values.items()}
+        return {name: nested(value, ids.offsets()) for name, value in values.items()}

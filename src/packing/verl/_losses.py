@@ -1,4 +1,8 @@
-"""What is known of verl's own losses before they run. Of any other loss, nothing is."""
+"""What is known of verl's own losses before they run. Of any other loss, nothing is.
+
+Knowing a loss saves work. The head can skip the tokens that it does not read, a slot's backward
+pass can follow its forward pass, and rows with no advantage need no backward pass at all.
+"""
 
 import functools
 from collections.abc import Callable

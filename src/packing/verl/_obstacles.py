@@ -1,4 +1,7 @@
-"""What keeps verl's engine from being packed, as far as that shows without running it."""
+"""What keeps verl's engine from being packed, as far as that shows without running it.
+
+With an obstacle, verl's own method runs the batch, and rank 0 warns once.
+"""
 
 import functools
 import hashlib

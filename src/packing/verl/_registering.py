@@ -27,6 +27,8 @@ def _replace_engines() -> None:
     from packing.verl._engine import PackedEngine
 
     for by_device in EngineRegistry._engines["language_model"].values():
-        by_device |= {k: PackedEngine for k, v in by_device.items() if v is FSDPEngineWithLMHead}
+        for device, engine in by_device.items():
+            if engine is FSDPEngineWithLMHead:
+                by_device[device] = PackedEngine
     # The SFT trainer on Ray sends its workers a finished config, which must import us there too.
     HFModelConfig.__getstate__ = lambda config: {**vars(config), "_engine": PackedEngine}

@@ -1,4 +1,8 @@
-"""Brings our metrics to verl's loggers, and our warnings to its console."""
+"""Brings our metrics to verl's loggers, and our warnings to its console.
+
+The engine sees one mini-batch at a time, and verl's worker collects the metrics. So we wrap two of
+the worker's methods, to count over a whole update and to pass our metrics on as plain numbers.
+"""
 
 import functools
 import sys

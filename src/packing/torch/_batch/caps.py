@@ -1,4 +1,9 @@
-"""Lets a packed model tell that a batch was planned under a cap, and refuse to pass it."""
+"""Lets a packed model tell that a batch was planned under a cap, and refuse to pass it.
+
+A plan may count a shared prefix once. If the model then cannot share it, the batch would take many
+times the memory that was planned. The planner and the model never meet, so the planner notes each
+batch's ids here, and the model looks them up before it computes more than expected.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -9,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from packing import PackingError
 
-_CAPS = WeakIdKeyDictionary()
-_SHARING = WeakIdKeyDictionary()
-ON_SHARING: list[Callable[[], None]] = []  # called when a batch is planned that way
-_RECENT: deque[torch.Tensor] = deque(maxlen=64)
+_CAPS = WeakIdKeyDictionary()  # from a batch's ids or lengths, to its cap
+_SHARING = WeakIdKeyDictionary()  # the ids of batches that fit only if prefixes are shared
+ON_SHARING: list[Callable[[], None]] = []  # called when a batch is planned with shared prefixes
+_RECENT: deque[torch.Tensor] = deque(maxlen=64)  # keeps keys alive for a loader that reads ahead
 
 
 def note_cap(signature: torch.Tensor, cap: int) -> None:
@@ -45,7 +50,7 @@ def has_caps() -> bool:
 def check_cap(signatures: Iterable[object], computed: int, cause: str) -> None:
     """Raises if a batch that equals one of `signatures` was planned to compute fewer tokens."""
     for planned, cap in list(_CAPS.items()):  # type: ignore[no-untyped-call]
-        if computed > cap and any(_equal(planned, each) for each in signatures):
+        if computed > cap and any(_equal(planned, signature) for signature in signatures):
             raise PackingError(
                 f"this batch was planned under a cap of {cap:,} tokens, but the model would "
                 f"compute {computed:,}, because {cause}"

@@ -1,4 +1,8 @@
-"""Which columns of a padded batch a model needs, and so which a part may leave out."""
+"""Which columns of a padded batch a model needs, and so which a part may leave out.
+
+`microbatches(padded=True)` serves a model that does not pack. It trims each micro-batch to the
+columns that its rows need, and pads the results back to the batch's width afterwards.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,9 +27,9 @@ def may_be_unshifted(batch: Mapping[str, Any]) -> bool:
         return False
     labels, ids = (torch.as_tensor(batch[name]).cpu() for name in ("labels", "input_ids"))
     counted = labels != IGNORED
-    return ids.shape == labels.shape and bool(
-        counted[:, :1].any() and (labels != ids)[counted].any()
-    )
+    if ids.shape != labels.shape:
+        return False
+    return bool(counted[:, :1].any() and (labels != ids)[counted].any())
 
 
 def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
@@ -36,8 +40,9 @@ def needed_spans(batch: Mapping[str, Any], real: Bools) -> Int64s:
         needed |= read | np.pad(read[:, :-1], ((0, 0), (1, 0)))
     starts = needed.argmax(axis=1)
     ends = width - needed[:, ::-1].argmax(axis=1)
-    starts[~needed.any(axis=1)] = width - 1
-    ends[~needed.any(axis=1)] = 1
+    is_empty = ~needed.any(axis=1)  # such a row must not widen its part
+    starts[is_empty] = width - 1
+    ends[is_empty] = 1
     if batch.get("position_ids") is None:  # most models would count them from the new first column
         starts[:] = 0
     # Fields of another width, such as responses, may line up with the row's end.
@@ -77,16 +82,17 @@ def _dense(values: Any) -> Any:
 
 def padded_back(results: list[Any], columns: list[slice], width: int, fill: int) -> list[Any]:
     """Results with a value per column, or per column but one, at the batch's width again."""
-    if not all(getattr(each, "ndim", 0) > 1 for each in results):
+    if not all(getattr(result, "ndim", 0) > 1 for result in results):
         return results
     pairs = list(zip(results, columns, strict=True))
-    if {kept.stop - kept.start - each.shape[1] for each, kept in pairs} not in ({0}, {1}):
+    missing_columns = {kept.stop - kept.start - result.shape[1] for result, kept in pairs}
+    if missing_columns not in ({0}, {1}):
         return results
     padded: list[Any] = []
-    for each, kept in pairs:
-        sides = [(0, 0), (kept.start, width - kept.stop), *[(0, 0)] * (each.ndim - 2)]
-        if torch.is_tensor(each):
-            padded.append(torch.nn.functional.pad(each, sum(sides[::-1], ()), value=fill))
+    for result, kept in pairs:
+        sides = [(0, 0), (kept.start, width - kept.stop), *[(0, 0)] * (result.ndim - 2)]
+        if torch.is_tensor(result):
+            padded.append(torch.nn.functional.pad(result, sum(sides[::-1], ()), value=fill))
         else:
-            padded.append(np.pad(each, sides, constant_values=fill))
+            padded.append(np.pad(result, sides, constant_values=fill))
     return padded

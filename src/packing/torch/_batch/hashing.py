@@ -1,4 +1,8 @@
-"""Hashes of tokens and of media, which are the same on every rank."""
+"""Hashes of tokens and of media, which are the same on every rank.
+
+Shared prefixes are found by comparing hashes, since a token may be an id, an embedding or a part of
+an image. Python's own hash of a string differs between processes, so it is never used here.
+"""
 
 import functools
 import hashlib
@@ -25,7 +29,7 @@ def mixed(hashes: Int64s, keys: Iterable[Int64s]) -> Int64s:
 
 def hash_by_token(keys: Iterable[torch.Tensor]) -> list[Int64s]:
     """For each key, `[B * T]` from `[B, T, ...]`. It covers only part of a long vector."""
-    return [each.numpy() for each in on_host(list(map(_hashed, keys)))]
+    return [hashes.numpy() for hashes in on_host(list(map(_hashed, keys)))]
 
 
 def _hashed(key: torch.Tensor) -> torch.Tensor:
@@ -39,9 +43,9 @@ def _hashed(key: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _factors(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(2**62, size=_PIECE) * 2 + 1).to(
-        device
-    )
+    """Random odd numbers, one for each place in a piece."""
+    factors = np.random.default_rng(0).integers(2**62, size=_PIECE) * 2 + 1
+    return torch.from_numpy(factors).to(device)
 
 
 def fingerprint(value: object) -> int:
@@ -54,7 +58,10 @@ def fingerprint(value: object) -> int:
         if len(flat) * size % 8 or flat.storage_offset() * size % 8:  # it is read in whole words
             flat = torch.cat([flat, flat.new_zeros(-len(flat) % (8 // size))])
         pieces = flat.view(torch.int64).split(_PIECE)  # type: ignore[no-untyped-call]
-        sums = [(x >> 29).bitwise_xor_(x).mul_(_factors(x.device)[: len(x)]).sum() for x in pieces]
+        sums = []
+        for piece in pieces:
+            stirred = (piece >> 29).bitwise_xor_(piece)
+            sums.append(stirred.mul_(_factors(piece.device)[: len(piece)]).sum())
         return hash((*value.shape, *torch.stack(sums).tolist()))
     if hasattr(value, "items"):
         return fingerprint(list(value.items()))

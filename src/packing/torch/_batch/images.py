@@ -1,7 +1,12 @@
-"""Images and other media in a packed row, and the positions that vision models give them."""
+"""Images and other media in a packed row, and the positions that vision models give them.
+
+The collator joins the samples' pixels along their first dimension, as a processor does. A model
+such as Qwen-VL gives each token a position on three axes: time, height and width. It would count
+those across the whole row, so each sample brings its own.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,16 +20,22 @@ _AXIS_FIELDS = frozenset(("position_ids", *_GRIDS))
 
 
 def find_rope_index(model: Any) -> Callable[..., Any] | None:
-    return next((m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index")), None)
+    for module in model.modules():
+        if hasattr(module, "get_rope_index"):
+            return cast(Callable[..., Any], module.get_rope_index)
+    return None
 
 
 def placeholder_ids(model: Module) -> list[int]:
     """The ids that stand for media, by the model's configuration."""
-    names = [
-        f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")
-    ]
-    found = (getattr(getattr(model, "config", None), name, None) for name in names)
-    return sorted({each for each in found if isinstance(each, int) and each >= 0})
+    config = getattr(model, "config", None)
+    ids = set()
+    for kind in ("image", "video", "audio"):
+        for name in (f"{kind}_token_id", f"{kind}_token_index"):
+            token_id = getattr(config, name, None)
+            if isinstance(token_id, int) and token_id >= 0:
+                ids.add(token_id)
+    return sorted(ids)
 
 
 def placeholder_of(tokens: Any) -> int | None:
@@ -57,9 +68,8 @@ def vision_position_ids(model: Module, sample: Mapping[str, Any]) -> torch.Tenso
     if not given:
         return torch.arange(tokens.shape[1]).repeat(3, 1)
     if sample.get(TOKEN_KINDS) is None:
-        images, videos = (
-            tokens == getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")
-        )
+        images = tokens == getattr(model.config, "image_token_id", -1)
+        videos = tokens == getattr(model.config, "video_token_id", -1)
         given[TOKEN_KINDS] = images + 2 * videos
     else:
         given[TOKEN_KINDS] = torch.as_tensor(sample[TOKEN_KINDS]).reshape(1, -1)
@@ -74,10 +84,10 @@ def is_present(value: Any) -> bool:
 
 def as_media(value: Any, name: str) -> torch.Tensor:
     if isinstance(value, list | tuple) and hasattr(value[0], "ndim"):
-        value = torch.stack([torch.as_tensor(each) for each in value])
+        value = torch.stack([torch.as_tensor(item) for item in value])
     media = torch.as_tensor(value)
-    is_one = media.ndim == (name in (*_GRIDS, "image_sizes"))
-    return media[None] if is_one else media
+    axes_of_one_item = 1 if name in (*_GRIDS, "image_sizes") else 0
+    return media[None] if media.ndim == axes_of_one_item else media
 
 
 def join_media(samples: Sequence[Mapping[str, Any]], name: str) -> torch.Tensor | None:
@@ -108,7 +118,7 @@ def own_axes(
     if always is False or (not always and all(map(_AXIS_FIELDS.isdisjoint, samples))):
         return None
     own = [_read_axes(sample, index, joined) for index, sample in enumerate(samples)]
-    return own if always or any(each is not None for each in own) else None
+    return own if always or any(axes is not None for axes in own) else None
 
 
 def _read_axes(sample: Mapping[str, Any], index: int, joined: Sequence[str]) -> torch.Tensor | None:

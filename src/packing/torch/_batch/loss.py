@@ -1,4 +1,8 @@
-"""Loss scaling, so that the gradient does not depend on how a step is split."""
+"""Loss scaling, so that the gradient does not depend on how a step is split.
+
+Packed micro-batches hold different numbers of tokens, so a mean of their means would weigh tokens
+unequally. Instead each one adds its losses up, and all are scaled by one factor for the whole step.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol

@@ -1,4 +1,8 @@
-"""Copies many tensors to the CPU, and waits for each device once."""
+"""Copies many tensors to the CPU, and waits for each device once.
+
+A plain `.cpu()` waits for the GPU each time. Here all copies start without waiting, and one last,
+blocking copy from each device ensures that they have arrived.
+"""
 
 import copy
 from collections.abc import MutableMapping
@@ -25,7 +29,7 @@ def on_host(nest: Nest) -> Nest:
             return type(value)(map(move, value))
         if isinstance(value, MutableMapping):
             value = copy.copy(value)
-            value.update({k: move(value[k]) for k in list(value) if k not in _STAYING})
+            value.update({key: move(value[key]) for key in list(value) if key not in _STAYING})
         return value
 
     moved = move(nest)

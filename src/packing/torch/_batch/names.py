@@ -9,14 +9,18 @@ BOUNDARY_FIELDS = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("seq_idx", "seq_lengths"),
 )
-# By the number that `TOKEN_KINDS` gives the kind: its values, its grid, and its other fields.
+# The numbers with which `TOKEN_KINDS` marks each kind of media. Text is 0.
+IMAGE = 1
+VIDEO = 2
+AUDIO = 3
+# Each kind's fields: first its values, then its grid, and then any others.
 MEDIA_KINDS = {
-    1: (
+    IMAGE: (
         *("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask"),
         *("spatial_shapes", "image_position_ids"),
     ),
-    2: ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "video_position_ids"),
-    3: ("input_features", "", "input_features_mask", "feature_attention_mask"),
+    VIDEO: ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "video_position_ids"),
+    AUDIO: ("input_features", "", "input_features_mask", "feature_attention_mask"),
 }
 # Each has one entry per image or patch, not one per token.
 MEDIA_FIELDS = tuple(name for names in MEDIA_KINDS.values() for name in names if name)

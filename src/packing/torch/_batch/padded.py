@@ -1,4 +1,9 @@
-"""Reads a padded batch, and takes rows from it."""
+"""Reads a padded batch, and takes rows from it.
+
+A batch may be a dict, a `BatchEncoding` or a TensorDict, and its fields may be tensors, arrays,
+lists or columns of a table. A field with one entry for each row is split. Any other value goes to
+every part as it is.
+"""
 
 from collections.abc import Container, Mapping, Sequence, Sized
 from typing import Any
@@ -45,7 +50,7 @@ def read_field(batch: Any, given: Any, option: str) -> Any:
 def read_tree(batch: Any, real: Bools, media: list[Media]) -> PrefixTree:
     """What the decoder will share, or less: rows with other listed images share nothing."""
     keys = list(batch.keys())
-    (rows, width) = real.shape
+    rows, width = real.shape
     if "input_ids" not in keys and "inputs_embeds" not in keys:
         raise PackingError("share_prefixes needs the batch's input_ids; add them, or leave it out")
     fields = {name: batch[name] for name in _BY_TOKEN if name in keys}
@@ -59,14 +64,14 @@ def read_tree(batch: Any, real: Bools, media: list[Media]) -> PrefixTree:
     for name, field in fields.items():
         if np.shape(field)[:2] != real.shape:
             raise bad_argument(name, "has another shape than attention_mask", "pad both alike")
-    joined = {name for each in media for name in each.fields}
+    joined = {name for kind in media for name in kind.fields}
     listed = {name: batch[name] for name in _MEDIA if name in keys and name not in joined}
     numbers = [fingerprint(take_rows(listed, [row], rows)) for row in range(rows)]
     fields["listed"] = torch.tensor(numbers, dtype=torch.long)[:, None].expand(rows, width)
-    fields.update({str(at): each.origins() for at, each in enumerate(media)})
+    fields.update({kind.name: kind.origins() for kind in media})
     offsets = np.append(0, real.sum(axis=1).cumsum())
     samples = Samples(indices=np.flatnonzero(real), offsets=offsets, shape=real.shape)
-    tensors = {name: torch.as_tensor(each) for name, each in fields.items()}
+    tensors = {name: torch.as_tensor(field) for name, field in fields.items()}
     return samples.tree(token_keys(tensors) if real.any() else [])
 
 

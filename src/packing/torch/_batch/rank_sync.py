@@ -1,4 +1,9 @@
-"""Plans one rank's own rows, so that all ranks of a group run alike."""
+"""Plans one rank's own rows, so that all ranks of a group run alike.
+
+Under DDP or FSDP, a rank with fewer micro-batches than the others would leave them waiting. So each
+rank plans alone, all learn the highest count, and those below it plan again. With classes, they
+agree on a count for each class.
+"""
 
 import functools
 import operator
@@ -41,9 +46,9 @@ class PlanRequest(NamedTuple):
 def agreed(request: PlanRequest, ranks: Ranks) -> Schedule:
     """A plan with the other ranks' count of micro-batches and classes. Call it under a guard."""
     if request.settings["classes"] is None:
-        made = request.plan()
-        most = max(ranks.gather(made.num_microbatches))
-        return request.plan(min_microbatches=most) if made.num_microbatches < most else made
+        plan = request.plan()
+        most = max(ranks.gather(plan.num_microbatches))
+        return request.plan(min_microbatches=most) if plan.num_microbatches < most else plan
 
     needs, supplies, seeds = zip(*ranks.gather(_needs(request)), strict=True)
     if len(set(seeds)) > 1 or request.settings.get("order") == "pipeline":

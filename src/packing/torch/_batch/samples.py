@@ -1,4 +1,9 @@
-"""Reads a batch: where its samples lie, which outputs predict a label, which tokens are alike."""
+"""Reads a batch: where its samples lie, which outputs predict a label, which tokens are alike.
+
+A sample is a row without its padding, or a part of a row that a collator has packed. `Samples`
+lists each one's tokens as indices into the flattened batch, and can merge the tokens with which
+several samples begin.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -33,8 +38,10 @@ def token_keys(inputs: Mapping[str, Tensor], origins: Sequence[Tensor] = ()) -> 
     from different parameters, so `inputs` that carry a gradient need `origins`, such as the ids
     that they were made from.
     """
-    tracked = [each for each in inputs.values() if each.requires_grad and torch.is_grad_enabled()]
-    if tracked and (not origins or any(each.retains_grad for each in tracked)):
+    tracked = [
+        tensor for tensor in inputs.values() if tensor.requires_grad and torch.is_grad_enabled()
+    ]
+    if tracked and (not origins or any(tensor.retains_grad for tensor in tracked)):
         return []
     return [*inputs.values(), *origins]
 
@@ -103,32 +110,37 @@ class Samples:
     def tree(self, keys: Sequence[Tensor]) -> PrefixTree:
         """The tree in which tokens are alike if their `keys` hash alike, and their columns too."""
         hashes = self._hashes(keys)
-        return PrefixTree([hashes[a:b] for a, b in itertools.pairwise(self.offsets.tolist())])
+        return PrefixTree(
+            [hashes[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+        )
 
     def _hashes(self, keys: Sequence[Tensor]) -> Int64s:
         hashes = self.indices  # with no keys, no two are alike
         if keys:
             hashes = hashes - hashes[self.offsets[:-1].repeat(self.lengths)]
-        return mixed(hashes, (each[self.indices] for each in hash_by_token(keys)))
+        return mixed(hashes, (key[self.indices] for key in hash_by_token(keys)))
 
     def merged(self, keys: Sequence[Tensor]) -> Merged:
         """The distinct tokens. Hashes collide, so those that are merged are also compared."""
-        if (
-            keys
-            and len(self.lengths) > 1
-            and (tree := self.tree(keys)).tokens() < len(self.indices)
-        ):
+        tree = self.tree(keys) if keys and len(self.lengths) > 1 else None
+        if tree is not None and tree.tokens() < len(self.indices):
             layout = tree.layout(np.arange(len(self.lengths)))
             distinct = self.offsets[layout.sample_ids] + layout.position_ids
             inverse = np.concatenate(layout.paths)
-            pairs = np.stack([self.indices, self.indices[distinct[inverse]]])
-            replaced = torch.from_numpy(pairs[:, pairs[0] != pairs[1]])
-            flat = (key.detach().flatten(0, 1) for key in keys)
-            both = (each[replaced.to(each.device, non_blocking=True)] for each in flat)
-            if all(on_host([(one == other).all() for one, other in both])):
+            if self._are_equal(keys, distinct[inverse]):
                 return Merged(distinct, inverse, layout.cu_seqlens_q.astype(np.int64))
         tokens = np.arange(len(self.indices))
         return Merged(tokens, tokens, self.offsets)
+
+    def _are_equal(self, keys: Sequence[Tensor], replacements: Int64s) -> bool:
+        """Whether each token agrees in all keys with the one that would replace it."""
+        pairs = np.stack([self.indices, self.indices[replacements]])
+        replaced = torch.from_numpy(pairs[:, pairs[0] != pairs[1]])
+        verdicts = []
+        for key in keys:
+            own, other = key.detach().flatten(0, 1)[replaced.to(key.device, non_blocking=True)]
+            verdicts.append((own == other).all())
+        return all(on_host(verdicts))
 
 
 def tokens_of(given: Mapping[str, Any]) -> Any:
@@ -148,13 +160,10 @@ def one_token_for_no_rows(given: Mapping[str, Any]) -> dict[str, Any] | None:
     mask = given.get("attention_mask")
     if not torch.is_tensor(mask) or mask.ndim != 2 or len(mask):
         return None
-    stand_in = {
-        name: torch.cat([each, each.new_zeros(1, *each.shape[1:])])
-        if torch.is_tensor(each) and each.shape[:2] == mask.shape
-        else each
-        for name, each in given.items()
-        if name != "position_ids"
-    }
+    stand_in = {name: value for name, value in given.items() if name != "position_ids"}
+    for name, value in stand_in.items():
+        if torch.is_tensor(value) and value.shape[:2] == mask.shape:
+            stand_in[name] = torch.cat([value, value.new_zeros(1, *value.shape[1:])])
     stand_in["attention_mask"][0, :1] = 1
     return stand_in
 

@@ -1,11 +1,19 @@
-"""`microbatches`, for padded batches."""
+"""`microbatches`: splits the rows of a padded batch under a cap on tokens.
+
+It is for a loop that already has one large padded batch. The parts are padded batches too, with the
+same keys, and a packed model then skips their padding:
+
+    parts = microbatches(batch, capacity=8192)
+    for part, weight in zip(parts, parts.loss_weights()):
+        (model(**part).loss * weight).backward()
+"""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -55,6 +63,15 @@ class _Source:
     shares_prefixes: bool = False
 
 
+class _Totals(NamedTuple):
+    """What one rank's micro-batches hold."""
+
+    samples: int
+    tokens: int
+    loss_tokens: int | None
+    loss_samples: int  # those with any loss tokens
+
+
 class _NoWeight(float):
     """The weight 0. It refuses the NaN of a mean over no tokens, which would spoil the step."""
 
@@ -63,7 +80,7 @@ class _NoWeight(float):
         cls, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = tree_map_only(cls, float, (args, kwargs or {}))
-        if any(torch.is_tensor(each) and each.isnan().any() for each in args):
+        if any(torch.is_tensor(value) and value.isnan().any() for value in args):
             raise PackingError(
                 "this micro-batch has no loss tokens, so its mean is NaN, which a weight of 0 does "
                 "not remove; divide its sum by mask.sum().clamp(min=1)"
@@ -79,7 +96,7 @@ class Microbatches(Sequence[Any]):
         ranks, total_samples, total_tokens, total_loss_tokens: over the whole group.
     """
 
-    def __init__(self, source: _Source, plan: Schedule, totals: list[Any]) -> None:
+    def __init__(self, source: _Source, plan: Schedule, totals: list[_Totals]) -> None:
         self._source = source
         self._rows = plan[0]
         self._last: Any = None  # keeps the latest part's cap known once it has moved to a GPU
@@ -100,13 +117,13 @@ class Microbatches(Sequence[Any]):
     def __getitem__(self, at: slice) -> list[Any]: ...
     def __getitem__(self, at: int | slice) -> Any:
         if isinstance(at, slice):
-            return [self[each] for each in range(len(self))[at]]
+            return [self[index] for index in range(len(self))[at]]
         source = self._source
         rows = self._rows[at]
-        joined = {name for each in source.media for name in each.fields}
+        joined = {name for kind in source.media for name in kind.fields}
         part = take_rows(source.batch, rows, len(source.real), joined)
-        for each in source.media:
-            part.update(each.take(rows))
+        for kind in source.media:
+            part.update(kind.take(rows))
         if source.spans is not None:
             part.update(trimmed(part, self._columns(rows), source.real.shape[1], joined))
         if not is_tensordict(part) and any(name in part for name in LABELS):
@@ -156,11 +173,12 @@ class Microbatches(Sequence[Any]):
 
     def _restore(self, parts: list[Any], fill: Any, padding: int) -> Any:
         if parts and all(hasattr(part, "keys") for part in parts):
-            return {
-                key: self._restore([part[key] for part in parts], fill, IGNORED * (key in LABELS))
-                for key in list(parts[0].keys())
-                if key != "num_items_in_batch"
-            }
+            restored = {}
+            for key in list(parts[0].keys()):
+                if key != "num_items_in_batch":
+                    values = [part[key] for part in parts]
+                    restored[key] = self._restore(values, fill, IGNORED if key in LABELS else 0)
+            return restored
         if parts and all(map(_holds_several_results, parts, self._rows)):
             raise PackingError(
                 "restore got a tuple of results for each micro-batch; give them as a dict, or give "
@@ -187,7 +205,7 @@ class Microbatches(Sequence[Any]):
 def _holds_several_results(part: Any, rows: list[int]) -> bool:
     """Two results for two rows would pass for one result per row."""
     return isinstance(part, tuple) and all(
-        tuple(getattr(each, "shape", ())[:1]) == (len(rows),) for each in part
+        tuple(getattr(result, "shape", ())[:1]) == (len(rows),) for result in part
     )
 
 
@@ -247,7 +265,7 @@ def microbatches(
         counts = np.ones(len(source.real)) if source.loss_tokens is None else source.loss_tokens
         tokens = int(source.real[made.indices].sum())
         scored = int((counts[made.indices] > 0).sum())
-        totals = made.total_samples, tokens, made.total_loss_tokens, scored
+        totals = _Totals(made.total_samples, tokens, made.total_loss_tokens, scored)
         return Microbatches(source, made, ranks.gather(totals) if ranks else [totals])
 
     if group is None:
@@ -259,7 +277,7 @@ def microbatches(
 def _read(batch: Any, capacity: int, loss_tokens: str | Numbers | None, trims: bool) -> _Source:
     real = computed = read_mask(batch)
     media = [] if is_tensordict(batch) else find_media(batch, real)
-    joined = {name for each in media for name in each.fields}
+    joined = {name for kind in media for name in kind.fields}
     check_rows(batch, len(real), joined)
     fields = {name: value for name, value in batch.items() if name not in joined}
     if (read := predicting_columns(fields, real.shape)) is not None:

@@ -1,4 +1,9 @@
-"""`prepare_loader`, for Accelerate, which is not imported until it is used."""
+"""`prepare_loader`, for Accelerate, which is not imported until it is used.
+
+`accelerator.prepare` deals a loader's batches out to the ranks. Our sampler has done that already,
+so a second deal would drop most of them. This keeps Accelerate's other services: moving batches to
+the device, and saving the position.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -72,9 +77,8 @@ def _is_spent(scheduler: Any) -> bool:
     """Whether it has been stepped past the end that it was made for."""
     step = getattr(scheduler, "last_epoch", 0)
     if rates := getattr(scheduler, "lr_lambdas", None):
-        end = getattr(rates[0], "keywords", {}).get(
-            "num_training_steps"
-        )  # as transformers makes it
+        settings = getattr(rates[0], "keywords", {})  # transformers makes it a partial
+        end = settings.get("num_training_steps")
         is_zero = step > 1 and rates[0](step - 1) <= 0 and rates[0](step) <= 0
         has_begun = is_zero and any(rates[0](earlier) > 0 for earlier in range(step))
         return bool(has_begun if end is None else step > end)

@@ -1,4 +1,8 @@
-"""The collator's result: a dict that moves to a device, whole or value by value."""
+"""The collator's result: a dict that moves to a device, whole or value by value.
+
+Many loops write `{k: v.to(device) for k, v in batch.items()}`. A packed batch also holds plain
+numbers and lists, so those get a `to` of their own.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -72,7 +76,7 @@ def _movable(value: object) -> object:
 
 def _moved(value: object, device: Device, non_blocking: bool) -> object:
     if type(value) is list:
-        return [_moved(each, device, non_blocking) for each in value]
+        return [_moved(item, device, non_blocking) for item in value]
     if isinstance(value, torch.Tensor | _Movable):
         return value.to(device, non_blocking=non_blocking)
     return value

@@ -1,4 +1,9 @@
-"""`PackedCollator`."""
+"""`PackedCollator`: joins a batch's samples end to end, into one row with no padding.
+
+The samples come apart from any packed rows (`fields.py`), get their places in the row (`row.py`),
+and have each field joined (`joining.py`). Positions start again at each sample, and that is how a
+model tells them apart.
+"""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""A sampler's place in its epochs, and the state that saves it."""
+"""A sampler's place in its epochs, and the state that saves it.
+
+A loader with workers asks for batches before the loop gets them. A saved state must count only
+those that the loop got, or resuming would skip samples. The state also has one bit for each sample
+that was served, so that a run can resume under another cap or number of ranks.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping

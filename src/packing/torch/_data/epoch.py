@@ -33,7 +33,9 @@ class Epoch:
         firsts = np.arange(self.plan.ranks) * self.plan.num_microbatches
         begins = self.plan.offsets[firsts + start]
         ends = self.plan.offsets[firsts + stop]
-        return np.concatenate([self.plan.indices[a:b] for a, b in zip(begins, ends, strict=True)])
+        return np.concatenate(
+            [self.plan.indices[begin:end] for begin, end in zip(begins, ends, strict=True)]
+        )
 
     def served(self, position: int) -> str:
         """One bit a sample, set if it comes before `position`. Only new batches cost time."""

@@ -50,8 +50,8 @@ def unpack_rows(
 ) -> list[Sample]:
     """Mappings with the same fields. Bare tokens become `input_ids`, and packed rows come apart."""
     samples: list[Sample] = []
-    for index, each in enumerate(given):
-        sample = each if isinstance(each, _MAPPINGS) else {"input_ids": each}
+    for index, row in enumerate(given):
+        sample = row if isinstance(row, _MAPPINGS) else {"input_ids": row}
         count_tokens(sample, index)
         differs = samples and sample.keys() != samples[0].keys()
         if differs and (odd := (sample.keys() ^ samples[0].keys()) - {*_OPTIONAL, *media_fields}):

@@ -58,12 +58,12 @@ class Joiner:
     def _by_sample(self, name: str, values: list[Any]) -> object:
         """`[samples]` for numbers, and otherwise the list."""
         if name in ("label", "labels") and values and all(map(is_numeric_sequence, values)):
-            return _join([torch.as_tensor(each)[None] for each in values], name)  # multi-label
+            return _join([torch.as_tensor(labels)[None] for labels in values], name)  # multi-label
         if not all(map(is_number, values)):
             return values
         if shape := self.settings.fixed_shape:
             values += [self.settings.pad_values.get(name, 0)] * (shape[1] - len(values))
-        return _join([v[None] if hasattr(v, "ndim") else [v] for v in values], name)
+        return _join([value[None] if hasattr(value, "ndim") else [value] for value in values], name)
 
     def _by_token(self, name: str, values: list[Any]) -> Any:
         """`[1, T, ...]`. A response field ends where its sample ends."""

@@ -55,10 +55,12 @@ def current_reader() -> Reader:
     """The loader whose call is under way. Raises if that does not say how it reads ahead."""
     frames = _frames("torch.utils.data.", "torchdata.", "accelerate.data_loader")
     callers = [names.get("self") for names in frames]
-    loader: Any = next((each for each in callers if isinstance(each, _BaseDataLoaderIter)), None)
+    loader: Any = next(
+        (caller for caller in callers if isinstance(caller, _BaseDataLoaderIter)), None
+    )
     if loader is None:
         return Reader()
-    by_accelerate = any(type(each).__module__.startswith("accelerate.") for each in callers)
+    by_accelerate = any(type(caller).__module__.startswith("accelerate.") for caller in callers)
     try:
         if not loader._num_workers:
             return Reader(is_loader=True, by_accelerate=by_accelerate, is_wrapped=by_accelerate)
@@ -90,6 +92,8 @@ def check_preparing(replicas: int, batches: int) -> bool:
 
 def refuse_sharding() -> None:
     """Raises under a wrapper from Accelerate, in case a change there escapes `check_preparing`."""
-    is_wrapped = any(hasattr(each.get("self"), "batch_sampler") for each in _frames("accelerate."))
+    is_wrapped = any(
+        hasattr(names.get("self"), "batch_sampler") for names in _frames("accelerate.")
+    )
     if is_wrapped and has_group() and dist.get_world_size() > 1:
         raise PackingError(_SHARDED_TWICE)

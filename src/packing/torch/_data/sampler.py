@@ -1,4 +1,8 @@
-"""`PackedBatchSampler`."""
+"""`PackedBatchSampler`: a `DataLoader`'s batches, under a cap on tokens.
+
+Each epoch is one `packing.schedule` of the whole dataset, seeded by the epoch's number. Every rank
+makes the same plan, and serves its own part of it. `cursor.py` keeps the place within an epoch.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping

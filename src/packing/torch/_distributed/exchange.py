@@ -1,4 +1,9 @@
-"""Messages between all ranks, which also carry one rank's fault to the others."""
+"""Messages between all ranks, which also carry one rank's fault to the others.
+
+Everything goes through `Ranks.exchange`, an all-to-all of pickles. That is the only collective, so
+a rank that has failed can send its error in place of whichever message comes next. The other ranks
+then raise too, and do not hang.
+"""
 
 import contextlib
 import datetime
@@ -66,31 +71,39 @@ class Ranks:
         Tensors arrive detached, on the CPU. This rank's message to itself is returned as it is.
         """
         own = messages[self.rank]
-        parts = self._all_to_all(messages, -1 if isinstance(own, RankFault) else 1)
-        return [own if at == self.rank else pickle.loads(part) for at, part in enumerate(parts)]
+        parts = self._all_to_all(messages, has_failed=isinstance(own, RankFault))
+        return [own if rank == self.rank else pickle.loads(part) for rank, part in enumerate(parts)]
 
-    def _all_to_all(self, messages: Sequence[object], sign: int) -> list[bytes]:
+    def _all_to_all(self, messages: Sequence[object], *, has_failed: bool) -> list[bytes]:
         """Each rank's pickle. A negative size marks a fault, which is raised before any is read."""
         if self.count == 1:
             return [b""]
-        others = {id(each): each for at, each in enumerate(messages) if at != self.rank}
-        pickled = {key: _dumps(each) for key, each in others.items()}
-        parts = [b"" if at == self.rank else pickled[id(each)] for at, each in enumerate(messages)]
-        sizes = list(map(len, parts))
+        sizes, sent = self._pickled(messages)
         group = _over_gloo(self.group)
+
         header = torch.empty(self.count, dtype=torch.int64, device="cpu")
+        sign = -1 if has_failed else 1
         dist.all_to_all_single(header, sign * header.new_tensor(sizes), group=group)
-        signed = header.tolist()
-        coming = list(map(abs, signed))
-        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
-        del pickled, parts
+        signed_sizes = header.tolist()
+        coming = list(map(abs, signed_sizes))
+
         received = sent.new_empty(sum(coming))
         dist.all_to_all_single(received, sent, coming, sizes, group=group)
-        parts = [each.numpy().data for each in received.split(coming)]  # type: ignore[no-untyped-call]
-        for at, size in enumerate(signed):
-            if size < 0 and (sign > 0 or at < self.rank):  # the first rank that failed
-                raise pickle.loads(parts[at])
+        parts = [part.numpy().data for part in received.split(coming)]  # type: ignore[no-untyped-call]
+        for rank, size in enumerate(signed_sizes):
+            if size < 0 and (not has_failed or rank < self.rank):  # the first rank that failed
+                raise pickle.loads(parts[rank])
         return parts
+
+    def _pickled(self, messages: Sequence[object]) -> tuple[list[int], torch.Tensor]:
+        """The size of each rank's message, and their bytes. One for many ranks is pickled once."""
+        pickles: dict[int, bytes] = {}
+        parts = []
+        for rank, message in enumerate(messages):
+            if rank != self.rank and id(message) not in pickles:
+                pickles[id(message)] = _dumps(message)
+            parts.append(b"" if rank == self.rank else pickles[id(message)])
+        return list(map(len, parts)), torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
 
     def gather(self, value: object) -> list[Any]:
         return self.exchange([value] * self.count)
@@ -101,7 +114,7 @@ class Ranks:
 
     def first(self, value: Message | None) -> Message | None:
         """The lowest rank's value that is not None, so that all act on the same one."""
-        return next((each for each in self.gather(value) if each is not None), None)
+        return next((found for found in self.gather(value) if found is not None), None)
 
     def alone(self) -> "Ranks":
         """This rank by itself, for work that the others may not be doing."""
@@ -185,11 +198,8 @@ class _Pickler(pickle.Pickler):
         if type(copy) is not torch.Tensor or not is_dense:
             return copy.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
         # As bytes, since torch's pickles hold a view's whole storage, and not its newer types.
-        return _from_bytes, (
-            _bytes_of(copy.resolve_conj().resolve_neg().contiguous()),
-            copy.dtype,
-            copy.shape,
-        )
+        data = _bytes_of(copy.resolve_conj().resolve_neg().contiguous())
+        return _from_bytes, (data, copy.dtype, copy.shape)
 
 
 def _bytes_of(tensor: torch.Tensor) -> NDArray[np.uint8]:

@@ -1,4 +1,8 @@
-"""Moves samples and results between ranks. Whatever fails on one rank raises on all."""
+"""Moves samples and results between ranks. Whatever fails on one rank raises on all.
+
+One rank holds a step's samples, and plans them. `scatter` sends each rank its own micro-batches,
+and `gather` brings one result for each sample back, in the samples' order.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +24,7 @@ class Share(list[list[Any]]):
 
     def __init__(self, samples: Sequence[object], plan: Schedule, rank: int) -> None:
         self.indices = plan[rank]
-        super().__init__([samples[i] for i in each] for each in self.indices)
+        super().__init__([samples[i] for i in batch] for batch in self.indices)
         self.ranks = plan.ranks
         self.num_items = len(plan.rank_of)
         self.total_samples = plan.total_samples

@@ -1,4 +1,8 @@
-"""What a loop's model is wrapped in: its ranks, its device and its backward pass."""
+"""What a loop's model is wrapped in: its ranks, its device and its backward pass.
+
+The user gives only the model. DDP, FSDP and DeepSpeed each know their own process group, and each
+has its own way to hold a reduction back until the step's last backward pass.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -45,7 +49,7 @@ def _group_of(model: Any) -> Any:
     if is_fsdp1(root):  # under hybrid sharding, its own group holds only one replica
         is_hybrid = "HYBRID" in root.sharding_strategy.name
         return dist.group.WORLD if is_hybrid else root.process_group
-    meshes = {x.device_mesh for x in model.parameters() if hasattr(x, "device_mesh")}
+    meshes = {weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")}
     if len(meshes) == 1 and (mesh := meshes.pop()):
         if mesh.ndim == 1:
             return mesh.get_group()

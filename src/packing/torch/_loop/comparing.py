@@ -23,9 +23,12 @@ def compare_with_padded(step: Step, gradients: Values, backend: LoopBackend) -> 
     count = max(ranks.gather(-(-len(own) // size)))
 
     def weighted(values: Values, chosen: Tensor | slice) -> Tensor:
-        wanted = {name: each[chosen] for name, each in gradients.items()}
-        terms = (values[k][: len(v)] * v.to(values[k]) for k, v in wanted.items())
-        return torch.cat(list(terms)).sum()
+        """A loss that gives `values` the chosen ones of the real gradients."""
+        terms = []
+        for name, gradient in gradients.items():
+            weights = gradient[chosen].to(values[name])
+            terms.append(values[name][: len(weights)] * weights)
+        return torch.cat(terms).sum()
 
     def untouched() -> None:
         first = 0  # of the batch's targets

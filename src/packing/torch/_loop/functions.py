@@ -118,7 +118,9 @@ def forward_backward(
     if compare:
         refuse_gradient_hooks(model, ranks)
     loop = _loop_of(model, ranks, capacity, trains=True)
-    has_gradients = loop.has_deferred or any(x.grad is not None for x in model.parameters())
+    has_gradients = loop.has_deferred or any(
+        weight.grad is not None for weight in model.parameters()
+    )
     loop.run.auditor.can_differentiate = not ranks.any(is_sharded(model) and has_gradients)
     loop.has_deferred = backend.is_deferred
     with torch.enable_grad(), _refusing(), ranks.guard():
@@ -144,9 +146,8 @@ def _checked_head(
     check_temperature(temperature)
     head = LoopHead(model, float(temperature), flag(entropy, "entropy"))
     rope = getattr(head.config, "rope_parameters", None) or {}
-    usual = rope.get("original_max_position_embeddings") or getattr(
-        head.config, "max_position_embeddings", 0
-    )
+    most = getattr(head.config, "max_position_embeddings", 0)
+    usual = rope.get("original_max_position_embeddings") or most
     if scales_by_width(head.config) and max(rows.widths, default=0) > usual:
         raise PackingError(
             f"past {usual:,} tokens, this model's rotary embeddings depend on a batch's width, so "
@@ -196,7 +197,7 @@ def _result(run: Run, step: Step, rows: LoopBatch, loss: Tensor | None = None) -
     if loss is None:
         run.tally.add(step.rows.rows)
     run.end_step()
-    values = {name: rows.as_given(each) for name, each in step.rows.of_call(0).items()}
+    values = {name: rows.as_given(value) for name, value in step.rows.of_call(0).items()}
     return Outputs(
         log_probs=values["log_probs"],
         entropy=values.get("entropy"),

@@ -29,7 +29,6 @@ class LoopHead(Head):
         ids = batch["input_ids"]
         sources, targets = flat_targets(rows, ids.shape[1])
         wanted = torch.from_numpy(targets[TARGETS]).to(ids.device, non_blocking=True)
-        _, scores = score(
-            self.model, {**batch, "use_cache": False}, sources, wanted, **self._options
-        )
+        given = {**batch, "use_cache": False}
+        _, scores = score(self.model, given, sources, wanted, **self._options)
         return dict(zip(("log_probs", "entropy"), scores, strict=False))

@@ -89,7 +89,7 @@ class PartLosses:
         return loss
 
     def _evaluate(self, indices: list[int], order: list[int], values: Values) -> Tensor:
-        spread = {name: self._batch.spread(each, order, indices) for name, each in values.items()}
+        spread = {name: self._batch.spread(value, order, indices) for name, value in values.items()}
         outputs = Outputs(log_probs=spread["log_probs"], entropy=spread.get("entropy"))
         loss = self._loss_fn(outputs, self._batch.part(indices))
         if not torch.is_tensor(loss) or loss.numel() != 1:
@@ -102,8 +102,8 @@ class PartLosses:
 
         Returns whether some rank could tell. None can with one row, or with no gradient.
         """
-        differences = [each for each in ranks.gather(self._difference()) if each is not None]
-        if any(each > _MOST_ROUNDING for each in differences):
+        differences = [found for found in ranks.gather(self._difference()) if found is not None]
+        if any(difference > _MOST_ROUNDING for difference in differences):
             raise PackingError(
                 "loss_fn is not a sum over the rows of its part: on all rows at once, its gradient "
                 f"differs by {max(differences):.0%} from that of the parts. In place of a mean, "
@@ -123,13 +123,14 @@ class PartLosses:
         values = self._rows.of_call(0)
 
         def by_parts(given: Values) -> Tensor:
-            by_row = {name: batch.by_row(each) for name, each in given.items()}
+            by_row = {name: batch.by_row(value) for name, value in given.items()}
             losses = []
             for indices in parts:
                 order = [index for index in indices if index in by_row["log_probs"]]
-                own = {
-                    k: torch.cat([given[k][:0], *(v[x] for x in order)]) for k, v in by_row.items()
-                }
+                own = Values()
+                for name, rows in by_row.items():
+                    nothing = given[name][:0]  # for a part with no computed row
+                    own[name] = torch.cat([nothing, *(rows[index] for index in order)])
                 losses.append(self._evaluate(indices, order, own))
             return torch.stack(losses).sum()
 
@@ -138,7 +139,8 @@ class PartLosses:
             lambda given: self._evaluate(everything, batch.computed, given), values
         )
         summed = gradients_of(by_parts, values)
-        expected, found = (torch.cat([each[name] for name in whole]) for each in (whole, summed))
+        expected = torch.cat([whole[name] for name in whole])
+        found = torch.cat([summed[name] for name in whole])
         if not expected.isfinite().all() or not (expected.any() or found.any()):
             return None
         return gap(found, expected)

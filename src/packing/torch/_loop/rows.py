@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from packing import PackingError
 from packing._core.errors import bad_argument
 from packing._core.types import Int64s
-from packing.torch._batch.media import find_media
+from packing.torch._batch.media import Media, find_media
 from packing.torch._batch.names import IGNORED, LABELS, MEDIA_FIELDS, TOKEN_KINDS
 from packing.torch._batch.padded import check_rows, take_rows
 from packing.torch._step.rows import TARGETS, Row, Unsupported, read_rows
@@ -39,11 +39,11 @@ class LoopBatch:
         self._samples = _as_samples(batch)
         self._batch = batch
         self._joined: set[str] = set()  # the fields with all rows' media end to end
-        self._media: list[Any] = []
+        self._media: list[Media] = []
         if self._samples is None:
             self._check_padded(batch)
         inputs = list(map(self._inputs_of, range(len(self))))
-        self.widths = [len(each["input_ids"]) for each in inputs]
+        self.widths = [len(row["input_ids"]) for row in inputs]
         self.computed: list[int] = []
         self.rows: list[Row] = []
         self._columns: dict[int, Int64s] = {}  # by computed row: its wanted columns
@@ -67,38 +67,37 @@ class LoopBatch:
         real = self._on_host.get("attention_mask", torch.ones(ids.shape, device="cpu")) != 0
         fields = {name: batch[name] for name in (*names, *MEDIA_FIELDS) if _has(batch, name)}
         self._media = find_media(fields, real.numpy()) if len(ids) else []
-        self._joined = {name for each in self._media for name in each.fields}
+        self._joined = {name for kind in self._media for name in kind.fields}
         check_rows(batch, len(ids), self._joined)
 
-    def _inputs_of(self, index: int) -> dict[str, Any]:
+    def _inputs_of(self, index: int) -> dict[str, Tensor]:
         """A row's arguments for the model. Those by token are 1-D, and on the CPU."""
         if self._samples is not None:
             sample = self._samples[index]
-            names = (name for name in _BY_TOKEN if sample.get(name) is not None)
-            by_token = {name: torch.as_tensor(sample[name]).cpu().long() for name in names}
-            for name, each in by_token.items():
-                if each.ndim != 1 or each.shape != by_token["input_ids"].shape:
-                    raise bad_argument(
-                        f"{name} of row {index}",
-                        "is not one value for each token",
-                        "give a flat list",
-                    )
+            inputs = _by_token(sample, index)
             media = {name: sample.get(name) for name in MEDIA_FIELDS}
         else:
-            by_token = {name: each[index] for name, each in self._on_host.items()}
-            listed = (x for x in MEDIA_FIELDS if _has(self._batch, x) and x not in self._joined)
-            media = {name: self._batch[name][index] for name in listed}
-            for each in self._media:
-                media.update(each.take([index]))
-        return by_token | {k: torch.as_tensor(v) for k, v in media.items() if v is not None}
+            inputs = {name: column[index] for name, column in self._on_host.items()}
+            media = {}
+            for name in MEDIA_FIELDS:
+                if _has(self._batch, name) and name not in self._joined:  # a list, by row
+                    media[name] = self._batch[name][index]
+            for kind in self._media:
+                media.update(kind.take([index]))
+        for name, value in media.items():
+            if value is not None:
+                inputs[name] = torch.as_tensor(value)
+        return inputs
 
     def _column(self, name: str, argument: str) -> Sequence[Any]:
         samples = self._samples
-        if not all(_has(each, name) for each in ([self._batch] if samples is None else samples)):
+        if not all(
+            _has(holder, name) for holder in ([self._batch] if samples is None else samples)
+        ):
             raise bad_argument(
                 argument, f"is {name!r}, which is no column of every row", "name one"
             )
-        values = self._batch[name] if samples is None else [each[name] for each in samples]
+        values = self._batch[name] if samples is None else [sample[name] for sample in samples]
         return values.cpu() if torch.is_tensor(values) else values  # type: ignore[return-value]
 
     def _read(self, index: int, given: dict[str, Any], mask: Any) -> None:
@@ -106,9 +105,9 @@ class LoopBatch:
         ids = given["input_ids"].long()
         given.setdefault("attention_mask", torch.ones_like(ids))
         real = np.flatnonzero(given["attention_mask"].numpy())
-        is_wanted = (
-            np.ones(len(ids), bool) if mask is None else (torch.as_tensor(mask) != 0).cpu().numpy()
-        )
+        is_wanted = np.ones(len(ids), bool)
+        if mask is not None:
+            is_wanted = (torch.as_tensor(mask) != 0).cpu().numpy()
         if is_wanted.shape != ids.shape:
             found = f"has the shape {list(is_wanted.shape)} in row {index}"
             raise bad_argument("mask", found, f"give it that of the row's input_ids, [{len(ids)}]")
@@ -117,7 +116,7 @@ class LoopBatch:
             return
         targets = torch.full_like(ids, IGNORED)
         targets[real[chosen]] = ids[real[chosen + 1]]
-        call = {k: v[None] if k in _BY_TOKEN else v for k, v in given.items()}
+        call = {name: value[None] if name in _BY_TOKEN else value for name, value in given.items()}
         try:
             (row,) = read_rows(call, {TARGETS: targets[None]})
         except Unsupported as error:
@@ -134,7 +133,7 @@ class LoopBatch:
             found = f"has {len(given):,} labels for {len(self):,} rows"
             raise bad_argument("together", found, "give one for each row, or a column's name")
         numbers: dict[Hashable, int] = {}
-        plain = (each.item() if hasattr(each, "item") else each for each in given)
+        plain = (label.item() if hasattr(label, "item") else label for label in given)
         return [numbers.setdefault(label, len(numbers)) for label in plain]
 
     def refuse_fixed_columns(self, *, has_other_ranks: bool) -> None:
@@ -142,20 +141,20 @@ class LoopBatch:
         for holder in [self._batch] if self._samples is None else self._samples:
             for name, value in holder.items():
                 parts = value if isinstance(value, list | tuple) else [value]
-                if any(torch.is_tensor(x) and x.grad_fn is not None for x in parts):
+                if any(torch.is_tensor(part) and part.grad_fn is not None for part in parts):
                     raise bad_argument(
                         f"the column {name!r}", "has a gradient's graph", "detach it"
                     )
                 if has_other_ranks and not torch.is_tensor(value):
-                    _refuse_unpicklable(name, [x for x in parts if not torch.is_tensor(x)])
+                    _refuse_unpicklable(name, [part for part in parts if not torch.is_tensor(part)])
 
     def part(self, indices: list[int]) -> Any:
         """These rows with all their columns, padded."""
         if self._samples is not None:
             return _collated([self._samples[index] for index in indices], self._device)
         part = take_rows(self._batch, indices, len(self), self._joined)
-        for each in self._media:
-            part.update(each.take(indices))
+        for kind in self._media:
+            part.update(kind.take(indices))
         return part
 
     def spread(self, values: Tensor, order: Sequence[int], indices: list[int]) -> Tensor:
@@ -164,7 +163,7 @@ class LoopBatch:
         if self._samples is None:
             width = self._batch["input_ids"].shape[1]
         starts = {index: place * width for place, index in enumerate(indices)}
-        places = [np.empty(0, np.int64), *(starts[x] + self._columns[x] for x in order)]
+        places = [np.empty(0, np.int64), *(starts[row] + self._columns[row] for row in order)]
         flat = values.new_zeros(len(indices) * width)
         flat = flat.index_copy(0, torch.from_numpy(np.concatenate(places)).to(flat.device), values)
         device = self._device if self._samples is not None else self._batch["input_ids"].device
@@ -193,6 +192,19 @@ def stand_in(names: Sequence[str]) -> Row:
     return Row(columns=columns, sources=nothing, targets={TARGETS: nothing}, media={})
 
 
+def _by_token(sample: Mapping[str, Any], index: int) -> dict[str, Tensor]:
+    """The fields of a ragged row that the model takes, with one value for each token."""
+    fields = {}
+    for name in _BY_TOKEN:
+        if sample.get(name) is None:
+            continue
+        fields[name] = torch.as_tensor(sample[name]).cpu().long()
+        if fields[name].ndim != 1 or fields[name].shape != fields["input_ids"].shape:
+            field = f"{name} of row {index}"
+            raise bad_argument(field, "is not one value for each token", "give a flat list")
+    return fields
+
+
 def _has(batch: Any, name: str) -> bool:
     return name in batch.keys() and batch[name] is not None  # noqa: SIM118
 
@@ -205,16 +217,21 @@ def _as_samples(batch: Any) -> Sequence[Mapping[str, Any]] | None:
         if torch.is_tensor(ids := batch["input_ids"]) and not ids.is_nested:
             return None
         check_rows(batch, len(ids))
-        parts = (take_rows(batch, [index], len(ids)) for index in range(len(ids)))
-        return [{k: v if v is batch[k] else v[0] for k, v in part.items()} for part in parts]
+        return [_sample_at(batch, index) for index in range(len(ids))]
     if not isinstance(batch, Sequence) or isinstance(batch, str):
         found = f"is a {type(batch).__name__}"
         raise bad_argument("batch", found, "give a dict of padded tensors, or a list of samples")
-    samples = [each if hasattr(each, "keys") else {"input_ids": each} for each in batch]
+    samples = [row if hasattr(row, "keys") else {"input_ids": row} for row in batch]
     for index, sample in enumerate(samples):
         if not _has(sample, "input_ids"):
             raise bad_argument(f"row {index}", "has no input_ids", "tokenize it first")
     return samples
+
+
+def _sample_at(columns: Any, index: int) -> dict[str, Any]:
+    """One row of a dict of ragged columns. A value that is no column belongs to every row."""
+    part = take_rows(columns, [index], len(columns["input_ids"]))
+    return {name: value if value is columns[name] else value[0] for name, value in part.items()}
 
 
 def _refuse_unpicklable(name: str, values: list[Any]) -> None:
@@ -233,16 +250,16 @@ def _collated(samples: Sequence[Mapping[str, Any]], device: torch.device) -> dic
         if name in MEDIA_FIELDS:
             continue
         try:
-            tensors = [torch.as_tensor(each, device=device) for each in values]
+            tensors = [torch.as_tensor(value, device=device) for value in values]
             # One sample's `[0, 0]` must not make integers of another's floats.
-            dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
-            tensors = [each.to(dtype) for each in tensors]
+            dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+            tensors = [tensor.to(dtype) for tensor in tensors]
             fill = IGNORED if name in LABELS else 0
             is_scalar = tensors[0].ndim == 0
             part[name] = torch.stack(tensors) if is_scalar else pad_sequence(tensors, True, fill)
         except (TypeError, ValueError, RuntimeError):  # text, or shapes that do not fit
             continue
     if "attention_mask" not in part:
-        ones = [torch.ones(len(each["input_ids"]), dtype=torch.long) for each in samples]
+        ones = [torch.ones(len(sample["input_ids"]), dtype=torch.long) for sample in samples]
         part["attention_mask"] = pad_sequence(ones, batch_first=True).to(device)
     return part

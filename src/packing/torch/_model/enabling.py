@@ -1,4 +1,9 @@
-"""`enable_packing` and `disable_packing`, for a model."""
+"""`enable_packing` and `disable_packing`, for a model.
+
+Enabling patches the model in place, at three depths: the models around the decoder, the decoder
+itself, and the layers through which tokens affect each other. A short trial then compares it with
+the untouched model. If anything fails, the patches come off again.
+"""
 
 import functools
 from typing import Any, TypeVar, cast
@@ -48,9 +53,8 @@ def enable_packing(model: Given, *, share_prefixes: bool = False, check: bool = 
         packing = ModelPacking(
             share_prefixes=bool(share_prefixes), is_causal=inspection.is_causal(decoder)
         )
-        packing.attends_by_paths = family_of(decoder).masks_itself or inspection.has_odd_attention(
-            decoder
-        )
+        masks_itself = family_of(decoder).masks_itself
+        packing.attends_by_paths = masks_itself or inspection.has_odd_attention(decoder)
         _install(model, packing)
         if check:
             try_packing(model, packing)
@@ -74,18 +78,18 @@ def _install(model: Any, packing: ModelPacking | None) -> None:
     forwards: dict[Any, Any] = {**dict.fromkeys(outer, outer_forward), decoder: decoder_forward}
     # PEFT's adaption prompt holds the model's old `forward` as its own.
     held = next(iter(forwards)).forward
-    wrappers = (m for m in model.modules() if m not in forwards)
-    forwards |= {each: _wrapper_forward for each in wrappers if vars(each).get("forward") == held}
+    for module in model.modules():
+        if module not in forwards and vars(module).get("forward") == held:
+            forwards[module] = _wrapper_forward
     for module, forward in forwards.items():
         patch(module, forward)
         module._packing = packing
     packing.mixers = inspection.find_mixers(decoder)
     packing.forks = family_of(decoder).forks
     by_paths = inspection.attention_layers(decoder) if packing.attends_by_paths else []
+    around_mixers = inspection.layers_around(decoder, packing.mixers + by_paths)
     packing.layers = {
-        **dict.fromkeys(
-            inspection.layers_around(decoder, packing.mixers + by_paths), layers.forward
-        ),
+        **dict.fromkeys(around_mixers, layers.forward),
         **dict.fromkeys(inspection.attention_layers(decoder), switch.forward),
         **dict.fromkeys(packing.mixers, mixers.forward),
     }
@@ -94,12 +98,8 @@ def _install(model: Any, packing: ModelPacking | None) -> None:
         layer._packing = packing
     if outer and (head := outer[0].get_output_embeddings()) is not None:
         add_hooks(head, packing)
-    if (
-        packing.share_prefixes
-        and len(outer) > 1
-        and "generate" not in vars(outer[0])
-        and outer[0].can_generate()
-    ):
+    shares_media = packing.share_prefixes and len(outer) > 1
+    if shares_media and "generate" not in vars(outer[0]) and outer[0].can_generate():
         outer[0].generate = functools.partial(generate, outer[0])
     packing.is_on = True
 

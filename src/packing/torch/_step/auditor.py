@@ -36,6 +36,11 @@ from packing.torch._step.rows import Row, join
 _INTERVAL = 64  # steps, once the doubling has reached it
 
 
+def is_scheduled(step: int) -> bool:
+    """Whether a step, counted from 1, is audited even if nothing has changed."""
+    return step % _INTERVAL == 0 or step.bit_count() == 1
+
+
 class Auditor:
     """All ranks call its methods together, but for `audited`, and reach one verdict.
 
@@ -92,17 +97,17 @@ class Auditor:
             len(settings) == len(audited) and all(map(Settings.are_as, settings, audited))
             for audited in self._settings
         )
-        has_hooks = any(each.hooks for each in settings)
-        has_forwards = any(each.forwards for each in settings)
+        has_hooks = any(of_model.hooks for of_model in settings)
+        has_forwards = any(of_model.forwards for of_model in settings)
         reports = ranks.gather((not is_same, has_hooks, has_forwards))
         changes, hooks, forwards = zip(*reports, strict=True)
         self.has_foreign_code = any(hooks) or any(forwards)
         self.acts_inside = any(forwards)
         if any(hooks) and not self.acts_inside:
-            self.acts_inside = ranks.any(any(list(map(self._do_hooks_act, models))))
-        steps = self._steps
-        is_scheduled = steps % _INTERVAL == 0 or steps.bit_count() == 1
-        return is_scheduled or any(changes) or self.acts_inside
+            # A list, since a sharded model's check needs every rank, whatever the others found.
+            verdicts = [self._do_hooks_act(model) for model in models]
+            self.acts_inside = ranks.any(any(verdicts))
+        return is_scheduled(self._steps) or any(changes) or self.acts_inside
 
     def _do_hooks_act(self, model: nn.Module) -> bool:
         def run(_: Ranks) -> Obstacle | None:
@@ -202,7 +207,10 @@ class Auditor:
     def _tried(
         self, model: nn.Module, check: Callable[[Ranks], Obstacle | None]
     ) -> Obstacle | None:
-        """A check that raises objects. With sharded weights, the other ranks cannot go on."""
+        """Runs a check, and counts an error in it as an obstacle.
+
+        With sharded weights the error is raised, since the other ranks wait inside the model.
+        """
         shares_weights = is_sharded(model)
         try:
             with self._ranks.unguarded(shares_weights):
@@ -225,8 +233,9 @@ class Auditor:
 
 
 def _two_rows(rows: Sequence[Row], capacity: int) -> list[Row]:
-    """The shortest with the most media, in half the cap. Media cannot be cut, so one may be all.
+    """Two rows for an audit, in half the cap: the shortest of those with the most media.
 
+    Rows of text are cut to fit. A row with media cannot be cut, so it may have to run alone.
     There is always some padding, since a batch with nothing to skip would not run packed at all.
     """
     chosen = sorted(rows, key=lambda row: (-len(row.media), row.width))[:2]

@@ -1,4 +1,8 @@
-"""What a step needs of a framework: a backward pass that may or may not be the step's last."""
+"""What a step needs of a framework: a backward pass that may or may not be the step's last.
+
+A step makes more backward passes than the framework knows of, and only the last one may reduce the
+gradients over the ranks. Each adapter says how its framework does that, in a `Backend`.
+"""
 
 import contextlib
 from collections.abc import Collection
@@ -34,7 +38,8 @@ class Backend(Protocol):
 
 def forget_passes(engine: nn.Module) -> None:
     """ZeRO-3 fetches weights ahead in the order of the last pass, which a check must not set."""
-    if zero := getattr(getattr(engine, "optimizer", None), "parameter_offload", None):
+    optimizer = getattr(engine, "optimizer", None)
+    if zero := getattr(optimizer, "parameter_offload", None):
         zero.empty_partition_cache()
         if not (coordinator := zero.get_param_coordinator()).is_invalid_trace():
             coordinator._invalidate_trace()

@@ -122,17 +122,22 @@ def compare(
     sizes, roundings, differences, all_theirs, all_ours = zip(*reports, strict=True)
     if not 0 < sum(sizes) < math.inf:
         return None
+    our_peak = max(1, *(run.peak for run in all_ours))
+    their_peak = max(1, *(run.peak for run in all_theirs))
     return Comparison(
-        seconds=max(each.seconds for each in all_ours),
-        untouched_seconds=max(each.seconds for each in all_theirs),
-        memory=max(1, *(x.peak for x in all_ours)) / max(1, *(x.peak for x in all_theirs)),
+        seconds=max(run.seconds for run in all_ours),
+        untouched_seconds=max(run.seconds for run in all_theirs),
+        memory=our_peak / their_peak,
         gradient_difference=math.sqrt(sum(differences) / sum(sizes)),
         rounding=math.sqrt(sum(roundings) / sum(sizes)),
     )
 
 
 def _copied(weights: list[nn.Parameter]) -> Gradient:
-    return [None if x.grad is None else local(x.grad).to("cpu", copy=True) for x in weights]
+    return [
+        None if weight.grad is None else local(weight.grad).to("cpu", copy=True)
+        for weight in weights
+    ]
 
 
 def _put_back(weights: list[nn.Parameter], gradient: Gradient) -> None:
@@ -150,5 +155,6 @@ def _squared_distance(weights: list[nn.Parameter], other: Gradient) -> float:
     total = 0.0
     for weight, part in zip(weights, other, strict=True):
         own = 0.0 if weight.grad is None else local(weight.grad).cpu().float()
-        total += float(torch.as_tensor(own if part is None else own - part).double().square().sum())
+        difference = torch.as_tensor(own if part is None else own - part)
+        total += float(difference.double().square().sum())
     return total

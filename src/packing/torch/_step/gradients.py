@@ -5,7 +5,7 @@ from its own slot, it is applied at once, and only what the real losses want bey
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,9 @@ from packing.torch._step.regrouping import Regrouping
 
 # From a slot and the values of this rank's own rows in it, to their loss. None if there are none.
 SlotLoss = Callable[[int, Values], Tensor | None]
-_ROUNDING = 1e-5, 1e-3  # between two runs of a loss: on the CPU, and there and on a GPU
+# A prediction runs on the CPU. The real loss rounds differently from it, and more so on a GPU.
+_CPU_ROUNDING = 1e-5
+_GPU_ROUNDING = 1e-3
 WAY_OUT = "train without packing"
 
 
@@ -56,6 +58,10 @@ class GradientCache:
         self.is_used = False  # a real loss has given the model a gradient
 
     def forward(self, predict: Predictor | None) -> None:
+        """Runs every slot, and applies each predicted gradient.
+
+        The last slot waits for the real losses, and keeps its graph if the back end allows that.
+        """
         rows = self.rows
         last = len(self.rows.plan.slots) - 1
         devices = devices_of(rows.head.model, rows.ranks.device)
@@ -72,7 +78,8 @@ class GradientCache:
                 self._last = values
                 self._last_nodes = range(first, _next_node())
             elif predict is not None and predicts:
-                self._push(values, rows.hand_out(self._predict(slot, predict), slot), syncs=False)
+                gradients = rows.hand_out(self._predict(slot, predict), slot)
+                self._push(values, gradients, syncs=False)
 
     def sweep(self, loss_of: SlotLoss) -> Values:
         """In place of all the rest: each slot's forward pass, loss and backward pass in turn."""
@@ -84,29 +91,30 @@ class GradientCache:
                 values = self._run(slot)
             rows.collect(slot, values)
             self._real = self._real or self._zeros()
-            own = {name: rows.values[name][rows.indices(name, slot)] for name in self._real}
-            leaves = {k: v.to(rows.ranks.device).requires_grad_() for k, v in own.items()}
+            leaves = Values()
+            for name in self._real:
+                own = rows.values[name][rows.indices(name, slot)]
+                leaves[name] = own.to(rows.ranks.device).requires_grad_()
             gradients, of_others = self._differentiate(loss_of(slot, leaves), leaves)
-            for name, each in gradients.items():
-                self._real[name][rows.indices(name, slot)] = each
-            self._push(values, rows.hand_out(gradients, slot), slot == last, of_others)
+            for name, gradient in gradients.items():
+                self._real[name][rows.indices(name, slot)] = gradient
+            self._push(values, rows.hand_out(gradients, slot), syncs=slot == last, plus=of_others)
         return self._real
 
     def _differentiate(self, loss: Tensor | None, values: Values) -> tuple[Values, Tensor | None]:
         """The gradients of `values`, and a term that gives any other leaves theirs."""
         if loss is None:
-            return {
-                name: torch.zeros_like(each, device=HOST) for name, each in values.items()
-            }, None
-        leaves = [node.variable for node in _graph(loss) if hasattr(node, "variable")]
-        others = [leaf for leaf in leaves if not any(leaf is each for each in values.values())]
+            return _zeros_like(values, HOST), None
+        own = set(values.values())
+        others = [leaf for leaf in _leaves(_graph(loss)) if leaf not in own]
         if others and not set(others).isdisjoint(self.rows.head.model.parameters()):
             raise PackingError(
                 "the loss reads the model's weights or a tensor from inside it, which is no sum "
                 "over its rows; give such a term a backward pass of its own"
             )
         found = torch.autograd.grad(loss, [*values.values(), *others], materialize_grads=True)
-        terms = [(x * y).sum().to(loss) for x, y in zip(others, found[len(values) :], strict=True)]
+        of_others = zip(others, found[len(values) :], strict=True)
+        terms = [(leaf * gradient).sum().to(loss) for leaf, gradient in of_others]
         gradients = on_host(dict(zip(values, found, strict=False)))
         return gradients, torch.stack(terms).sum() if terms else None
 
@@ -120,12 +128,7 @@ class GradientCache:
             return self.rows.run(slot)
 
     def _zeros(self, device: torch.device = HOST) -> Values:
-        values = self.rows.values.items()
-        return {
-            name: torch.zeros_like(each, device=device)
-            for name, each in values
-            if each.is_floating_point()
-        }
+        return _zeros_like(self.rows.values, device)
 
     def _predict(self, slot: int, predict: Predictor) -> Values:
         """The gradients of this rank's own rows in the slot. They are noted as applied."""
@@ -151,9 +154,9 @@ class GradientCache:
                     f"the loss takes a gradient by itself, before its rows have theirs; {WAY_OUT}"
                 )
             self.is_used = True
-            for name, each in zip(names, gradients, strict=True):
-                if each is not None:
-                    self._real[name][self.rows.span(name, call)] += each / self._scale
+            for name, gradient in zip(names, gradients, strict=True):
+                if gradient is not None:
+                    self._real[name][self.rows.span(name, call)] += gradient / self._scale
 
         floats = [values[name] for name in names]
         cached = _Cached.apply(keep, floats, self._anchor, *self._weights)  # type: ignore[no-untyped-call]
@@ -171,7 +174,7 @@ class GradientCache:
                 "the loss reads a tensor from inside the model, which ran on other rows than the "
                 f"loss gave it; {WAY_OUT}"
             )
-        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        leaves = _leaves(nodes)
         self._reached.update(dict.fromkeys(leaves))
         # With other ranks, a weight that a loss reads by itself still needs our pass to be reduced.
         if self.rows.ranks.count > 1:
@@ -189,20 +192,25 @@ class GradientCache:
             self._scale = None
 
     def pending(self) -> set[int]:
-        """The slots in which this rank's losses want other gradients than were applied."""
-        self._real, slots = on_host(self._real) or self._zeros(), range(len(self.rows.plan.slots))
-        found = []
-        rounding = _ROUNDING[self.rows.ranks.device.type != "cpu"]
+        """The slots in which this rank's losses want other gradients than were applied.
+
+        From here on, the cache holds only what is still to be applied.
+        """
+        self._real = on_host(self._real) or self._zeros()
+        rounding = _CPU_ROUNDING if self.rows.ranks.device.type == "cpu" else _GPU_ROUNDING
+        pending = set()
         for name, real in self._real.items():
-            if (predicted := self._predicted.get(name)) is not None and real.numel():
-                size = real.abs().nan_to_num(
-                    0, 0
-                )  # an infinite gradient is never the predicted one
+            predicted = self._predicted.get(name)
+            if predicted is not None and real.numel():
+                # An infinite gradient gets no tolerance, so it never passes for the predicted one.
+                size = real.abs().nan_to_num(0, 0)
                 is_right = (real - predicted).abs() <= rounding * (size + size.mean())
                 is_right &= predicted != 0
                 real.sub_(predicted).masked_fill_(is_right, 0)
-            found.append(torch.stack([real[self.rows.indices(name, at)].any() for at in slots]))
-        return set(torch.stack(found).any(dim=0).nonzero().flatten().tolist())
+            for slot in range(len(self.rows.plan.slots)):
+                if real[self.rows.indices(name, slot)].any():
+                    pending.add(slot)
+        return pending
 
     def replay(self, pending: set[int], syncs: bool) -> None:
         """Backward passes for all ranks' `pending` slots. The last slot's is always made."""
@@ -210,29 +218,44 @@ class GradientCache:
         plan = self.rows.plan
         others = sorted(pending - {last})
         if others and plan.has_media:  # only the first and the last active slot reach every tower
-            others = [*(each for each in others if each != plan.idle), plan.idle]
+            others = [*(slot for slot in others if slot != plan.idle), plan.idle]
         order = [last, *others]
-        for at, slot in enumerate(order, 1):
+        for turn, slot in enumerate(order, 1):
             values = self._last
             self._last = None
             if values is None:
                 with self._backend.unsynced(), drawing_from(self._states[slot]):
                     values = self._run(slot)
-            own = {name: each[self.rows.indices(name, slot)] for name, each in self._real.items()}
-            self._push(values, self.rows.hand_out(own, slot), syncs and at == len(order))
+            own = {name: real[self.rows.indices(name, slot)] for name, real in self._real.items()}
+            self._push(values, self.rows.hand_out(own, slot), syncs=syncs and turn == len(order))
 
     def _push(
-        self, values: Values, gradients: Values, syncs: bool, more: Tensor | None = None
+        self, values: Values, gradients: Values, *, syncs: bool, plus: Tensor | None = None
     ) -> None:
+        """One backward pass, which gives `values` these gradients. `plus` is a further loss."""
         names = [name for name in gradients if values[name].requires_grad]
         loss = _Push.apply([gradients[name] for name in names], *map(values.get, names))  # type: ignore[no-untyped-call]
-        loss = loss if more is None else loss + more.to(loss)
+        if plus is not None:
+            loss = loss + plus.to(loss)
         with self.rows.ranks.unguarded(syncs or self._backend.is_collective):
             self._backend.backward(loss, syncs=syncs, weights=self._reached)
 
 
+def _zeros_like(values: Values, device: torch.device) -> Values:
+    """A gradient of zero for each of `values` that can have one."""
+    return {
+        name: torch.zeros_like(value, device=device)
+        for name, value in values.items()
+        if value.is_floating_point()
+    }
+
+
+def _leaves(nodes: Iterable[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 def _next_node() -> int:
-    """Autograd numbers the nodes that a thread makes."""
+    """The number that autograd gives next. Two of these tell which nodes were made in between."""
     with torch.enable_grad():
         return int(torch.zeros((), requires_grad=True).neg().grad_fn._sequence_nr())  # type: ignore[union-attr]
 
@@ -245,7 +268,7 @@ def _graph(loss: Tensor) -> Iterator[Node]:
         if (node := stack.pop()) is not None and node not in seen and not hasattr(node, "keep"):
             seen.add(node)
             yield node
-            stack += [each for each, _ in node.next_functions]
+            stack += [parent for parent, _ in node.next_functions]
 
 
 class _Cached(torch.autograd.Function):
@@ -256,7 +279,7 @@ class _Cached(torch.autograd.Function):
         ctx.keep = keep
         ctx.count = len(inputs)
         ctx.set_materialize_grads(False)
-        return tuple(each.clone() for each in values)
+        return tuple(value.clone() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
@@ -269,17 +292,14 @@ class _Push(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *values: Tensor) -> Tensor:
-        ctx.gradients = [
-            torch.cat(
-                [
-                    each.to(value, non_blocking=True),
-                    value.new_zeros(len(value) - len(each), *value.shape[1:]),
-                ]
-            )
-            for each, value in zip(gradients, values, strict=True)
-        ]
+        ctx.gradients = []
+        for gradient, value in zip(gradients, values, strict=True):
+            of_stand_ins = value.new_zeros(len(value) - len(gradient), *value.shape[1:])
+            ctx.gradients.append(torch.cat([gradient.to(value, non_blocking=True), of_stand_ins]))
         return values[0].new_ones((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(each * scale.to(each.device, non_blocking=True) for each in ctx.gradients)
+        return None, *(
+            gradient * scale.to(gradient.device, non_blocking=True) for gradient in ctx.gradients
+        )

@@ -1,4 +1,9 @@
-"""Audits a head: is our answer to a call the one that the model gives by itself?"""
+"""Audits a head: is our answer to a call the one that the model gives by itself?
+
+On regrouped rows we compute the log-probabilities and the model's loss ourselves. That would be
+wrong for a model that scales its logits in a new way, or adds a term to its loss. So a few made-up
+rows run both ways, once for each form of call.
+"""
 
 from typing import Any
 
@@ -32,8 +37,11 @@ def _compare_values(head: Head, theirs: Way, ours: Way) -> Obstacle | None:
             expected = theirs()
             with nudged(head.model, seed=0):
                 rounded = theirs()
-    for name, each in found.items():
-        if gap(each, expected[name]) > TIMES_ROUNDING * gap(rounded[name], expected[name]) + _EXACT:
+    for name, value in found.items():
+        if (
+            gap(value, expected[name])
+            > TIMES_ROUNDING * gap(rounded[name], expected[name]) + _EXACT
+        ):
             return Obstacle(f"its packed model gives other {name}")
     return None
 
@@ -75,8 +83,8 @@ def _compare_answers(head: LanguageHead, call: Call, device: torch.device) -> Ob
     has_scores = output.get("log_probs") is not None or output.get("logits") is not None
     for field in ("aux_loss", "loss"):
         theirs = output.get(field)
-        most = _EXACT if has_scores else limit
-        if field in answer and (theirs is None or gap(answer[field], theirs) > most):
+        allowed = _EXACT if has_scores else limit
+        if field in answer and (theirs is None or gap(answer[field], theirs) > allowed):
             return Obstacle(
                 f"the loss of {name} is not plain cross-entropy and the router's usual loss"
             )
@@ -89,12 +97,12 @@ def _with_arguments_of(call: Call, batch: dict[str, Tensor]) -> dict[str, Any]:
     """`batch`, with the call's flags, and made-up values for its labels and their count."""
     ids = batch["input_ids"]
     is_padding = batch["attention_mask"] == 0
-    labels = ids.masked_fill(is_padding | (ids == ids[0, 2]), IGNORED)
+    labels = ids.masked_fill(is_padding | (ids == ids[0, 2]), IGNORED)  # a real token has none too
     made_up = {
         "labels": labels,
         TARGETS: labels.roll(-1, 1).masked_fill(is_padding, IGNORED),
         "num_items_in_batch": ids.new_tensor(29),
     }
-    flags = {name: each for name, each in call.items() if isinstance(each, bool)}
-    given = {name: each for name, each in made_up.items() if call.get(name) is not None}
+    flags = {name: flag for name, flag in call.items() if isinstance(flag, bool)}
+    given = {name: value for name, value in made_up.items() if call.get(name) is not None}
     return {**batch, **flags, "use_cache": False, **given}

@@ -24,7 +24,7 @@ from packing.torch._step.rows import TARGETS, Row, Unsupported, read_rows
 Values = dict[str, Tensor]
 Call = Mapping[str, Any]
 Way = Callable[[], Values]  # to compute a call's values
-BY_ROW = ("logits", "router")
+BY_ROW = ("logits", "router")  # the values that have one entry for each row
 
 
 class Head:
@@ -55,9 +55,12 @@ class Head:
 
     def form_of(self, call: Call) -> tuple[object, ...]:
         """Calls of one form need one audit. All ranks get the same, whatever their rows."""
-        counted = ("labels", TARGETS, "num_items_in_batch")
-        names = (name for name, each in call.items() if each is not None)
-        return tuple(sorted(x for x in names if x in counted or isinstance(call[x], bool)))
+        names = []
+        for name, value in call.items():
+            is_for_loss = name in ("labels", TARGETS, "num_items_in_batch") and value is not None
+            if is_for_loss or isinstance(value, bool):
+                names.append(name)
+        return tuple(sorted(names))
 
     def in_both_ways(self, call: Call, device: torch.device) -> tuple[Way, Way] | None:
         """For the audit of a framework's own head: its way to a call's values, and then ours."""
@@ -94,14 +97,13 @@ class ScoreHead(Head):
 class LanguageHead(Head):
     def rows(self, call: Call) -> list[Row]:
         name = "labels" if call.get(TARGETS) is None else TARGETS
-        shapes = [getattr(call.get(each), "shape", None) for each in (name, "input_ids")]
-        if shapes[0] is None or shapes[0] != shapes[1]:
+        shape = getattr(call.get(name), "shape", None)
+        if shape is None or shape != getattr(call.get("input_ids"), "shape", None):
             raise Unsupported("its batches have no labels with the shape of input_ids")
         rows = read_rows(call, targets_of(call))
         packing = find_packing(self.inner)
-        if any(map(Row.unattended, rows)) and not (
-            packing and packing.zeroes_left_padding(self.config)
-        ):
+        reads_padding = any(map(Row.unattended, rows))
+        if reads_padding and not (packing and packing.zeroes_left_padding(self.config)):
             raise Unsupported("it has labels that are predicted from padding")
         return rows
 
@@ -156,9 +158,8 @@ class CausalHead(LanguageHead):
 
     def answer(self, call: Call, values: Values) -> Any:
         if not values:
-            return {
-                "loss": torch.zeros((), device=next(filter(torch.is_tensor, call.values())).device)
-            }
+            device = next(filter(torch.is_tensor, call.values())).device
+            return {"loss": torch.zeros((), device=device)}
         count = call.get("num_items_in_batch")
         count = len(values["log_probs"]) if count is None else count
         return {"loss": self._loss(call, values, count)[0]}
@@ -168,7 +169,7 @@ def targets_of(call: Call) -> dict[str, Tensor]:
     """The labels and any supports, by the column that predicts them."""
     shift = int(call.get(TARGETS) is None)
     found = {TARGETS: call["labels" if shift else TARGETS], "support_ids": call.get("support_ids")}
-    return {name: each[:, shift:] for name, each in found.items() if each is not None}
+    return {name: values[:, shift:] for name, values in found.items() if values is not None}
 
 
 def flat_targets(rows: Sequence[Row], width: int) -> tuple[Int64s, dict[str, Int64s]]:
@@ -178,13 +179,15 @@ def flat_targets(rows: Sequence[Row], width: int) -> tuple[Int64s, dict[str, Int
     if len(sources):
         return sources, targets
     # The head must still run, since other ranks wait for its gradient.
-    zeros = {name: np.zeros((1, *each.shape[1:]), np.int64) for name, each in targets.items()}
+    zeros = {name: np.zeros((1, *values.shape[1:]), np.int64) for name, values in targets.items()}
     return np.flatnonzero(rows[0].columns["attention_mask"])[:1], zeros
 
 
 def _joined(parts: list[Int64s]) -> Int64s:
     """Each batch pads its sets of candidates with -1, to a width of its own."""
     if parts[0].ndim > 1:
-        width = max(each.shape[1] for each in parts)
-        parts = [np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=-1) for x in parts]
+        width = max(part.shape[1] for part in parts)
+        parts = [
+            np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=-1) for part in parts
+        ]
     return np.concatenate(parts)

@@ -1,4 +1,8 @@
-"""Measures the time and the peak memory of a block."""
+"""Measures the time and the peak memory of a block, for `compare`.
+
+An accelerator keeps count of its own peak. A CPU does not, so there the profiler records each
+allocation, and the peak is the highest running sum.
+"""
 
 import contextlib
 import time
@@ -22,7 +26,9 @@ class Measured:
 def measuring(model: nn.Module, devices: set[torch.device]) -> Iterator[Measured]:
     """The block's time, and its peak on the accelerators. On a CPU, it is beside the weights."""
     found = Measured()
-    modules = {each: torch.get_device_module(each) for each in devices if each.type != "cpu"}
+    modules = {
+        device: torch.get_device_module(device) for device in devices if device.type != "cpu"
+    }
     profiler = None if modules else torch.autograd.profiler.profile(profile_memory=True)
     for device, module in modules.items():
         module.synchronize(device)
@@ -35,9 +41,9 @@ def measuring(model: nn.Module, devices: set[torch.device]) -> Iterator[Measured
             found.peak += module.max_memory_allocated(device)
         found.seconds += time.perf_counter() - start
     if profiler is not None and profiler.kineto_results is not None:
-        events: Any = (
-            each for each in profiler.kineto_results.events() if each.name() == "[memory]"
-        )
-        changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-        weights = sum(local(each).nbytes for each in model.parameters())
+        events: list[Any] = profiler.kineto_results.events()
+        allocations = [event for event in events if event.name() == "[memory]"]
+        allocations.sort(key=lambda event: event.start_ns())
+        changes = [event.nbytes() for event in allocations]
+        weights = sum(local(weight).nbytes for weight in model.parameters())
         found.peak = weights + int(torch.tensor([0, *changes]).cumsum(0).max())

@@ -1,4 +1,8 @@
-"""`Pause`: stops trying something that failed, but not for good."""
+"""`Pause`: stops trying something that failed, but not for good.
+
+A wrong prediction or a useless regrouping wastes a pass. If that keeps happening we stop trying for
+a few steps, and then try again, since a loss may change its ways during a run.
+"""
 
 from dataclasses import dataclass
 

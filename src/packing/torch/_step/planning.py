@@ -1,102 +1,66 @@
-"""Plans all ranks' rows at once. Each rank works out the same plan."""
+"""Plans all ranks' rows at once. Each rank works out the same plan, so none has to be sent.
 
+A plan is a list of slots. In a slot, each rank runs one micro-batch.
+
+1. Rows that the loss reads together, such as a chosen and a rejected answer, become one entry.
+2. `packing.schedule` spreads the entries over slots and ranks, and keeps shared prefixes together.
+   Idle rows, which are expected to have no gradient, get the first slots, and no backward pass.
+3. A rank with no image in a slot may borrow a row that has one. Otherwise it would skip the vision
+   tower, and the other ranks would hang in that tower's collectives.
+4. The plan's cost is compared with that of the framework's own micro-batches.
+"""
+
+import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from packing import Cost, PackingError, schedule
-from packing._core.types import Bools, Int64s
-from packing.torch._step.blocks import hash_blocks, tree_of
-from packing.torch._step.rows import Row, Unsupported
+from packing._core.options import aligned
+from packing._core.types import Bools, Floats, Int64s
+from packing.torch._step.blocks import tree_of
+from packing.torch._step.entries import Entry, Offer, Place, join_entries
+from packing.torch._step.rows import Unsupported
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _FORWARD_SHARE = 1 / 3  # of the cost of a forward and a backward pass
-_CPU_CALL, _GPU_CALL = 64, (500, 3000)  # tokens that take as long as a call's own work
-_LEAST_GAIN = 1.02
-_MOST_EMBEDDED = 4  # caps; a multimodal model embeds every row whole, before its decoder
-_MUCH_RECOMPUTING = 1.3
+# A call of the model has a cost of its own, which these give in tokens.
+_CPU_CALL = 64
+_GPU_CALL_RANGE = (500, 3000)
+_LEAST_GAIN = 1.02  # below this, the framework keeps its own micro-batches
+_MOST_EMBEDDED = 4  # rows times width in a multimodal model's micro-batch, in caps
+_MUCH_RECOMPUTING = 1.3  # computed over distinct tokens, from which a higher cap is advised
 
-
-class Place(NamedTuple):
-    """Where a row comes from."""
-
-    rank: int
-    call: int
-    row: int
-
-
-class Entry(NamedTuple):
-    """What all ranks know of a row, or of the rows that stay together."""
-
-    places: list[Place]
-    hashes: Int64s  # of its whole blocks
-    length: int  # the tokens to compute, with any padding that predicts a target
-    width: int  # its columns
-    prompt: int  # the tokens before its first target
-    prompt_key: int  # equal for equal prompts
-    is_idle: bool  # it is expected to have no gradient
-    label: int  # the loss reads the rows of a call that have one label together
-    kinds: frozenset[str]  # of media
-    media: int  # their size
-    media_key: int  # equal for equal media
-    lent: int  # its tokens when it stands in for its media
-
-
-def entry_of(row: Row, place: Place, block: int, *, is_idle: bool = False, label: int = 0) -> Entry:
-    real = row.columns["attention_mask"] != 0
-    hashes = row.hashes()
-    prompt = int(real[: row.sources[0] + 1 if len(row.sources) else None].sum())
-    return Entry(
-        places=[place],
-        hashes=hash_blocks(hashes, block),
-        length=len(hashes) + row.unattended(),
-        width=row.width,
-        prompt=prompt,
-        prompt_key=int(hashes[:prompt].sum()),
-        is_idle=is_idle,
-        label=label,
-        kinds=row.kinds,
-        media=row.media_size,
-        media_key=row.media_key,
-        lent=row.for_media().length if row.media else 0,
-    )
-
-
-class Offer(NamedTuple):
-    """What one rank tells the others of its calls."""
-
-    entries: list[list[Entry]]  # by call, and then by row
-    forms: set[tuple[str, object]]
-    largest: int
-    has_stray_placeholder: bool  # a row with no media has a token that stands for an image, say
+Slots = list[list[list[int]]]  # by slot, and then by rank: indices of entries
+Places = list[list[list[Place]]]  # by slot, and then by the rank that runs them
+Limits = dict[str, tuple[Int64s, int]]  # as `schedule` takes them
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepPlan:
-    slots: list[list[list[Place]]]  # by slot, and then by the rank that runs them
-    lent: list[list[list[Place]]]  # the same, for rows that run only so that a tower does
+    slots: Places
+    lent: Places  # rows that run only so that a tower does
     idle: int  # how many of the first slots are expected to have no gradient
     has_media: bool
     capacity: int
-    is_one_pass: bool
-    is_needed: bool  # the trainer's own micro-batches pass the cap
-    is_faster: bool  # than those
+    is_one_pass: bool  # a slot's backward pass can follow its forward pass at once
+    is_needed: bool  # the framework's own micro-batches pass the cap
+    is_faster: bool  # than the framework's own micro-batches
     better_capacity: Callable[[], int | None]  # one that avoids much recomputing, if there is any
-
-
-Slots = list[list[list[int]]]  # by slot and rank: indices of entries
-Limits = dict[str, tuple[Int64s, int]]  # as `schedule` takes them
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
-    capacity: int | None
-    largest: int  # the most rows times width that this rank's trainer has made
-    shares: bool
+    capacity: int | None  # the user's cap, if any
+    largest: int  # the most rows times width that this rank's framework has made
+    shares: bool  # the model computes a shared prefix once
     cost: Cost
     call_tokens: int = _CPU_CALL  # what a call of the model costs by itself, in tokens
     is_multimodal: bool = False
@@ -106,130 +70,152 @@ class Planner:
 
     def plan(self, offers: Sequence[Offer], block: int) -> StepPlan:
         """`block` is the tokens that each of the entries' hashes stands for."""
-        found = set.union(*(offer.forms for offer in offers))
-        if differing := [name for name, form in found if dict(found)[name] != form]:
-            raise Unsupported(f"its batches differ in their {min(differing)}")
+        _check_forms(offers)
         capacity = self.capacity or max(offer.largest for offer in offers)
-        rows = _Rows(self, offers, block, by_label=True)
-        is_additive = self.is_additive
-        if rows.lenders and any(offer.has_stray_placeholder for offer in offers):
+        pool = _Pool(self, offers, block, by_label=True)
+        if pool.lenders and any(offer.has_stray_placeholder for offer in offers):
             raise Unsupported("a row with no image had an image's placeholder in one of its steps")
-        if any(len(each.places) > 1 and each.length > capacity for each in rows.entries):
-            rows = _Rows(self, offers, block, by_label=False)
-            is_additive = False
-        slots, idle = rows.schedule(capacity)
-        lent = rows.lend(slots, idle)
-        if any(each for slot in lent for each in slot):
-            room = capacity - sum({x.places[0]: x.lent for x in rows.lenders.values()}.values())
-            slots, idle = rows.schedule(max(room, capacity // 2, 1))
-            lent = rows.lend(slots, idle)
 
-        own: Slots = [[[] for _ in offers] for _ in range(max(len(x.entries) for x in offers))]
-        for at, entry in enumerate(rows.entries):
-            own[entry.places[0].call][entry.places[0].rank].append(at)
-        ours = rows.measure(slots)[0]
-        (theirs, load) = rows.measure(own)
-        again = 0 if is_additive else ours[idle:-1].sum()
-        time = ours[idle:].sum() + _FORWARD_SHARE * (ours[:idle].sum() + again)
+        # Rows that are read together but pass the cap run apart, at the price of a second pass.
+        must_part = any(len(entry.places) > 1 and entry.length > capacity for entry in pool.entries)
+        if must_part:
+            pool = _Pool(self, offers, block, by_label=False)
+        is_one_pass = self.is_additive and not must_part
+
+        slots, idle = pool.schedule(capacity)
+        lent = pool.lend(slots, idle)
+        if any(map(any, lent)):
+            room = capacity - pool.lent_tokens()
+            slots, idle = pool.schedule(max(room, capacity // 2, 1))
+            lent = pool.lend(slots, idle)
+
+        costs, _ = pool.measure(slots)
+        own_costs, own_load = pool.measure(pool.as_given())
+        second_passes = 0 if is_one_pass else costs[idle:-1].sum()  # the last keeps its graph
+        total_cost = costs[idle:].sum() + _FORWARD_SHARE * (costs[:idle].sum() + second_passes)
         return StepPlan(
-            slots=[[sorted(rows.places(each)) for each in slot] for slot in slots],
+            slots=[list(map(pool.places, slot)) for slot in slots],
             lent=lent,
             idle=idle,
-            has_media=bool(rows.lenders),
+            has_media=bool(pool.lenders),
             capacity=capacity,
-            is_one_pass=is_additive,
-            is_needed=load > capacity,
-            is_faster=time * _LEAST_GAIN < theirs.sum(),
-            better_capacity=lambda: rows.better_capacity(capacity, slots),
+            is_one_pass=is_one_pass,
+            is_needed=own_load > capacity,
+            is_faster=total_cost * _LEAST_GAIN < own_costs.sum(),
+            better_capacity=lambda: pool.better_capacity(capacity, slots),
         )
 
 
-class _Rows:
-    """All ranks' entries, in an order that no shuffle changes, and their tree."""
+def _check_forms(offers: Sequence[Offer]) -> None:
+    """Any two rows may meet in one batch, so each field must have one form on all ranks."""
+    forms = set.union(*(offer.forms for offer in offers))
+    forms_by_name = Counter(name for name, _ in forms)
+    if differing := [name for name, count in forms_by_name.items() if count > 1]:
+        raise Unsupported(f"its batches differ in their {min(differing)}")
+
+
+class _Pool:
+    """All ranks' entries, in an order that no shuffle changes, and their prefix tree.
+
+    Attributes:
+        lenders: for each kind of media, the shortest row that has it.
+    """
 
     def __init__(
         self, planner: Planner, offers: Sequence[Offer], block: int, *, by_label: bool
     ) -> None:
         self.planner = planner
         self.ranks = len(offers)
-        self.block = block
-        calls = [each for offer in offers for each in offer.entries]
-        entries = [each for call in calls for each in call]
-        if by_label:
-            labelled: dict[object, list[Entry]] = defaultdict(list)
-            for entry in entries:
-                labelled[entry.places[0].rank, entry.places[0].call, entry.label].append(entry)
-            entries = list(map(self._joined, labelled.values()))
-        self.entries = sorted(entries, key=lambda each: (each.length, int(each.hashes.sum())))
-        hashes = [each.hashes for each in self.entries]
-        self.tree = tree_of(hashes, [each.length for each in self.entries], block)
-        self.most_media = max(sum(each.media for each in call) for call in calls)
+        self.most_calls = max(len(offer.entries) for offer in offers)
         self.largest = max(offer.largest for offer in offers)
-        # By kind of media: the shortest row that has it.
-        single = (each for call in calls for each in call)
-        by_size = sorted(single, key=lambda each: (-each.lent, each.places[0]))
-        self.lenders = {kind: each for each in by_size for kind in sorted(each.kinds)}
+        calls = [call for offer in offers for call in offer.entries]
+        self.most_media = max(sum(row.media_size for row in call) for call in calls)
 
-    def _joined(self, entries: list[Entry]) -> Entry:
-        """The first row's tokens, and then those that the others add."""
-        first = entries[0]
-        if len(entries) == 1:
-            return first
-        tree = tree_of([x.hashes for x in entries], [x.length for x in entries], self.block)
-        length = tree.tokens() if self.planner.shares else int(tree.lengths.sum())
-        return first._replace(
-            places=[place for each in entries for place in each.places],
-            length=length,
-            width=max(each.width for each in entries),
-            is_idle=all(each.is_idle for each in entries),
-            kinds=frozenset().union(*(each.kinds for each in entries)),
-            media=sum({each.media_key: each.media for each in entries}.values()),
-        )
+        rows = list(itertools.chain.from_iterable(calls))
+        self.lenders: dict[str, Entry] = {}
+        for row in sorted(rows, key=lambda row: (-row.lent_length, row.places[0])):
+            for kind in sorted(row.media_kinds):
+                self.lenders[kind] = row
 
-    def places(self, chosen: list[int]) -> list[Place]:
-        return [place for at in chosen for place in self.entries[at].places]
+        entries = self._joined_by_label(rows, block) if by_label else rows
+        self.entries = sorted(entries, key=lambda entry: (entry.length, int(entry.hashes.sum())))
+        hashes = [entry.hashes for entry in self.entries]
+        lengths = [entry.length for entry in self.entries]
+        self.tree = tree_of(hashes, lengths, block)
+
+    def _joined_by_label(self, rows: list[Entry], block: int) -> list[Entry]:
+        groups: dict[tuple[int, int, int], list[Entry]] = defaultdict(list)
+        for row in rows:
+            place = row.places[0]
+            groups[place.rank, place.call, row.label].append(row)
+        return [join_entries(group, block, shares=self.planner.shares) for group in groups.values()]
+
+    def places(self, batch: list[int]) -> list[Place]:
+        return sorted(place for index in batch for place in self.entries[index].places)
+
+    def as_given(self) -> Slots:
+        """The framework's own micro-batches."""
+        slots: Slots = [[[] for _ in range(self.ranks)] for _ in range(self.most_calls)]
+        for index, entry in enumerate(self.entries):
+            place = entry.places[0]
+            slots[place.call][place.rank].append(index)
+        return slots
 
     def schedule(self, capacity: int) -> tuple[Slots, int]:
         """The slots, and how many at their start are idle. The last never is."""
-        idle = self._idle()
+        is_idle = self._find_idle()
         # On a GPU, a call for a few idle rows would cost more than their backward pass.
-        is_few = self.tree.tokens(np.flatnonzero(idle)) < self.planner.call_tokens - _CPU_CALL
-        idle &= idle.all() or not is_few
-        first = self._schedule(np.flatnonzero(idle), capacity) if idle.any() else []
-        last = self._schedule(np.flatnonzero(~idle), capacity) if not idle.all() else None
-        return first + (last or [[[] for _ in range(self.ranks)]]), len(first)
+        idle_tokens = self.tree.tokens(np.flatnonzero(is_idle))
+        if idle_tokens < self.planner.call_tokens - _CPU_CALL and not is_idle.all():
+            is_idle[:] = False
 
-    def _idle(self) -> Bools:
+        idle_slots = self._schedule(np.flatnonzero(is_idle), capacity)
+        active_slots = self._schedule(np.flatnonzero(~is_idle), capacity)
+        if not active_slots:  # the ranks still reduce their gradients in a last slot
+            active_slots = [[[] for _ in range(self.ranks)]]
+        return idle_slots + active_slots, len(idle_slots)
+
+    def _find_idle(self) -> Bools:
         """Idle rows stay with an active one if computing their prompt again would cost more."""
-        prompts = [each.prompt_key for each in self.entries]
-        pairs = list(zip(self.entries, prompts, strict=True))
-        saved = Counter[int]()
-        active = {prompt for each, prompt in pairs if not each.is_idle and self.planner.shares}
-        for each, prompt in pairs:
-            saved[prompt] += (each.length - each.prompt) * each.is_idle
-        stays = (x in active and 2 * saved[x] < each.prompt for each, x in pairs)
-        return np.array([x.is_idle and not y for x, y in zip(self.entries, stays, strict=True)])
+        active_prompts = set()
+        idle_tokens = Counter[int]()  # by prompt: those that need no backward pass
+        for entry in self.entries:
+            if entry.is_idle:
+                idle_tokens[entry.prompt_key] += entry.length - entry.prompt_length
+            elif self.planner.shares:
+                active_prompts.add(entry.prompt_key)
+
+        def stays(entry: Entry) -> bool:
+            saves_little = 2 * idle_tokens[entry.prompt_key] < entry.prompt_length
+            return entry.prompt_key in active_prompts and saves_little
+
+        return np.array([entry.is_idle and not stays(entry) for entry in self.entries])
 
     def _schedule(self, chosen: Int64s, capacity: int) -> Slots:
+        if not len(chosen):
+            return []
         limits = self._media_limit(capacity)
         if not self.planner.is_multimodal:
             return self._schedule_under(chosen, capacity, limits)
+
         # Such a model embeds a padded batch before its decoder, so rows times width has a cap too.
-        rows = np.array([len(each.places) for each in self.entries])
-        widths = np.array([each.width for each in self.entries])
+        rows = np.array([len(entry.places) for entry in self.entries])
+        widths = np.array([entry.width for entry in self.entries])
         most = max(_MOST_EMBEDDED * capacity, int((rows * widths).max()))
         limits["embedded"] = rows * widths, most
         slots = self._schedule_under(chosen, capacity, limits)
-        batches = (batch for slot in slots for batch in slot if batch)
-        if all(rows[batch].sum() * widths[batch].max() <= most for batch in batches):
+        if all(rows[batch].sum() * widths[batch].max() <= most for batch in _batches(slots)):
             return slots
         # A few long rows make the short ones beside them cost as much.
         limits["embedded"] = np.minimum(rows * widths[chosen].max(), most), most
         return self._schedule_under(chosen, capacity, limits)
 
     def _schedule_under(self, chosen: Int64s, capacity: int, limits: Limits) -> Slots:
-        binding = {name: limit for name, limit in limits.items() if limit[0].sum() > limit[1]}
-        made = schedule(
+        binding = {}
+        for name, (amounts, cap) in limits.items():
+            if amounts.sum() > cap:
+                binding[name] = amounts, cap
+        plan = schedule(
             self.tree if self.planner.shares else self.tree.lengths,
             capacity,
             ranks=self.ranks,
@@ -239,76 +225,103 @@ class _Rows:
             subset=None if len(chosen) == len(self.entries) else chosen,
             limits=binding or None,
         )
-        by_rank = [list(made[rank]) for rank in range(self.ranks)]
+        by_rank = [list(plan[rank]) for rank in range(self.ranks)]
         return [list(slot) for slot in zip(*by_rank, strict=True)]
 
     def _media_limit(self, capacity: int) -> Limits:
         """A tower gets no more than it did. Rows with the same media each pay a part of them."""
         if not self.lenders:
             return {}
-        copies = Counter(each.media_key for each in self.entries)
-        sizes = np.array([each.media // copies[each.media_key] for each in self.entries])
-        return {"media": (sizes, int(self.most_media * max(capacity / self.largest, 1)))}
+        copies = Counter(entry.media_key for entry in self.entries)
+        sizes = np.array([entry.media_size // copies[entry.media_key] for entry in self.entries])
+        cap = int(self.most_media * max(capacity / self.largest, 1))
+        return {"media": (sizes, cap)}
 
-    def lend(self, slots: Slots, idle: int) -> list[list[list[Place]]]:
-        """By slot and rank: rows to run only so that a tower does, or the other ranks would hang.
+    def lend(self, slots: Slots, idle: int) -> Places:
+        """The rows that a rank borrows, so that it runs every tower that the others wait for."""
+        kinds = [list(map(self._media_kinds, slot)) for slot in slots]
 
-        Either end of the active slots may have the backward pass that reduces the gradients.
-        """
-        kinds = [[self._kinds(each) for each in slot] for slot in slots]
-        trained = set[str]().union(*(each for slot in kinds[idle:] for each in slot))
-        ends = {idle, len(slots) - 1} if self.ranks > 1 else set()
-        ends |= {len(slots) - 1} if trained != self.lenders.keys() else set()
+        # The backward pass that reduces the gradients must reach every tower. It is that of the
+        # last slot, or after a replay that of the first active one.
+        last = len(slots) - 1
+        trained = set[str]().union(*itertools.chain.from_iterable(kinds[idle:]))
+        reducing = set()
+        if self.planner.trains and self.ranks > 1:
+            reducing = {idle, last}
+        elif self.planner.trains and trained != self.lenders.keys():
+            reducing = {last}
+
         lent = []
-        for at, slot in enumerate(kinds):
-            needed = set[str]().union(*slot) if self.planner.is_collective else set()
-            needed = set(self.lenders) if self.planner.trains and at in ends else needed
-            lent.append(
-                [sorted({self.lenders[kind].places[0] for kind in needed - each}) for each in slot]
-            )
+        for slot, kinds_by_rank in enumerate(kinds):
+            needed = set[str]()
+            if slot in reducing:
+                needed.update(self.lenders)
+            elif self.planner.is_collective:
+                needed.update(*kinds_by_rank)
+            lent.append([self._lenders_of(needed - present) for present in kinds_by_rank])
         return lent
 
-    def _kinds(self, chosen: list[int]) -> set[str]:
-        return {kind for at in chosen for kind in self.entries[at].kinds}
+    def _media_kinds(self, batch: list[int]) -> set[str]:
+        return {kind for index in batch for kind in self.entries[index].media_kinds}
 
-    def measure(self, slots: Slots) -> tuple[Any, int]:
+    def _lenders_of(self, kinds: set[str]) -> list[Place]:
+        return sorted({self.lenders[kind].places[0] for kind in kinds})
+
+    def lent_tokens(self) -> int:
+        """The most that borrowed rows add to a micro-batch. One row may lend several kinds."""
+        by_place = {row.places[0]: row.lent_length for row in self.lenders.values()}
+        return sum(by_place.values())
+
+    def measure(self, slots: Slots) -> tuple[Floats, int]:
         """Each slot's cost on its busiest rank, and the most tokens in a micro-batch."""
-        costs = np.zeros(len(slots))
-        load = 0
         cost = self.planner.cost
-        for at, chosen in ((at, each) for at, slot in enumerate(slots) for each in slot if each):
-            added = lengths = self.tree.lengths[chosen]
-            if self.planner.shares:
-                layout = self.tree.layout(chosen)
-                added = np.diff(layout.cu_seqlens_q)
-                lengths = np.diff(layout.cu_seqlens_k)
-            costs[at] = max(costs[at], (cost(lengths) - cost(lengths - added)).sum())
-            load = max(load, int(added.sum()))
-        return costs + self.planner.call_tokens * cost.linear, load
+        costs = np.zeros(len(slots))
+        most_tokens = 0
+        for slot, batches in enumerate(slots):
+            for batch in filter(None, batches):
+                lengths = self.tree.lengths[batch]
+                added = lengths  # by each row, beyond its shared prefix
+                if self.planner.shares:
+                    layout = self.tree.layout(batch)
+                    lengths = np.diff(layout.cu_seqlens_k)
+                    added = np.diff(layout.cu_seqlens_q)
+                costs[slot] = max(costs[slot], (cost(lengths) - cost(lengths - added)).sum())
+                most_tokens = max(most_tokens, int(added.sum()))
+        return costs + self.planner.call_tokens * cost.linear, most_tokens
 
     def better_capacity(self, capacity: int, slots: Slots) -> int | None:
+        """A cap under which hardly a prefix is computed twice, if `slots` repeat many."""
+
         def computed(slots: Slots) -> int:
-            return sum(self.tree.tokens(each) for slot in slots for each in slot if each)
+            return sum(map(self.tree.tokens, _batches(slots)))
 
         now = computed(slots)
-        least = self.tree.tokens()
-        if not self.planner.shares or now <= _MUCH_RECOMPUTING * least:
+        distinct = self.tree.tokens()
+        if not self.planner.shares or now <= _MUCH_RECOMPUTING * distinct:
             return None
-        least = computed(self.schedule(least)[0])  # each rank needs its own copy of a prefix
+        least = computed(self.schedule(distinct)[0])  # each rank needs its own copy of a prefix
         if now <= _MUCH_RECOMPUTING * least:
             return None
         while capacity < least and computed(self.schedule(capacity)[0]) > 1.05 * least:
-            capacity = -(-int(capacity * 1.15) // 32) * 32 + 32
+            capacity = aligned(int(capacity * 1.15), 32) + 32
         return capacity
 
 
-def call_tokens(config: Any, device: torch.device) -> int:
-    """On a GPU, a layer's launches take as long in any model, while a token's time grows."""
+def _batches(slots: Slots) -> list[list[int]]:
+    """The micro-batches that are not empty."""
+    return [batch for slot in slots for batch in slot if batch]
+
+
+def call_tokens(config: "PreTrainedConfig", device: torch.device) -> int:
+    """How many tokens take as long as the fixed work of one call of the model."""
+    if device.type == "cpu":
+        return _CPU_CALL
+    # A layer's kernel launches take as long in any model, while a token's time grows with width.
     width = getattr(config.get_text_config(), "hidden_size", 2048)
-    return _CPU_CALL if device.type == "cpu" else int(np.clip(2.5e9 / width**2, *_GPU_CALL))
+    return int(np.clip(2.5e9 / width**2, *_GPU_CALL_RANGE))
 
 
-def cost_of(config: Any) -> Cost:
+def cost_of(config: "PreTrainedConfig") -> Cost:
     """The model's cost, or else that of its tokens. It only steers the balance."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -21,11 +21,16 @@ Predictor = Callable[[int], Values]
 
 def gradients_of(loss: Callable[[Values], Tensor], values: Values) -> Values:
     """The gradients of `loss(values)`."""
-    values = {name: each.detach() for name, each in values.items()}
-    leaves = {k: v.requires_grad_() for k, v in values.items() if v.is_floating_point()}
+    values = {name: value.detach() for name, value in values.items()}
+    leaves = Values()
+    for name, value in values.items():
+        if value.is_floating_point():
+            leaves[name] = value.requires_grad_()
     with keeping_tensors():
         found = torch.autograd.grad(loss(values), [*leaves.values()], allow_unused=True)
-    return {name: each for name, each in zip(leaves, found, strict=True) if each is not None}
+    return {
+        name: gradient for name, gradient in zip(leaves, found, strict=True) if gradient is not None
+    }
 
 
 class ByMicrobatch:
@@ -60,9 +65,11 @@ class ByMicrobatch:
             return self._constants[call]
         values = self._rows.of_call(call, HOST)
         found = gradients_of(lambda given: self._loss(call, given), values)
-        if self._is_constant is None and any(each.any() for each in found.values()):
+        if self._is_constant is None and any(gradient.any() for gradient in found.values()):
             others = gradients_of(lambda given: self._loss(call, given), _moved(values))
-            self._is_constant = all(torch.equal(each, others[name]) for name, each in found.items())
+            self._is_constant = all(
+                torch.equal(gradient, others[name]) for name, gradient in found.items()
+            )
         if self._is_constant:
             self._constants[call] = found
         return found
@@ -71,8 +78,10 @@ class ByMicrobatch:
 def _moved(values: Values) -> Values:
     """Other values, each by an amount of its own."""
 
-    def move(each: Tensor) -> Tensor:
-        amounts = torch.arange(each.numel(), device=each.device).view(each.shape).sin() + 2
-        return each - (amounts / 16).to(each.dtype)
+    def move(value: Tensor) -> Tensor:
+        amounts = torch.arange(value.numel(), device=value.device).view(value.shape).sin() + 2
+        return value - (amounts / 16).to(value.dtype)
 
-    return {name: move(each) if each.is_floating_point() else each for name, each in values.items()}
+    return {
+        name: move(value) if value.is_floating_point() else value for name, value in values.items()
+    }

@@ -1,4 +1,9 @@
-"""Takes a call of a model apart into rows that can move, and joins rows into a new call."""
+"""Takes a call of a model apart into rows that can move, and joins rows into a new call.
+
+A `Row` is one sample as NumPy arrays on the host: its tokens, its targets and its images. It can go
+to any rank, and into a batch with any other rows. A call with anything that we cannot assign to one
+row is `Unsupported`, and then runs as the framework made it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +65,7 @@ class Row:
 
     def with_padding(self, count: int) -> "Row":
         """With that many masked columns after it."""
-        columns = {name: np.pad(each, (0, count)) for name, each in self.columns.items()}
+        columns = {name: np.pad(column, (0, count)) for name, column in self.columns.items()}
         return replace(self, columns=columns)
 
     def without_media(self) -> "Row":
@@ -68,7 +73,7 @@ class Row:
 
     @property
     def media_size(self) -> int:
-        return sum(each.numel() for each in self.media.values() if torch.is_tensor(each))
+        return sum(value.numel() for value in self.media.values() if torch.is_tensor(value))
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -84,9 +89,9 @@ class Row:
         """Some of its columns, with their targets and all of its media."""
         kept = (self.sources >= start) & (stop is None or self.sources < stop)
         return Row(
-            columns={name: each[start:stop] for name, each in self.columns.items()},
+            columns={name: column[start:stop] for name, column in self.columns.items()},
             sources=self.sources[kept] - start,
-            targets={name: each[kept] for name, each in self.targets.items()},
+            targets={name: target[kept] for name, target in self.targets.items()},
             media=self.media,
             origins=None if self.origins is None else self.origins[start:stop],
         )
@@ -101,17 +106,17 @@ class Row:
         return row
 
     def for_media(self) -> "Row":
-        """As little of it as makes its towers run, with no targets."""
+        """The row up to its last image or sound, with no targets. That makes its towers run."""
         assert self.origins is not None
         row = self.cut(0, int(np.flatnonzero(self.origins)[-1]) + 2)
-        targets = {name: each[:0] for name, each in row.targets.items()}
+        targets = {name: target[:0] for name, target in row.targets.items()}
         return replace(row, sources=row.sources[:0], targets=targets)
 
     def hashes(self) -> Int64s:
         """One for each token to compute. Rows share the tokens with which these begin alike."""
         real = np.flatnonzero(self.columns["attention_mask"])
         origins = np.zeros_like(real) if self.origins is None else self.origins[real]
-        return mixed(real, [*(each[real] for each in self.columns.values()), origins])
+        return mixed(real, [*(column[real] for column in self.columns.values()), origins])
 
     def unattended(self) -> int:
         """How many of its sources are padding, which attends to nothing."""
@@ -120,17 +125,18 @@ class Row:
     def stand_in(self) -> "Row":
         """One token with the same fields, for a rank that has no rows but must run the model."""
         columns = {name: np.array([name == "attention_mask"], np.int64) for name in self.columns}
-        targets = {name: each[:0] for name, each in self.targets.items()}
+        targets = {name: target[:0] for name, target in self.targets.items()}
         return Row(columns=columns, sources=self.sources[:0], targets=targets, media={})
 
 
 def known_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in call.items() if k in (*_BY_COLUMN, *_FOR_THE_CALL, *MEDIA_FIELDS)}
+    known = (*_BY_COLUMN, *_FOR_THE_CALL, *MEDIA_FIELDS)
+    return {name: value for name, value in call.items() if name in known}
 
 
 def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> list[Row]:
     """The call's samples. `targets` are `[B, T or T - 1, ...]`, by predicting column."""
-    call = {name: each for name, each in call.items() if each is not None and each is not False}
+    call = {name: value for name, value in call.items() if value is not None and value is not False}
     ids = call.get("input_ids")
     if not torch.is_tensor(ids) or ids.ndim != 2:
         raise Unsupported("its batches have no input_ids of shape [rows, tokens]")
@@ -144,24 +150,27 @@ def read_rows(call: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> l
         media = find_media(call, real)
     except PackingError as error:
         raise Unsupported("nothing tells which rows its images belong to") from error
-    known = (*_BY_COLUMN, *_FOR_THE_CALL, *(name for each in media for name in each.fields))
+    known = (*_BY_COLUMN, *_FOR_THE_CALL, *(name for kind in media for name in kind.fields))
     if unknown := [name for name in call if name not in known]:
         raise Unsupported(f"it passes the model {unknown[0]}")
 
-    by_column = {name: each.long().cpu().numpy() for name, each in targets.items()}
+    by_column = {name: target.long().cpu().numpy() for name, target in targets.items()}
     is_read = np.zeros(ids.shape, bool)
     if by_column:
         is_read[:, : by_column[TARGETS].shape[1]] = by_column[TARGETS] != IGNORED
-    origins = mixed(np.zeros(ids.shape, np.int64), (each.origins().numpy() for each in media))
+    origins = mixed(np.zeros(ids.shape, np.int64), (kind.origins().numpy() for kind in media))
     rows = []
     for row, start, stop in _spans(call, real, is_read, bool(media)):
         sources = np.flatnonzero(is_read[row, start:stop])
+        own_media = {}
+        for kind in media:
+            own_media.update(kind.take([row]))
         rows.append(
             Row(
-                columns={name: each[row, start:stop] for name, each in sorted(columns.items())},
+                columns={name: columns[name][row, start:stop] for name in sorted(columns)},
                 sources=sources,
-                targets={name: each[row, start + sources] for name, each in by_column.items()},
-                media={name: value for each in media for name, value in each.take([row]).items()},
+                targets={name: by_column[name][row, start + sources] for name in by_column},
+                media=own_media,
                 origins=origins[row, start:stop] if media else None,
             )
         )
@@ -197,13 +206,10 @@ def join(rows: Sequence[Row], pad_id: int, device: torch.device) -> dict[str, An
         batch[name] = torch.from_numpy(padded).to(device, non_blocking=True)
     for name in dict.fromkeys(name for row in rows for name in row.media):
         parts = [row.media[name] for row in rows if name in row.media]
-        is_tensor = torch.is_tensor(parts[0])
-        flat = (
-            [each.to(device, non_blocking=True) for each in parts]
-            if is_tensor
-            else [x for y in parts for x in y]
-        )
-        batch[name] = torch.cat(flat) if is_tensor else flat
+        if torch.is_tensor(parts[0]):
+            batch[name] = torch.cat([part.to(device, non_blocking=True) for part in parts])
+        else:
+            batch[name] = [item for part in parts for item in part]
     return batch
 
 
@@ -217,8 +223,8 @@ def origins_of(rows: Sequence[Row]) -> torch.Tensor:
 
 
 def forms(rows: Sequence[Row]) -> set[tuple[str, object]]:
-    """Rows can be joined if these give each name one value."""
+    """The rows' fields, and the shapes of their media. To be joined, they must agree in these."""
     found: set[tuple[str, object]] = {("fields", (*row.columns, *row.targets)) for row in rows}
     for row in rows:
-        found.update((name, tuple(np.shape(each)[1:])) for name, each in row.media.items())
+        found.update((name, tuple(np.shape(value)[1:])) for name, value in row.media.items())
     return found

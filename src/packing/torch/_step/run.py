@@ -1,4 +1,7 @@
-"""`Run`: what lasts from one step to the next."""
+"""`Run`: what lasts from one step to the next.
+
+That is the ranks, the auditor's verdict, the counts of tokens, and the pauses after failures.
+"""
 
 from collections.abc import Sequence
 

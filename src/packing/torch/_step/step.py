@@ -100,11 +100,11 @@ class Step:
         assert self._backend is not None
         self.audit()
         # A loss of a user's own may ask for the gradient of a weight, which must then be an error.
-        is_open = not (self._loss.is_trusted or self._backend.is_collective)
-        weights: list[Tensor] = [x for x in self.rows.head.model.parameters() if x.requires_grad]
-        self._cache = GradientCache(
-            self.rows, self._backend, self._setting, weights if is_open else []
-        )
+        weights: list[Tensor] = []
+        if not self._loss.is_trusted and not self._backend.is_collective:
+            model = self.rows.head.model
+            weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._cache = GradientCache(self.rows, self._backend, self._setting, weights)
         self._cache.forward(predict if self.rows.plan.is_one_pass else None)
         # Such a loss may skip a micro-batch that overflows. Its rows would spoil their whole slot.
         if not self._loss.is_trusted and self._ranks.any(not self.rows.are_finite()):

@@ -1,6 +1,12 @@
-"""Counts what a run's steps saved, over all ranks."""
+"""Counts what a run's steps saved, over all ranks. Two metrics come from that.
+
+The saved share is the part of the framework's own tokens, padding included, that we did not
+compute. The excess is the tokens computed over the step's distinct tokens. It is 1 when no prefix
+was computed twice.
+"""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -49,7 +55,7 @@ class Tally:
         self._step.update(other._step)
 
     def add(self, calls: Sequence[Sequence[Row]]) -> None:
-        for row in (each for rows in calls for each in rows):
+        for row in itertools.chain.from_iterable(calls):
             ids = row.columns["input_ids"]
             real = row.columns["attention_mask"] != 0
             self._samples.append((ids if row.origins is None else ids + row.origins)[real])
@@ -66,16 +72,19 @@ class Tally:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def listen(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             given = by_name(decoder, args, kwargs)
-            if packing.counts is counts and torch.is_grad_enabled():  # a trial has other counts
-                size = tokens_of(given).shape[:2].numel() * (not packing.is_on)
+            is_check = packing.counts is not counts  # a check swaps in counts of its own
+            if is_check or not torch.is_grad_enabled():
+                return
+            if not packing.is_on:  # a packed call counts itself
+                size = tokens_of(given).shape[:2].numel()
                 self._step.update(padded=size, computed=size, trained=size)
-                self._samples += _samples_in(given) if self.is_listening else []
+            if self.is_listening:
+                self._samples += _samples_in(given)
 
         counts = packing.counts
         before = packing.counts.copy()
-        with nested_models(outermost(model))[-1].register_forward_pre_hook(
-            listen, with_kwargs=True
-        ):
+        decoder = nested_models(outermost(model))[-1]
+        with decoder.register_forward_pre_hook(listen, with_kwargs=True):
             yield
         if padded is not None:
             counts["padded"] = before["padded"] + padded
@@ -83,15 +92,16 @@ class Tally:
 
     def end_step(self) -> None:
         """Rank 0 finds the distinct tokens."""
-        block = block_size(sum(self._ranks.gather(sum(map(len, self._samples)))))
+        own_tokens = sum(map(len, self._samples))
+        block = block_size(sum(self._ranks.gather(own_tokens)))
         own = [(hash_blocks(sample, block), len(sample)) for sample in self._samples]
         messages = [own if rank == 0 else [] for rank in range(self._ranks.count)]
-        if samples := [each for part in self._ranks.exchange(messages) for each in part]:
+        if samples := [sample for part in self._ranks.exchange(messages) for sample in part]:
             hashes, lengths = zip(*samples, strict=True)
             self._step["distinct"] = tree_of(hashes, lengths, block).tokens()
-        for each in self._ranks.gather(self._step):
-            self._unlogged.update(each)
-            self._run.update(each)
+        for counts in self._ranks.gather(self._step):
+            self._unlogged.update(counts)
+            self._run.update(counts)
         self._samples = []
         self._step = Counter()
 

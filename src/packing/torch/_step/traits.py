@@ -1,4 +1,4 @@
-"""`LossTraits`."""
+"""`LossTraits`: what an adapter knows of its loss, which decides how rows may be regrouped."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

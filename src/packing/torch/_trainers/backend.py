@@ -1,4 +1,9 @@
-"""`Trainer`'s backward pass, for any back end that Accelerate has."""
+"""`Trainer`'s backward pass, for any back end that Accelerate has.
+
+`Trainer.training_step` scales the loss and passes options to the back end, in ways that change
+between releases. We do not copy that logic. We run the method once on a loss of 1, and note what
+comes out.
+"""
 
 import contextlib
 import copy
@@ -68,11 +73,11 @@ class TrainerBackend:
         accelerator = self._trainer.accelerator
         # FSDP keeps whole gradients until it reduces them, so it waits only if it would have.
         is_single = self._is_sharded and trainer.args.gradient_accumulation_steps == 1
-        always = is_single or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        syncs_each_batch = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         found: contextlib.AbstractContextManager[object]
         if self._ddp is not None:
             found = self._ddp.no_sync()
-        elif always or trainer.is_deepspeed_enabled:
+        elif is_single or syncs_each_batch or trainer.is_deepspeed_enabled:
             found = contextlib.nullcontext()
         elif self._is_sharded and _defers_by_itself(trainer):
             found = trainer._defer_fsdp_gradient_reduction()
@@ -84,7 +89,8 @@ class TrainerBackend:
         accelerator = self._trainer.accelerator
         ddp = self._ddp
         with contextlib.ExitStack() as stack:
-            loss = reaching(loss, weights) if syncs and not self._is_sharded else loss
+            if syncs and not self._is_sharded:
+                loss = reaching(loss, weights)
             # A static graph counts each weight's gradients between two reductions.
             if ddp is not None and (syncs or ddp.static_graph):
                 loss = synchronising(ddp, loss)

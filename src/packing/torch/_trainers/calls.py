@@ -1,4 +1,8 @@
-"""The calls that a loss makes of its models, and when two of them are the same."""
+"""The calls that a loss makes of its models, and when two of them are the same.
+
+We note each call that the stock loss would make, and run it ahead of time. The real loss gets those
+values only if its call is the same in every argument that they depend on.
+"""
 
 import copy
 import functools
@@ -50,15 +54,18 @@ class NotedCall:
 
 
 def _versions(call: Call) -> list[int]:
-    tensors = (each for each in call.values() if torch.is_tensor(each))
+    tensors = (value for value in call.values() if torch.is_tensor(value))
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
 def _deciding(call: Call) -> dict[str, Any]:
     """The arguments on which the values depend."""
-    usual = {"use_cache": False, "return_dict": True}
-    given = ((name, value) for name, value in call.items() if name != "num_items_in_batch")
-    return {k: v for k, v in given if v is not None and v is not usual.get(k)}
+    defaults = {"use_cache": False, "return_dict": True}
+    return {
+        name: value
+        for name, value in call.items()
+        if name != "num_items_in_batch" and value is not None and value is not defaults.get(name)
+    }
 
 
 class LossOnly(dict[str, Any]):

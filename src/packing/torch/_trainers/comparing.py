@@ -137,7 +137,9 @@ class Comparer:
                 step(backward)
                 continue
             if packer.window is None:
-                inputs = [each.inputs for each in recorded[index:] if each.window is batch.window]
+                inputs = [
+                    later.inputs for later in recorded[index:] if later.window is batch.window
+                ]
                 packer.window = packer.open(trainer, model, inputs, batch.count, backend)
             packer.take_turn(trainer, batch.inputs, step, backward, syncs=syncs)
 
@@ -168,5 +170,5 @@ class _ReachingAll(TrainerBackend):
     """DDP waits for every weight's gradient, and the stock loss may not read all of them."""
 
     def backward(self, loss: Tensor, *, syncs: bool, weights: Collection[Tensor] = ()) -> None:
-        trained = [each for each in self._model.parameters() if each.requires_grad]
+        trained = [weight for weight in self._model.parameters() if weight.requires_grad]
         super().backward(loss, syncs=syncs, weights=trained if self._ddp else weights)

@@ -1,4 +1,9 @@
-"""TRL's fused head."""
+"""Runs TRL's fused head on regrouped rows.
+
+From 1.15, TRL's trainers call their model with `fused_lm_head=True`. They get log-probabilities and
+entropies, and no logits. We keep that head, and give it only the hidden states that predict a
+target. Rows that share a prompt and begin their response alike need such a state only once.
+"""
 
 import contextlib
 import sys
@@ -40,8 +45,8 @@ class FusedHead(LanguageHead):
         kept, copies = self._distinct(rows, sources, targets)
         device = batch["input_ids"].device
         given: dict[str, Any] = {
-            name: torch.from_numpy(each[kept][None]).to(device, non_blocking=True)
-            for name, each in targets.items()
+            name: torch.from_numpy(target[kept][None]).to(device, non_blocking=True)
+            for name, target in targets.items()
         }
         scoring = Scoring(
             model=self.inner,
@@ -50,7 +55,8 @@ class FusedHead(LanguageHead):
             targets=given[TARGETS][0],
             by_target=True,
         )
-        given |= {"output_router_logits": True} if routes else {}
+        if routes:
+            given["output_router_logits"] = True
         with self._reading(batch, sources), scoring.announced(), self._tiled(len(scoring.sources)):
             output = self.model(**batch, **given, fused_lm_head=True)
         if isinstance(copies, np.ndarray):
@@ -75,7 +81,7 @@ class FusedHead(LanguageHead):
         if packing is not None:
             packing.counts["padded"] += call["input_ids"].numel() - batch["input_ids"].numel()
         count = sum(len(row.sources) for row in rows)
-        return {name: each[:count] for name, each in self.run(batch, rows, False).items()}
+        return {name: value[:count] for name, value in self.run(batch, rows, False).items()}
 
     def _distinct(
         self, rows: Sequence[Row], sources: Int64s, targets: dict[str, Int64s]
@@ -93,7 +99,7 @@ class FusedHead(LanguageHead):
         tokens = samples.merged(keys).inverse[samples.indices.searchsorted(sources)]
         pairs = tokens << 32 | targets[TARGETS]
         _, kept, copies = np.unique(pairs, return_index=True, return_inverse=True)
-        if all(np.array_equal(each[kept][copies], each) for each in targets.values()):
+        if all(np.array_equal(target[kept][copies], target) for target in targets.values()):
             return kept, copies
         return slice(None), slice(None)
 

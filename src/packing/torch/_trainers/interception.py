@@ -11,6 +11,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,12 +48,12 @@ from packing.torch._trainers.calls import LossOnly, NotedCall
 
 @dataclass(kw_only=True, eq=False)
 class Prediction:
-    """A call that a loss is expected to make. It is call `index` of pass `number`."""
+    """A call that a loss is expected to make."""
 
     module: nn.Module
     call: NotedCall
-    number: int
-    index: int
+    pass_number: int  # the policy's calls are one pass, and the reference's another
+    index: int  # among the calls of that pass
     is_served: bool = False
 
 
@@ -99,7 +100,7 @@ class Interception:
             self._predictions = [self._predict(index) for index in range(len(losses))]
         except Exception as error:
             cause = f"the stock loss does not run on its batches ({error!r})"
-        forms = {tuple(dict.fromkeys(x.number for x in each)) for each in self._predictions}
+        forms = set(map(_passes_of, self._predictions))
         causes, all_forms, counts = zip(*ranks.gather((cause, forms, len(losses))), strict=True)
         self._is_level = len(set(counts)) == 1  # all ranks have as many micro-batches
         if len(set().union(*all_forms)) > 1 or () in forms:
@@ -117,7 +118,7 @@ class Interception:
             # A loss of a user's own may take its own fields out of the batch first.
             noted = NotedCall(call if self._is_trusted else known_arguments(call))
             place = len(found) if self._has_one_pass else index
-            found.append(Prediction(module=module, call=noted, number=number, index=place))
+            found.append(Prediction(module=module, call=noted, pass_number=number, index=place))
             return self._head(module).answer(call, {})
 
         with answering(self._models, note):
@@ -127,17 +128,23 @@ class Interception:
     @property
     def _trained(self) -> int | None:
         """The first pass with gradients. A call of any later one simply runs."""
-        return next((number for number, each in self._conditions.items() if each.trains), None)
+        for number, conditions in self._conditions.items():
+            if conditions.trains:
+                return number
+        return None
+
+    def _of_pass(self, number: int) -> list[Prediction]:
+        predictions = itertools.chain.from_iterable(self._predictions)
+        return [prediction for prediction in predictions if prediction.pass_number == number]
 
     def _calls(self, number: int) -> list[Call]:
-        return [x.call.arguments for each in self._predictions for x in each if x.number == number]
+        return [prediction.call.arguments for prediction in self._of_pass(number)]
 
     @property
     def largest(self) -> int:
         """The most rows times width in a call of the main pass."""
-        shapes = (
-            getattr(x.get("input_ids"), "shape", [0]) for x in self._calls(self._trained or 0)
-        )
+        calls = self._calls(self._trained or 0)
+        shapes = (getattr(call.get("input_ids"), "shape", [0]) for call in calls)
         return int(max(shape[0] * shape[-1] for shape in shapes))
 
     def plan(self, largest: int, loss: LossTraits, backend: Backend | None = None) -> Step:
@@ -148,9 +155,9 @@ class Interception:
         if backend is not None and self._trained is None:
             raise Unsupported("its loss calls the model with no gradient")
         self._backend = backend
-        modules = {each.number: each.module for each in self._predictions[0]}
+        modules = {prediction.pass_number: prediction.module for prediction in self._predictions[0]}
         main = self._trained or 0
-        trained_passes = sum(each.trains for each in self._conditions.values())
+        trained_passes = sum(conditions.trains for conditions in self._conditions.values())
         if trained_passes > 1 or self._head(modules[main]).routes(self._calls(main)[0]):
             loss = dataclasses.replace(loss, is_additive=False, idle=())
         for number, module in sorted(modules.items()):
@@ -174,14 +181,13 @@ class Interception:
 
     def forward(self) -> None:
         """Runs every pass."""
-        trained = (
-            self._steps[self._trained] if self._backend and self._trained is not None else None
-        )
-        if trained:
+        trained = None
+        if self._backend and self._trained is not None:
+            trained = self._steps[self._trained]
             trained.audit()  # before hooks are muted, and before the reference's pass is spent
         before = random_state(devices_of(self._models[0], self._ranks.device))
         with self._muting_hooks():
-            if not all(each.trains for each in self._conditions.values()):
+            if not all(conditions.trains for conditions in self._conditions.values()):
                 self._in_each_pass(self._infer)
             if trained:
                 trained.forward(ByMicrobatch(trained.rows, self._trusted_loss))
@@ -196,8 +202,9 @@ class Interception:
         remaining = iter(self._predictions[0])
 
         def answer(module: nn.Module, /, **call: Any) -> Any:
-            if not (prediction := next(remaining)).index:
-                act(prediction.number, module)
+            prediction = next(remaining)
+            if prediction.index == 0:
+                act(prediction.pass_number, module)
             return self._head(module).answer(call, {})
 
         with answering(self._models, answer):
@@ -217,10 +224,13 @@ class Interception:
         """A few rows run for a step's first micro-batch, and for the rest if there is any doubt."""
         auditor = self._run.auditor
         has_doubt = auditor.is_due or auditor.has_foreign_code or auditor.has_seen_a_change
-        scrutiny = Scrutiny.OUTPUTS if is_first or has_doubt else Scrutiny.STATE
-        return Conditions(
-            module, self._ranks.device, Scrutiny.MODES if self._is_trusted else scrutiny
-        )
+        if self._is_trusted:
+            scrutiny = Scrutiny.MODES
+        elif is_first or has_doubt:
+            scrutiny = Scrutiny.OUTPUTS
+        else:
+            scrutiny = Scrutiny.STATE
+        return Conditions(module, self._ranks.device, scrutiny)
 
     @contextlib.contextmanager
     def _muting_hooks(self) -> Iterator[Callable[[], bool]]:
@@ -230,15 +240,15 @@ class Interception:
         """
         with contextlib.ExitStack() as stack:
             models = [] if self._is_trusted else self._models
-            effects = [stack.enter_context(watching_hooks(each, mutes=True)) for each in models]
-            yield lambda: any(each.wrote_in_place for each in effects)
+            effects = [stack.enter_context(watching_hooks(model, mutes=True)) for model in models]
+            yield lambda: any(effect.wrote_in_place for effect in effects)
 
     def _trusted_loss(self, index: int, values: Values) -> Tensor:
         """A micro-batch's loss, if the pass with gradients gave these values."""
         remaining = iter(self._predictions[index])
 
         def answer(module: nn.Module, /, **call: Any) -> Any:
-            number = next(remaining).number
+            number = next(remaining).pass_number
             rows = self._steps[number].rows
             given = values if number == self._trained else rows.of_call(index, HOST)
             return self._head(module).answer(call, given)
@@ -255,6 +265,7 @@ class Interception:
     def _serve(
         self, predictions: list[Prediction], module: nn.Module, /, *args: Any, **call: Any
     ) -> Any:
+        """Answers one call of a real loss: with its predicted values, or else by running it."""
         now = self._conditions_now(module, is_first=predictions is self._predictions[0])
         found = None if args else self._match(predictions, call, now)
         # Where a pass is a collective, all ranks must make it or none.
@@ -262,9 +273,12 @@ class Interception:
         trains = now.trains and self._backend is not None
         if trains and self._backend:
             is_collective = self._backend.is_collective
-            is_first = not self._has_trained or self._is_sharded or not is_collective
-            found = found if is_first and found and found.number == self._trained else None
-            must_agree = is_first and is_collective
+            # ZeRO-1 and 2 have no collective in a forward pass, so ranks may differ in how many
+            # calls they make. They can agree on each micro-batch's first call only.
+            may_serve = not self._has_trained or self._is_sharded or not is_collective
+            if not may_serve or (found and found.pass_number != self._trained):
+                found = None
+            must_agree = may_serve and is_collective
             self._has_trained = True
         if must_agree and not self._is_trusted and self._ranks.any(found is None):
             found = None
@@ -276,7 +290,7 @@ class Interception:
         if self._random_state is not None:
             load_random_state(self._random_state)
             self._random_state = None
-        step = self._steps[found.number]
+        step = self._steps[found.pass_number]
         values = step.outputs(found.index) if trains else step.rows.of_call(found.index)
         output = self._head(module).answer(call, values)
         if type(output) is not dict:
@@ -292,12 +306,12 @@ class Interception:
     def _match(
         self, predictions: list[Prediction], call: Call, now: Conditions
     ) -> Prediction | None:
-        for each in predictions:
-            is_waiting = not each.is_served and each.call.is_as(call)
-            if is_waiting and now.are_as(self._conditions[each.number]):
+        for prediction in predictions:
+            is_waiting = not prediction.is_served and prediction.call.is_as(call)
+            if is_waiting and now.are_as(self._conditions[prediction.pass_number]):
                 # A loss may pass a row twice, to compare two draws of dropout. We would merge them.
                 has_copies = not self._is_trusted and has_equal_rows(call) and drops(now.model)
-                return None if has_copies else each
+                return None if has_copies else prediction
         return None
 
     def _run_by_itself(
@@ -320,8 +334,8 @@ class Interception:
         assert self._trained is not None
         step = self._steps[self._trained]
         then = self._conditions[self._trained]
-        ours = [x for each in self._predictions for x in each if x.number == self._trained]
-        served = sum(each.is_served for each in ours)
+        ours = self._of_pass(self._trained)
+        served = sum(prediction.is_served for prediction in ours)
         has_lost_values = False
         if not self._is_trusted:
             now = Conditions(ours[0].module, self._ranks.device, Scrutiny.STATE)
@@ -329,8 +343,8 @@ class Interception:
             if now.were_written_since(then):  # autograd would refuse the graph that we hold
                 step.release()
         reports = self._ranks.gather((served, self._reads_of_more, len(ours), has_lost_values))
-        all_served, reads_of_more, calls, losses = map(sum, zip(*reports, strict=True))
-        if all_served and losses:
+        all_served, reads_of_more, calls, any_lost_values = map(sum, zip(*reports, strict=True))
+        if all_served and any_lost_values:
             raise _changed_in_a_step()
         with then.again(), self._muting_hooks() as has_a_hook_written:
             step.finish(syncs=syncs)
@@ -351,6 +365,11 @@ class Interception:
         is_safe = self._is_trusted and self._is_level and not self._is_sharded
         with answering(self._models[:1] if is_safe and self._ranks.count > 1 else [], answer):
             yield
+
+
+def _passes_of(predictions: list[Prediction]) -> tuple[int, ...]:
+    """The passes that one micro-batch's loss calls, in order."""
+    return tuple(dict.fromkeys(prediction.pass_number for prediction in predictions))
 
 
 def _changed_in_a_step() -> PackingError:

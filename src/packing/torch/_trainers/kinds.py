@@ -1,7 +1,11 @@
-"""What we know of particular trainers, and which models they hold."""
+"""What we know of particular trainers, and which models they hold.
+
+Every trainer derives from one of the stock classes in `KINDS`. That class tells which head its loss
+calls, and which rows the loss reads together. To support a new trainer, add a line there.
+"""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +30,8 @@ class Kind:
         in_pairs: its loss reads each row of a batch's first half with that of the second.
         is_additive: whether a row's or a pair's gradient needs no other row's outputs. This only
             saves time: a step that finds otherwise corrects itself.
-        follows_advantages: whether a row whose advantage is 0 has no gradient. So does this.
+        follows_advantages: whether a row whose advantage is 0 has no gradient. This too only
+            saves time.
     """
 
     head: type[Head] = FusedHead
@@ -38,8 +43,12 @@ class Kind:
         """By micro-batch and row, whether it is expected to have no gradient."""
         if not self.follows_advantages(trainer):
             return []
-        by_row = (each["advantages"].reshape(len(each["advantages"]), -1) for each in batches)
-        return [(~each.any(dim=1)).tolist() for each in by_row]
+        idle = []
+        for batch in batches:
+            advantages = batch["advantages"]  # one for each row, or for each token
+            has_advantage = advantages.reshape(len(advantages), -1).any(dim=1)
+            idle.append((~has_advantage).tolist())
+        return idle
 
 
 KINDS = {
@@ -50,7 +59,7 @@ KINDS = {
     "RLOOTrainer": Kind(follows_advantages=lambda trainer: True),
     "DPOTrainer": Kind(
         in_pairs=True,
-        is_additive=lambda trainer: not any("aot" in each for each in trainer.loss_types),
+        is_additive=lambda trainer: not any("aot" in name for name in trainer.loss_types),
     ),
     "KTOTrainer": Kind(  # its baseline is a mean over the ranks
         is_additive=lambda trainer: trainer.args.world_size == 1 or not trainer.calculate_KL
@@ -64,43 +73,49 @@ KINDS = {
 READ_NO_PADDING = ("DistillationTrainer", "GKDTrainer")
 
 
-def _is_theirs(each: Any) -> bool:
-    return str(getattr(each, "__module__", "")).startswith(("trl.trainer.", "transformers."))
+def _is_theirs(kind: Any) -> bool:
+    return str(getattr(kind, "__module__", "")).startswith(("trl.trainer.", "transformers."))
 
 
 def stock_class(kind: type) -> type:
-    return next(each for each in kind.__mro__ if each.__name__ in KINDS and _is_theirs(each))
+    return next(base for base in kind.__mro__ if base.__name__ in KINDS and _is_theirs(base))
 
 
 def library_class(kind: type) -> type:
     """The nearest class that is TRL's or transformers' own, which may not be one of `KINDS`."""
-    classes = (each for each in kind.__mro__ if not vars(each).get("_is_packing"))
-    return next(each for each in classes if each.__module__.startswith(("trl.", "transformers.")))
+    classes = (base for base in kind.__mro__ if not vars(base).get("_is_packing"))
+    return next(base for base in classes if base.__module__.startswith(("trl.", "transformers.")))
 
 
 def packs_by_itself(trainer: "Trainer") -> bool:
     """TRL's `AsyncGRPOTrainer` does. Axolotl has another class of that name, which does not."""
     return any(
-        each.__name__ == "AsyncGRPOTrainer" and each.__module__.startswith("trl.")
-        for each in type(trainer).__mro__
+        base.__name__ == "AsyncGRPOTrainer" and base.__module__.startswith("trl.")
+        for base in type(trainer).__mro__
     )
 
 
 def models_of(trainer: "Trainer") -> list[nn.Module]:
     """The policy, and any reference."""
     found = trainer.model, getattr(trainer, "ref_model", None)
-    return [each for each in found if each is not None]
+    return [model for model in found if model is not None]
 
 
 def helpers_of(trainer: "Trainer") -> list[nn.Module]:
     """The other transformers models that it holds, such as reward models and teachers."""
     found = []
-    seen = {outermost(each) for each in models_of(trainer)}
-    for value in vars(trainer).values():
-        value = list(value.values()) if isinstance(value, dict) else value
-        for each in value[:64] if isinstance(value, list | tuple) else [value]:
-            with contextlib.suppress(PackingError):
-                if isinstance(each, nn.Module) and outermost(each) not in seen:
-                    seen.add(outermost(each))
-                    found.append(each)
+    seen = set(map(outermost, models_of(trainer)))
+    for attribute in vars(trainer).values():
+        for value in _first_items(attribute):
+            with contextlib.suppress(PackingError):  # it is no transformers model
+                if isinstance(value, nn.Module) and outermost(value) not in seen:
+                    seen.add(outermost(value))
+                    found.append(value)
     return found
+
+
+def _first_items(attribute: object) -> Sequence[object]:
+    """A list of reward models is short, while a list that is a dataset may be very long."""
+    if isinstance(attribute, dict):
+        attribute = list(attribute.values())
+    return attribute[:64] if isinstance(attribute, list | tuple) else [attribute]

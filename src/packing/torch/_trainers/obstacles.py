@@ -1,4 +1,8 @@
-"""What keeps a trainer's rows from being regrouped, as far as that shows without running it."""
+"""What keeps a trainer's rows from being regrouped, as far as that shows without running it.
+
+Each function returns the first `Obstacle` that it finds, or None. A trainer with an obstacle still
+trains, on its own micro-batches, and the user is told the cause once.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -60,7 +64,7 @@ class OwnCode:
         library = library_class(type(trainer))
         has_users_loss = any(map(is_foreign, loss))
         is_derived = any(
-            x.__module__.partition(".")[0] not in _LIBRARIES for x in type(trainer).__mro__
+            base.__module__.partition(".")[0] not in _LIBRARIES for base in type(trainer).__mro__
         )
         has_callback = any(map(is_foreign, trainer.callback_handler.callbacks))
         return cls(
@@ -73,7 +77,9 @@ class OwnCode:
     @classmethod
     def of_any(cls, ranks: Sequence["OwnCode"]) -> "OwnCode":
         """A user may wrap a method on one rank only, and all must take the same way."""
-        return cls(**{name: any(vars(each)[name] for each in ranks) for name in vars(ranks[0])})
+        return cls(
+            **{name: any(vars(own_code)[name] for own_code in ranks) for name in vars(ranks[0])}
+        )
 
 
 def _own_loss(trainer: "Trainer", stock: type) -> list[Any]:
@@ -82,7 +88,9 @@ def _own_loss(trainer: "Trainer", stock: type) -> list[Any]:
     found += own_code(trainer, stock, "_prepare_inputs", follows=False)
     found += own_code(trainer, stock, "training_step", follows=False)
     # TRL's trainers have set this to a string, only so that `Trainer` does not scale their loss.
-    return found + [each for each in [trainer.compute_loss_func] if callable(each)]
+    if callable(trainer.compute_loss_func):
+        found.append(trainer.compute_loss_func)
+    return found
 
 
 def refuse_parallelism(trainer: "Trainer") -> None:
@@ -128,7 +136,10 @@ def model_obstacle(trainer: "Trainer") -> Obstacle | None:
             "its model returns every layer's values",
             "To gain more, turn off output_attentions and output_hidden_states in its config",
         )
-    if any(x.is_prompt_learning or getattr(x, "alora_invocation_tokens", None) for x in adapters):
+    if any(
+        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+        for adapter in adapters
+    ):
         return Obstacle("its adapter adds tokens, or acts on only some")
     if not all(_is_stock(module.forward) for module in wrappers):
         return _OWN_FORWARD
@@ -145,7 +156,7 @@ def _around(model: nn.Module) -> list[nn.Module]:
     found = [model]
     inner = outermost(model)
     while found[-1] is not inner:
-        found.append(next(each for each in found[-1].children() if inner in each.modules()))
+        found.append(next(child for child in found[-1].children() if inner in child.modules()))
     return found
 
 
@@ -172,8 +183,9 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> Obstacle
     head = KINDS[stock.__name__].head
     ddp = find_ddp(model)
     loss = _own_loss(trainer, stock)
-    names = {name for each in loss if hasattr(each, "__code__") for name in names_in(each.__code__)}
-    substeps = (each.on_substep_end for each in trainer.callback_handler.callbacks)
+    codes = [function.__code__ for function in loss if hasattr(function, "__code__")]
+    names = set[str]().union(*map(names_in, codes))
+    substeps = (callback.on_substep_end for callback in trainer.callback_handler.callbacks)
     predicts = inner.get_output_embeddings() is not None and is_causal(nested_models(inner)[-1])
     if obstacle := library_obstacle(stock):
         return obstacle
@@ -195,7 +207,10 @@ def step_obstacle(trainer: "Trainer", stock: type, model: nn.Module) -> Obstacle
         return Obstacle(
             "DeepSpeed before 0.20.4 drops offloaded gradients", "To gain more, upgrade DeepSpeed"
         )
-    if any(getattr(x, "__func__", x) is not TrainerCallback.on_substep_end for x in substeps):
+    if any(
+        getattr(method, "__func__", method) is not TrainerCallback.on_substep_end
+        for method in substeps
+    ):
         return Obstacle(
             "a callback acts after each one",
             "To gain more, act in on_step_end in place of on_substep_end",

@@ -1,4 +1,9 @@
-"""`pack_trainer`, and the class that it gives a trainer."""
+"""`pack_trainer`, and the class that it gives a trainer.
+
+The trainer object stays the same, and gets a subclass of its own class. That puts our methods on
+both sides of the user's: `_Before` sees each call first, and `Beneath` stands in for `Trainer`'s
+own `training_step`. Both hand the work to a `Packer`.
+"""
 
 import functools
 import sys
@@ -10,7 +15,7 @@ from packing import PackingError
 from packing._core.inputs import flag, whole_number
 from packing._private_names import require
 from packing.torch._model import enabling
-from packing.torch._model.core.state import find_packing
+from packing.torch._model.core.state import find_packing, stats_of
 from packing.torch._model.core.warning import warn
 from packing.torch._trainers import passes
 from packing.torch._trainers.base import TrainerPart
@@ -80,7 +85,8 @@ def pack_trainer(
 
 
 def _pack(trainer: "Trainer", packer: Packer, comparer: Comparer) -> None:
-    unpacked = [x for x in (*models_of(trainer), *helpers_of(trainer)) if find_packing(x) is None]
+    held = [*models_of(trainer), *helpers_of(trainer)]
+    unpacked = [model for model in held if find_packing(model) is None]
     try:
         packer.enable(trainer)
         packer.tell(packer.find_obstacle(trainer, models_of(trainer)[0]))
@@ -100,24 +106,20 @@ def disable_packing(model: Target) -> Target:
     if (packer := vars(trainer).pop("_packer", None)) is not None:
         trainer.__class__ = packer.original
         del vars(trainer)["_comparer"]
-    for each in (*models_of(trainer), *helpers_of(trainer)):
-        enabling.disable_packing(each)
+    for held in (*models_of(trainer), *helpers_of(trainer)):
+        enabling.disable_packing(held)
     return model
 
 
-def packing_stats(model: Any, *, reset: bool = False) -> dict[str, float]:
+def packing_stats(model: Any, *, reset: bool = False) -> dict[str, int]:
     """The tokens in the calls since packing was enabled or last `reset`, generation aside.
 
     `model` may be a trainer, which stands for its model. `padded_tokens` is what the model was
     given, `real_tokens` leaves out the padding, and `computed_tokens` is what its decoder ran.
     `saved_tokens` is the first less the last.
     """
-    if (packing := find_packing(model.model if _is_trainer(model) else model)) is None:
-        raise PackingError("this model does not pack; call enable_packing on it first")
-    stats = {f"{name}_tokens": packing.counts[name] for name in ("padded", "real", "computed")}
-    if reset:
-        packing.counts.clear()
-    return {**stats, "saved_tokens": stats["padded_tokens"] - stats["computed_tokens"]}
+    packing = find_packing(model.model if _is_trainer(model) else model)
+    return stats_of(packing.counts if packing else None, reset=reset)
 
 
 def _is_trainer(value: object) -> TypeGuard["Trainer"]:

@@ -136,10 +136,8 @@ class Packer:
         auditor.after_a_pass = functools.partial(forget_passes, model)
         policy = models_of(trainer)[0]
         with ranks.guard():
-            reports = ranks.gather(
-                (self.find_obstacle(trainer, model), OwnCode.of(trainer, self.stock))
-            )
-            obstacles, own_codes = zip(*reports, strict=True)
+            report = self.find_obstacle(trainer, model), OwnCode.of(trainer, self.stock)
+            obstacles, own_codes = zip(*ranks.gather(report), strict=True)
             self.own_code = OwnCode.of_any(own_codes)
             self.run.begin_step(self.models(trainer, policy), has_readers=self.own_code.is_any)
             self._obstacle = next(filter(None, obstacles), None)
@@ -213,8 +211,10 @@ class Packer:
             yield
 
     def regroups(self, trainer: "Trainer") -> bool:
+        if self.window:  # what was planned together must finish together
+            return True
         is_on = all(map(find_packing, models_of(trainer))) and not self.run.auditor.fault
-        return bool(self.window) or (is_on and not self._obstacle and not self.run.regrouping.is_on)
+        return is_on and not self._obstacle and not self.run.regrouping.is_on
 
     def training_step(
         self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any
@@ -293,7 +293,7 @@ class Packer:
         self.run.tally.is_listening = False
         with self.run.ranks.guard():
             try:
-                losses = [functools.partial(loss, each) for each in batches]
+                losses = [functools.partial(loss, batch) for batch in batches]
                 interception = self.intercept(trainer, model, losses, is_trusted=traits.is_trusted)
                 self.largest = max(self.largest, interception.largest)
                 step = interception.plan(self.largest, traits, backend)

@@ -45,15 +45,20 @@ def computing_loss(packer: Packer, trainer: "Trainer", model: nn.Module) -> Iter
     is_users = packer.own_code.has_users_loss
     is_served = packer.window is not None and packer.window.is_regrouped
     # On a CPU, TRL's head scores all positions, so we give it only the targets.
-    helps = torch.is_grad_enabled() and not is_served and packer.run.ranks.device.type == "cpu"
-    helps = helps and not is_sharded(model) and not model_obstacle(trainer)
-    helps = helps and not missing("fused head")
+    picks_targets = (
+        torch.is_grad_enabled()
+        and not is_served
+        and packer.run.ranks.device.type == "cpu"
+        and not is_sharded(model)
+        and not model_obstacle(trainer)
+        and not missing("fused head")
+    )
 
     def answer(module: nn.Module, /, *args: Any, **call: Any) -> Any:
         with auditor.audited(module, call) if is_users else contextlib.nullcontext():
             is_fused = call.get("fused_lm_head") and call.get("return_dict") is not False
             is_watched = is_users and foreign_hooks(module.modules())
-            if helps and is_fused and not args and find_packing(module) and not is_watched:
+            if picks_targets and is_fused and not args and find_packing(module) and not is_watched:
                 head = FusedHead(module)
                 with contextlib.suppress(Unsupported):
                     if not head.routes(call) and not auditor.head_fault(head, call):
@@ -64,13 +69,13 @@ def computing_loss(packer: Packer, trainer: "Trainer", model: nn.Module) -> Iter
     # A step that is being served intercepts the policy and the reference by itself.
     answered = packer.helpers if is_served else [*models, *models_of(trainer)]
     is_checked = not is_users and not packer.own_code.is_unchecked_trainer
-    known = [each for each in models if is_checked and not is_foreign(each)]
+    known = [held for held in models if is_checked and not is_foreign(held)]
     was_in_loss = packer.is_in_loss
     packer.is_in_loss = torch.is_grad_enabled()
     try:
         with (
             packer.called_by(known, is_known=True),
-            answering(answered if helps or is_users else (), answer),
+            answering(answered if picks_targets or is_users else (), answer),
         ):
             yield
     finally:
@@ -122,7 +127,7 @@ def evaluating(
     models = models_of(trainer)
     is_online = hasattr(trainer, LOG_PROBS)
     is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
-    modules = [module for each in models for module in each.modules()]
+    modules = [module for held in models for module in held.modules()]
     # No audit runs here, and a user's loss may read what a user's hook or layer has kept.
     has_foreign_code = bool(foreign_hooks(modules) or foreign_forwards(modules))
     is_unsafe = packer.own_code.has_users_loss and ranks.any(has_foreign_code)

@@ -1,4 +1,10 @@
-"""A trainer's stock loss, apart from whatever users have overridden or patched."""
+"""A trainer's stock loss, apart from whatever users have overridden or patched.
+
+We run the loss ahead of time, and often, to learn its calls and to predict its gradients. That is
+safe only for code that changes nothing. So `quiet` builds a twin of the trainer from the library's
+own source, and gives it copies of the attributes that it reads. `own_code` finds where the real
+trainer differs from that twin.
+"""
 
 import copy
 import dis
@@ -44,7 +50,9 @@ def quiet(trainer: "Trainer", stock: type, moves: bool = True) -> Any:
     """
     other: Any = object.__new__(_quiet_class(stock))
     methods = _methods(stock)
-    vars(other)["_unread"] = {k: v for k, v in vars(trainer).items() if k not in methods}
+    vars(other)["_unread"] = {
+        name: attribute for name, attribute in vars(trainer).items() if name not in methods
+    }
     collectives = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
     alone = dict.fromkeys(collectives, lambda value, *_, **__: value)
     other._device = device = torch.device("cpu") if moves else trainer.accelerator.device
@@ -83,7 +91,7 @@ def _quiet_class(stock: type) -> type:
     def generate(*_: object) -> None:
         raise Generates
 
-    overridden = {name for each in stock.__mro__[:-2] for name in vars(each)}
+    overridden = {name for base in stock.__mro__[:-2] for name in vars(base)}
     inherited = _methods(Trainer) - overridden - {"__init__"}
     members = {name: inspect.getattr_static(_as_written(Trainer), name) for name in inherited}
     members |= {"__getattribute__": read, "_generate_and_score_completions": generate}
@@ -111,7 +119,7 @@ def _copied(value: Any) -> Any:
 
 def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -> list[Any]:
     """The functions that are not the stock trainer's, among a method and all that it calls."""
-    classes = [each for each in type(trainer).__mro__ if not vars(each).get("_is_packing")]
+    classes = [base for base in type(trainer).__mro__ if not vars(base).get("_is_packing")]
     found = []
     names = [name]
     seen = set[object]()
@@ -122,35 +130,40 @@ def own_code(trainer: "Trainer", stock: type, name: str, follows: bool = True) -
             return
         seen.add(function)
         is_own = is_own or is_foreign(function)
-        found.extend([function] * is_own)
+        if is_own:
+            found.append(function)
         visit(getattr(function, "__wrapped__", None), False)
         if follows and inspect.isfunction(function):
             code = function.__code__
             names.extend(set(names_in(code) if is_own else _names_on_self(code)) - set(names))
-            helpers = [function.__globals__.get(each) for each in names_in(code)]
+            helpers = [function.__globals__.get(global_name) for global_name in names_in(code)]
             helpers += [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
             for helper in filter(is_foreign, filter(inspect.isfunction, helpers)):
                 visit(helper, True)
 
-    for each in names:
-        for kind in (kind for kind in classes if each in vars(kind)):
-            visit(vars(kind)[each], kind not in stock.__mro__)
-        if each in _methods(stock) or inspect.isfunction(vars(trainer).get(each)):
-            visit(vars(trainer).get(each), each in _methods(stock))
+    for method in names:  # `visit` adds to the list as it goes
+        for kind in classes:
+            if method in vars(kind):
+                visit(vars(kind)[method], kind not in stock.__mro__)
+        on_instance = vars(trainer).get(method)
+        if method in _methods(stock) or inspect.isfunction(on_instance):
+            visit(on_instance, method in _methods(stock))
     return found
 
 
 @functools.cache
 def names_in(code: CodeType) -> frozenset[str]:
     """The attributes and globals that some code names."""
-    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(code.co_names).union(*inner)
 
 
 @functools.cache
 def _names_on_self(code: CodeType) -> frozenset[str]:
     """Those that it reads from `self`, so that `math.log` is not taken for `Trainer.log`."""
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     own = (now.argval for then, now in itertools.pairwise(steps) if "self" in then.argrepr)
-    inner = (_names_on_self(each) for each in code.co_consts if isinstance(each, CodeType))
+    inner = (
+        _names_on_self(constant) for constant in code.co_consts if isinstance(constant, CodeType)
+    )
     return names_in(code) & frozenset(filter(code.co_names.__contains__, own)).union(*inner)

@@ -1,4 +1,11 @@
-"""The ways to attend over a packed row, and what each of them can do."""
+"""The ways to attend over a packed row, and what each of them can do.
+
+Each layer takes the first of these that gives exactly its own attention:
+
+1. The model's own FlashAttention, if it has that, and shared prefixes are short.
+2. A fused kernel of torch's, through our operator. It keeps each shared key once.
+3. Padded batches of runs of about one length. They can do anything, and are the slowest.
+"""
 
 import functools
 import inspect
@@ -71,13 +78,13 @@ def attend(
         places = torch.arange(query.shape[2], device=query.device)
         ratios = scales(module, mask.columns.to(query.device)) / scales(module, places)
         query = (query * ratios[:, None]).to(query.dtype)
-    tensors = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
-    tensors = _as_autocast_would(*tensors)
+    by_token = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
+    query, key, value = _as_autocast_would(*by_token)
     if mask.unattended is not None:
-        tensors[2] = tensors[2].masked_fill(mask.unattended[:, None, None].to(value.device), 0)
+        value = value.masked_fill(mask.unattended[:, None, None].to(value.device), 0)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     call = LayerCall(module, mask, {**options, "dropout": dropout, "scaling": scaling})
-    return _route(call, *tensors)[None], None
+    return _route(call, query, key, value)[None], None
 
 
 def causal_attention(
@@ -92,9 +99,8 @@ def causal_attention(
     """For any other model. Tensors are `[tokens, heads, size]`."""
     options = {"dropout": dropout, "scaling": query.shape[-1] ** -0.5 if scale is None else scale}
     no_module = cast(Layer, None)  # only a model's own kernels and soft caps read it
-    output: Tensor = _route(
-        LayerCall(no_module, mask, options), *_as_autocast_would(query, key, value)
-    )
+    call = LayerCall(no_module, mask, options)
+    output: Tensor = _route(call, *_as_autocast_would(query, key, value))
     return output
 
 
@@ -102,7 +108,7 @@ def _as_autocast_would(*tensors: Tensor) -> list[Tensor]:
     kind = tensors[0].device.type
     if not torch.is_autocast_enabled(kind):
         return list(tensors)
-    return [each.to(torch.get_autocast_dtype(kind)) for each in tensors]
+    return [tensor.to(torch.get_autocast_dtype(kind)) for tensor in tensors]
 
 
 def _route(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -121,9 +127,13 @@ def _route(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Any:
         cause = "its mask is no plain window"
     else:
         back, ahead = mask.window or (-1, 0)
-        kind = bool(back >= 0), bool(ahead == 0), bool(call.options["dropout"])
+        has_window = bool(back >= 0)
+        is_causal = bool(ahead == 0)
+        has_dropout = bool(call.options["dropout"])
         size = int(max(query.shape[2], value.shape[2]))
-        kernel, cause = choose_kernel(query.device, query.dtype, size, *kind)
+        kernel, cause = choose_kernel(
+            query.device, query.dtype, size, has_window, is_causal, has_dropout
+        )
     if kernel:
         return _fused(kernel, call, query, key, value)
     if has_flash:
@@ -139,7 +149,9 @@ def _fused(kernel: str, call: LayerCall, query: Tensor, key: Tensor, value: Tens
     options = call.options
     if size != query.shape[2]:
         widest = max(size, query.shape[2])
-        query, key, value = (pad(each, (0, widest - each.shape[2])) for each in (query, key, value))
+        query, key, value = (
+            pad(tensor, (0, widest - tensor.shape[2])) for tensor in (query, key, value)
+        )
     back, ahead = call.mask.window or (-1, 0)
     settings = Settings(back, ahead, float(options["scaling"]), options["dropout"])
     output = attention(query, key, value, options.get("s_aux"), kernel, call.mask, settings)
@@ -170,7 +182,7 @@ def _flash(call: LayerCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     with implementation(call.module.config, name):
         output: Tensor = ALL_ATTENTION_FUNCTIONS[name](
             call.module,
-            *(each.transpose(0, 1)[None] for each in (query, key, value)),
+            *(tensor.transpose(0, 1)[None] for tensor in (query, key, value)),
             None,
             **call.options,
             **dict(zip(names, runs.layout, strict=True)),
@@ -182,7 +194,7 @@ def _buckets(call: LayerCall, *tensors: Tensor) -> Tensor:
     """SDPA, or the model's own eager attention for what SDPA lacks."""
     module = call.module
     options = call.options
-    needs = [each for each in ("softcap", "s_aux") if options.get(each) is not None]
+    needs = [need for need in ("softcap", "s_aux") if options.get(need) is not None]
     if not needs:
         with sdpa_kernel(_SDPA_KERNELS):
             return by_bucket(functools.partial(_sdpa, options), call.mask.pattern, *tensors)
@@ -191,12 +203,16 @@ def _buckets(call: LayerCall, *tensors: Tensor) -> Tensor:
         name = type(module).__name__
         what = " and ".join(needs)
         raise PackingError(f"{name} has {what}, but no eager attention that does so")
-    return by_bucket(lambda *x: eager(module, *x, **options)[0], call.mask.pattern, *tensors)
+    return by_bucket(
+        lambda *batch: eager(module, *batch, **options)[0], call.mask.pattern, *tensors
+    )
 
 
 def _sdpa(options: Arguments, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     if key.shape[1] != query.shape[1]:  # the fused kernel that takes a mask takes no grouped heads
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+        key, value = (
+            tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value)
+        )
     dropout = options["dropout"]
     scale = options["scaling"]
     output = scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)

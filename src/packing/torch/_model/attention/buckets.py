@@ -33,18 +33,22 @@ def by_bucket(
 ) -> Tensor:
     """`attend` takes `[rows, heads, tokens, size]` and a bias, and gives tokens before heads."""
     plan = pattern.kept(_plan, query.device)
-    rows = [each.shape[1] for each in plan.spans]
-    heights = [n * each.shape[3] for n, each in zip(rows, plan.spans, strict=True)]
-    widths = [n * len(each) for n, each in zip(rows, plan.columns, strict=True)]
-    queries = torch.split(select(query, plan.queries), heights)
-    keys, values = (torch.split(select(each, plan.keys), widths) for each in (key, value))
+    query_counts = []
+    key_counts = []
+    for spans, columns in zip(plan.spans, plan.columns, strict=True):
+        _, rows, _, height, _ = spans.shape
+        query_counts.append(rows * height)
+        key_counts.append(rows * len(columns))
+    queries = torch.split(select(query, plan.queries), query_counts)
+    keys = torch.split(select(key, plan.keys), key_counts)
+    values = torch.split(select(value, plan.keys), key_counts)
     outputs = []
     for (first, last), columns, *parts in zip(
         plan.spans, plan.columns, queries, keys, values, strict=True
     ):
         unseen = (columns < first) | (columns > last)
         bias = torch.zeros_like(unseen, dtype=query.dtype).masked_fill_(unseen, -torch.inf)
-        batch = (torch.unflatten(each, 0, (len(bias), -1)).transpose(1, 2) for each in parts)
+        batch = (torch.unflatten(part, 0, (len(bias), -1)).transpose(1, 2) for part in parts)
         outputs.append(attend(*batch, bias).flatten(0, 1))
     return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, plan.outputs)
 
@@ -68,10 +72,16 @@ def _plan(pattern: Pattern, device: torch.device) -> _Buckets:
         seen = np.stack([pattern.first[queries[-1]], pattern.last[queries[-1]]]) - lows[rows, None]
         spans.append(on_device(seen[:, :, None, :, None], device))
         columns.append(torch.arange(keys[-1].shape[1], device=device))
-    tokens, places = (np.concatenate(each, axis=None) for each in (queries, keys))
-    indices = tokens, np.concatenate(paths)[places], np.unique(tokens, return_index=True)[1]
-    for_queries, for_keys, for_outputs = (on_device(each, device) for each in indices)
-    return _Buckets(for_queries, for_keys, for_outputs, spans, columns)
+    query_tokens = np.concatenate(queries, axis=None)
+    key_tokens = np.concatenate(paths)[np.concatenate(keys, axis=None)]
+    _, outputs = np.unique(query_tokens, return_index=True)
+    return _Buckets(
+        queries=on_device(query_tokens, device),
+        keys=on_device(key_tokens, device),
+        outputs=on_device(outputs, device),
+        spans=spans,
+        columns=columns,
+    )
 
 
 def _padded(starts: Int64s, lengths: Int64s) -> Int64s:
@@ -86,10 +96,9 @@ def _split(sizes: Int64s, cost: int) -> Iterator[Int64s]:
         rows = waiting.pop()
         orders = rows[sizes[:, rows].argsort(axis=1)]
         counts = np.arange(1, len(rows) + 1)
-        heads, tails = (
-            np.maximum.accumulate(sizes[:, each], axis=2).prod(axis=0) * counts
-            for each in (orders, orders[:, ::-1])
-        )
+        # The scores in one bucket of the first so many blocks, and in one of the last so many.
+        heads = np.maximum.accumulate(sizes[:, orders], axis=2).prod(axis=0) * counts
+        tails = np.maximum.accumulate(sizes[:, orders[:, ::-1]], axis=2).prod(axis=0) * counts
         scores = heads[:, :-1] + tails[:, -2::-1]
         if len(rows) > 1 and scores.min() + cost < heads[0, -1]:
             order, at = np.unravel_index(scores.argmin(), scores.shape)

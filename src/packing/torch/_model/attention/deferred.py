@@ -44,13 +44,13 @@ def _request(**arguments: Any) -> MaskRequest:
 
 def requests_in(masks: Any) -> list[MaskRequest]:
     found = masks.values() if isinstance(masks, Mapping) else [masks]
-    return [each for each in found if isinstance(each, MaskRequest)]
+    return [mask for mask in found if isinstance(mask, MaskRequest)]
 
 
 def replaced(masks: Any, make: Callable[[MaskRequest], Any], other: Callable[[Any], Any]) -> Any:
     """One mask, or a mapping by kind of layer, with `make` applied to each request."""
     if isinstance(masks, Mapping):
-        return {kind: replaced(each, make, other) for kind, each in masks.items()}
+        return {kind: replaced(mask, make, other) for kind, mask in masks.items()}
     return make(masks) if isinstance(masks, MaskRequest) else other(masks)
 
 

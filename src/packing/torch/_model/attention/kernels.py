@@ -1,4 +1,8 @@
-"""Chooses a fused kernel by trying it, since kernels differ by release of torch and by GPU."""
+"""Chooses a fused kernel by trying it, since kernels differ by release of torch and by GPU.
+
+Each candidate runs forward and backward on a few tiny rows with shared prefixes. It is chosen if it
+agrees with attention written out by hand in float64. That happens once for each kind of call.
+"""
 
 import functools
 from typing import Any
@@ -14,6 +18,7 @@ from packing.torch._model.core.packed_row import walk
 from packing.torch._model.core.warning import warn_slow
 
 KERNELS: dict[str, Any] = {"tiled": tiles, "flash": varlen.Flash(), "efficient": varlen.Efficient()}
+_TOLERANCE = 0.03  # wide enough for bfloat16; a misplaced mask is off by far more
 # The trials' rows, as each run's first depth and length. The last has a long prefix.
 _APART = [(0, 6), (0, 3)]
 _SHARED = [(0, 6), (4, 3)]
@@ -60,7 +65,7 @@ def _fault(
             torch.randn(len(seen), heads, size, generator=generator, device="cpu").to(dtype)
             for heads in (2, 2, 1, 1)
         ]
-        gradient, *tensors = (each.to(device) for each in drawn)
+        gradient, *tensors = (tensor.to(device) for tensor in drawn)
         expected = _by_hand(drawn, seen)
         try:
             *found, _ = kernel.forward(*tensors, pattern, settings)
@@ -77,8 +82,10 @@ def _fault(
 
 
 def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
-    return [each.shape for each in found] == [each.shape for each in expected] and all(
-        (ours.cpu().double() - theirs).norm() <= 0.03 * theirs.norm()
+    if [ours.shape for ours in found] != [theirs.shape for theirs in expected]:
+        return False
+    return all(
+        (ours.cpu().double() - theirs).norm() <= _TOLERANCE * theirs.norm()
         for ours, theirs in zip(found, expected, strict=True)
     )
 
@@ -91,10 +98,10 @@ def _drops(
     with drawing_from(random_state([whole.device])):
         output, lse, state = kernel.forward(*tensors, pattern, settings)
         for_value = kernel.backward(output, [*tensors, output, lse], state, pattern, settings)[2]
-    forward, backward = (
-        x.float().mul(y).sum() for x, y in ((output, output), (for_value, tensors[2]))
-    )
-    return not output.equal(whole) and bool((forward - backward).abs() <= 0.03 * forward)
+    _, _, value = tensors
+    forward = output.float().mul(output).sum()
+    backward = for_value.float().mul(value).sum()
+    return not output.equal(whole) and bool((forward - backward).abs() <= _TOLERANCE * forward)
 
 
 def _row(runs: list[tuple[int, int]], settings: Settings) -> tuple[Pattern, Tensor]:
@@ -115,12 +122,14 @@ def _row(runs: list[tuple[int, int]], settings: Settings) -> tuple[Pattern, Tens
 
 def _by_hand(tensors: list[Tensor], seen: Tensor) -> list[Tensor]:
     """The output, the log-sum-exp and the three gradients, for one key head."""
-    gradient, query, key, value = (each.double().transpose(0, 1) for each in tensors)
+    gradient, query, key, value = (tensor.double().transpose(0, 1) for tensor in tensors)
     scale = query.shape[-1] ** -0.5
     scores = (query @ key.mT * scale).masked_fill(~seen, -torch.inf)
     weights = scores.softmax(dim=-1)
     output = weights @ value
     for_scores = weights * (gradient @ value.mT - (gradient * output).sum(-1, True)) * scale
-    by_head = for_scores.mT @ query, weights.mT @ gradient
-    found = output, scores.logsumexp(-1), for_scores @ key, *(each.sum(0, True) for each in by_head)
-    return [each.transpose(0, 1) for each in found]
+    for_query = for_scores @ key
+    for_key = (for_scores.mT @ query).sum(0, keepdim=True)
+    for_value = (weights.mT @ gradient).sum(0, keepdim=True)
+    found = output, scores.logsumexp(-1), for_query, for_key, for_value
+    return [tensor.transpose(0, 1) for tensor in found]

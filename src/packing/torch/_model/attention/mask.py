@@ -1,4 +1,8 @@
-"""`PackedMask`."""
+"""`PackedMask`: what a packed row's layers get in place of an attention mask.
+
+A real mask would take the square of the row's length. This one holds four numbers for each token,
+from which every kernel works out its own calls.
+"""
 
 import numpy as np
 import torch

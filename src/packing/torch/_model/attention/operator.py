@@ -54,7 +54,7 @@ def _forward(
 def _for_sinks(gradient: Tensor, sinks: Tensor | None, saved: list[Tensor]) -> Tensor | None:
     if sinks is None:
         return None
-    output, lse = saved[3:]
+    *_, output, lse = saved
     drawn = (sinks - lse).exp() * (gradient.to(lse.dtype) * output).sum(dim=-1)
     return -drawn.sum(dim=0).to(sinks.dtype)
 
@@ -71,9 +71,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        sinks, *kept = ctx.saved_tensors
-        gradients = KERNELS[ctx.kernel].backward(gradient, kept[:5], kept[5:], *ctx.layout)
-        return *gradients, _for_sinks(gradient, sinks, kept[:5]), None, None, None
+        sinks, query, key, value, output, lse, *state = ctx.saved_tensors
+        saved = [query, key, value, output, lse]
+        gradients = KERNELS[ctx.kernel].backward(gradient, saved, state, *ctx.layout)
+        return *gradients, _for_sinks(gradient, sinks, saved), None, None, None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -101,13 +102,15 @@ def _(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @_operator_backward.register_fake
 def _(gradient: Tensor, saved: list[Tensor], *_: object) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in saved[:3]]
+    query, key, value, _output, _lse = saved
+    return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.layout = inputs[4:]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(inputs[3], *inputs[:3], *output)
+    query, key, value, sinks, *ctx.layout = inputs
+    attended, lse = output
+    ctx.mark_non_differentiable(lse)
+    ctx.save_for_backward(sinks, query, key, value, attended, lse)
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

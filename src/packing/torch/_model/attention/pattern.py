@@ -1,4 +1,9 @@
-"""Which keys each token of a packed row sees, in the forms that kernels take."""
+"""Which keys each token of a packed row sees, in the forms that kernels take.
+
+The row is a prefix tree in depth-first order, and a token sees its ancestors. The CPU's kernel
+takes that as rectangles of scores, the tiles. A GPU's kernels take it as sequences of different
+lengths, the runs, whose keys are gathered from the row.
+"""
 
 import functools
 import itertools
@@ -128,17 +133,20 @@ class Pattern:
 
 
 def _runs(queries: list[Int64s], keys: list[Int64s], count: int, device: torch.device) -> Runs:
-    lengths = np.array([[0, *map(len, each)] for each in (queries, keys)])
-    offsets = lengths.cumsum(axis=1, dtype=np.int32)
-    run = np.arange(len(queries)).repeat(lengths[0, 1:])
-    cu_q, cu_k = (on_device(each, device) for each in offsets)
-    query_indices, key_indices = (
-        None if np.array_equal(each, np.arange(count)) else on_device(each, device)
-        for each in (np.concatenate(queries), np.concatenate(keys))
-    )
-    places = on_device(np.stack([run, np.arange(len(run)) - offsets[0, run]]), device)
-    layout = cu_q, cu_k, int(lengths[0].max()), int(lengths[1].max())
-    return Runs(layout, query_indices, key_indices, places)
+    """From each run's queries and keys, as tokens of a row of `count`."""
+
+    def indices(parts: list[Int64s]) -> torch.Tensor | None:
+        tokens = np.concatenate(parts)
+        return None if np.array_equal(tokens, np.arange(count)) else on_device(tokens, device)
+
+    query_lengths = list(map(len, queries))
+    key_lengths = list(map(len, keys))
+    cu_q = np.cumsum([0, *query_lengths], dtype=np.int32)
+    cu_k = np.cumsum([0, *key_lengths], dtype=np.int32)
+    run = np.arange(len(queries)).repeat(query_lengths)
+    places = np.stack([run, np.arange(len(run)) - cu_q[run]])
+    layout = on_device(cu_q, device), on_device(cu_k, device), max(query_lengths), max(key_lengths)
+    return Runs(layout, indices(queries), indices(keys), on_device(places, device))
 
 
 def _whole_runs(pattern: Pattern, device: torch.device) -> Runs:

@@ -68,9 +68,11 @@ def _mask_of(layout: TreeLayout | Layout, window: int | None) -> PackedMask:
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, tokens: int, scale: float | None) -> None:
-    for name, each in (("query", query), ("key", key), ("value", value)):
-        if not torch.is_tensor(each) or each.ndim != 3 or len(each) != tokens:
-            found = f"has the shape {list(each.shape)}" if torch.is_tensor(each) else "is no tensor"
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not torch.is_tensor(tensor) or tensor.ndim != 3 or len(tensor) != tokens:
+            found = (
+                f"has the shape {list(tensor.shape)}" if torch.is_tensor(tensor) else "is no tensor"
+            )
             advice = f"give [{tokens}, heads, head size], since the layout has {tokens:,} tokens"
             raise bad_argument(name, found, advice)
     if query.shape[1] % key.shape[1] or value.shape[1] != key.shape[1]:

@@ -1,4 +1,8 @@
-"""Reads the rule of a transformers mask: a function that tells whether a query sees a key."""
+"""Reads the rule of a transformers mask: a function that tells whether a query sees a key.
+
+We never build the mask. We ask the rule about a few pairs of tokens, to learn whether it is a plain
+window, or else which span each token sees. Any other rule is refused.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -42,16 +46,17 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
     and may know nothing of its tokens. Llama 4's chunks are such a rule.
     """
     tensors = _tensors_of(rule)
-    if not of_batch and any(each.numel() > 1 for each in tensors):
+    if not of_batch and any(tensor.numel() > 1 for tensor in tensors):
         raise PackingError(UNKNOWN_PATTERN)
-    lows, highs = (
-        each.repeat(samples.lengths) for each in (samples.offsets[:-1], samples.offsets[1:] - 1)
-    )
+    lows = samples.offsets[:-1].repeat(samples.lengths)  # by token: the first of its sample
+    highs = (samples.offsets[1:] - 1).repeat(samples.lengths)  # and the last
     places = np.divmod(samples.indices, samples.shape[1])
     if not of_batch:
         places = np.zeros_like(lows), samples.indices - samples.indices[lows]
     device = tensors[0].device if tensors else "cpu"
-    rows, columns, low, high = (torch.from_numpy(x).to(device) for x in (*places, lows, highs))
+    rows, columns, low, high = (
+        torch.from_numpy(array).to(device) for array in (*places, lows, highs)
+    )
 
     def sees(keys: torch.Tensor) -> torch.Tensor:
         return rule(rows, rows.new_zeros(()), columns, columns[keys])
@@ -67,7 +72,9 @@ def read_spans(rule: Rule, samples: Samples, *, of_batch: bool) -> Int64s:
             near = middle.where(is_seen, near)
             far = far.where(is_seen, middle)
         spans.append(near)
-    for keys in (own, low, high, *(low + own * step % (high + 1 - low) for step in (7919, 104729))):
+    # The search takes the span to have no holes, so some scattered keys put that to the test.
+    scattered = [low + own * prime % (high + 1 - low) for prime in (7919, 104729)]
+    for keys in (own, low, high, *scattered):
         if not torch.equal(sees(keys), (spans[0] <= keys) & (keys <= spans[1])):
             raise PackingError(UNKNOWN_PATTERN)
     found: Int64s = torch.stack(spans).cpu().numpy()
@@ -78,5 +85,5 @@ def _tensors_of(value: object) -> list[torch.Tensor]:
     if inspect.isfunction(value):
         value = [cell.cell_contents for cell in value.__closure__ or ()]
     if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_of(each)]
+        return [tensor for item in value for tensor in _tensors_of(item)]
     return [value] if isinstance(value, torch.Tensor) else []

@@ -1,4 +1,8 @@
-"""Turns a model's attention to ours for the length of one packed call."""
+"""Turns a model's attention to ours for the length of one packed call.
+
+transformers looks up its attention and its mask by a name in the config. We register ours under a
+name of our own, and set that name only while a packed row runs. Generation keeps the model's own.
+"""
 
 import contextlib
 import threading
@@ -74,7 +78,7 @@ def _make_mask(mask_function: Rule, local_size: int | None = None, **others: Any
 def forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     """An attention layer's `forward`. A checkpoint runs it again after the decoder's has ended."""
     values = [*args, *kwargs.values()]
-    values += [each for value in values if type(value) is dict for each in value.values()]
+    values += [inner for value in values if type(value) is dict for inner in value.values()]
     masks = [value for value in values if isinstance(value, PackedMask)]
     if (packing := getattr(layer, "_packing", None)) is not None and packing.attends_by_paths:
         layout = masks[0].layout if masks else layout_for(layer, kwargs.get(LAYOUT))
@@ -102,7 +106,7 @@ def attend_by_paths(layer: Layer, layout: MixerLayout, args: Any, kwargs: dict[s
 
     def run(inputs: dict[str, Any], real: torch.Tensor) -> Any:
         if (masks := given.get("attention_mask")) is not None:
-            inputs["attention_mask"] = _pytree.tree_map(lambda x: for_paths(x, real), masks)
+            inputs["attention_mask"] = _pytree.tree_map(lambda mask: for_paths(mask, real), masks)
         with implementation(layer.config, layout.implementation):
             return layer._unpacked_forward(**inputs)
 

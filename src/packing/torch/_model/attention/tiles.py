@@ -20,8 +20,8 @@ def _by_group(tensors: list[Tensor], key: Tensor, heads: int) -> list[Tensor]:
     before torch 2.9.
     """
     shape = key.shape[1], heads // key.shape[1]
-    views = (torch.unflatten(each.movedim(0, 1), 0, (shape[0], -1)) for each in tensors)
-    return [each.expand(*shape, *each.shape[2:]) for each in views]
+    views = (torch.unflatten(tensor.movedim(0, 1), 0, (shape[0], -1)) for tensor in tensors)
+    return [view.expand(*shape, *view.shape[2:]) for view in views]
 
 
 def _bias(pattern: Pattern, tile: Tile, like: Tensor) -> Tensor | None:
@@ -58,7 +58,7 @@ def forward(
             attn_mask=bias,
             scale=settings.scale,
         )
-        part, part_lse = (each.movedim(2, 0) for each in parts)
+        part, part_lse = (part.movedim(2, 0) for part in parts)
         if bias is not None:
             part_lse.masked_fill_(bias.amax(dim=1)[:, None, None] < 0, _NOTHING)
         if rows.start == written:
@@ -78,7 +78,7 @@ def backward(
 ) -> list[Tensor]:
     """Given the merged output and log-sum-exp, each tile's gradients are its share of the whole."""
     query, key, value, output, lse = saved
-    sums = [each.new_zeros(each.shape, dtype=lse.dtype) for each in (query, key, value)]
+    sums = [tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in (query, key, value)]
     for tile in pattern.tiles:
         rows = tile.queries
         keys = tile.keys

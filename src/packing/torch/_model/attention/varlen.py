@@ -4,6 +4,7 @@ Each pass gathers the runs' keys anew, so that only the distinct ones are saved.
 `[tokens, heads, size]`, and log-sum-exps `[tokens, heads]`.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -54,28 +55,29 @@ class Varlen(ABC):
         query, key, value, output, lse = saved
         runs, prefixes = pattern.calls(query.device)
         by_query = [gradient, query, output, lse]
-        found = self.gradients(_gather(runs, by_query, [key, value]), state[:2], runs, settings)
-        sums = found[1:]
-        if runs.key_indices is not None:
-            zeros = (key.new_zeros(key.shape, dtype=lse.dtype) for _ in sums)
-            sums = [
-                total.index_add_(0, runs.key_indices, each.float())
-                for total, each in zip(zeros, sums, strict=True)
-            ]
+        state_of_runs = state[:2]  # each call's state is a seed and an offset
+        state_of_prefixes = state[2:]
+        tensors = _gather(runs, by_query, [key, value])
+        for_query, for_key, for_value = self.gradients(tensors, state_of_runs, runs, settings)
+        if runs.key_indices is not None:  # a shared key has a gradient from each run that saw it
+            zeros = functools.partial(key.new_zeros, key.shape, dtype=lse.dtype)
+            for_key = zeros().index_add_(0, runs.key_indices, for_key.float())
+            for_value = zeros().index_add_(0, runs.key_indices, for_value.float())
         if prefixes is not None:
             tensors = _gather(prefixes, by_query, [key, value])
-            more = self.gradients(tensors, state[2:], prefixes, _unmasked(settings))
+            parts = self.gradients(tensors, state_of_prefixes, prefixes, _unmasked(settings))
+            totals = for_query, for_key, for_value
             places: Any = prefixes.query_indices, prefixes.key_indices, prefixes.key_indices
-            for total, indices, each in zip([found[0], *sums], places, more, strict=True):
-                total.index_add_(0, indices, each.to(total.dtype))
-        return [found[0], *(each.to(key.dtype) for each in sums)]
+            for total, indices, part in zip(totals, places, parts, strict=True):
+                total.index_add_(0, indices, part.to(total.dtype))
+        return [for_query, for_key.to(key.dtype), for_value.to(key.dtype)]
 
 
 def _gather(runs: Runs, by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
     return [
-        each.contiguous() if indices is None else each.index_select(0, indices)
+        tensor.contiguous() if indices is None else tensor.index_select(0, indices)
         for tensors, indices in ((by_query, runs.query_indices), (by_key, runs.key_indices))
-        for each in tensors
+        for tensor in tensors
     ]
 
 
@@ -149,12 +151,15 @@ class Efficient(Varlen):
             False,
             scale=settings.scale,
         )
-        return [for_query[0], *(x[0].unflatten(1, (key.shape[1], -1)).sum(2) for x in by_head)]
+        return [
+            for_query[0],
+            *(part[0].unflatten(1, (key.shape[1], -1)).sum(2) for part in by_head),
+        ]
 
     def _batch(self, query: Tensor, *others: Tensor) -> list[Tensor]:
         if (groups := query.shape[1] // others[0].shape[1]) > 1:
-            others = tuple(each.repeat_interleave(groups, 1) for each in others)
-        return [each[None] for each in (query, *others)]
+            others = tuple(tensor.repeat_interleave(groups, 1) for tensor in others)
+        return [tensor[None] for tensor in (query, *others)]
 
     def _mask_type(self, settings: Settings) -> int:
         return 2 if settings.ahead == 0 else 0  # 2 is causal, with the queries last

@@ -50,13 +50,12 @@ def find_side_effects(
         gradients = sample(model, batches[1], 0.0 if trains else None).gradients
         other_notes = traces.of_foreign_code.take_changes(with_appended=has_readers)
         own_cause = side_effect(modules, gradients)
-        causes = {
-            "a hook changes the gradients inside its model": hooks.replaced_gradients,
-            # A count of tokens is the same for both batches, and the experts' loads are not.
-            "training may depend on what a hook or a layer keeps of a call": bool(kept)
-            or not is_same(notes, other_notes),
-        }
-    cause = ranks.first(own_cause or next((x for x, is_true in causes.items() if is_true), None))
+        if not own_cause and hooks.replaced_gradients:
+            own_cause = "a hook changes the gradients inside its model"
+        # A count of tokens is the same for both batches, and the experts' loads are not.
+        if not own_cause and (kept or not is_same(notes, other_notes)):
+            own_cause = "training may depend on what a hook or a layer keeps of a call"
+    cause = ranks.first(own_cause)
     return Obstacle(cause, _REMOVE_IT) if cause else None
 
 
@@ -130,4 +129,4 @@ def what_differs(found: Sample, expected: Sample, rounded: Sample) -> str | None
 
 def _usual(values: list[float]) -> float:
     """The median of those above zero."""
-    return statistics.median([each for each in values if each > 0] or [0.0])
+    return statistics.median([value for value in values if value > 0] or [0.0])

@@ -35,9 +35,12 @@ class _ColumnWatch(TorchFunctionMode):
         call = self.packing.call
         if call is None or call.row is None or not isinstance(output, Tensor):
             return output
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.numel() > 1]
-        others = [each for each in inputs if id(each) not in self.by_column]
-        counts = name == "arange" or (name == "cumsum" and all((x == 1).all() for x in others))
+        leaves = tree_leaves((args, kwargs))
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.numel() > 1]
+        others = [tensor for tensor in inputs if id(tensor) not in self.by_column]
+        counts = name == "arange" or (
+            name == "cumsum" and all((ones == 1).all() for ones in others)
+        )
         if (counts and output.numel() == len(call.row)) or (inputs and not others):
             self.by_column[id(output)] = output
         elif len(others) < len(inputs) and not any(word in name for word in _INDEXING):

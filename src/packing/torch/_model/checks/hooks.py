@@ -1,4 +1,8 @@
-"""Finds out whether a user's hooks only watch a model, or act on what passes through it."""
+"""Finds out whether a user's hooks only watch a model, or act on what passes through it.
+
+A hook that logs is harmless. One that returns a new tensor, or writes to its argument, is a part of
+the model. To tell them apart, we wrap each hook for the length of a block, and see what it does.
+"""
 
 import contextlib
 import functools
@@ -38,7 +42,7 @@ def watching_hooks(model: nn.Module, *, mutes: bool = False) -> Iterator[HookEff
     effects = HookEffects()
 
     def spy(effect: str, hook: Callable[..., Any], *arguments: Any) -> Any:
-        tensors = [each for each in tree_leaves(arguments) if _has_version(each)]
+        tensors = [leaf for leaf in tree_leaves(arguments) if _has_version(leaf)]
         versions = [tensor._version for tensor in tensors]
         result = hook(*arguments)
         effects.wrote_in_place |= versions != [tensor._version for tensor in tensors]

@@ -1,4 +1,9 @@
-"""`check_isolation`: the trial, for collated rows."""
+"""`check_isolation`: the trial, for collated rows.
+
+A collated row holds several samples end to end, and an unpacked model must keep them apart by their
+positions alone. Many models do, and some silently do not. So we run a few samples in one row and
+alone, and compare.
+"""
 
 import contextlib
 import contextvars
@@ -55,9 +60,8 @@ def isolation_fault(
     inner = inspection.outermost(model)
     if inspection.adds_tokens(model):
         return ADDS_TOKENS
-    if find_packing(model) is None and any(
-        map(inspection.builds_masks, inspection.nested_models(inner)[:-1])
-    ):
+    *outer, decoder = inspection.nested_models(inner)
+    if find_packing(model) is None and any(map(inspection.builds_masks, outer)):
         return _advice(inner, "'s masks misplace the images in a packed row")
     row = settings_of(collator)
     collator = PackedCollator(  # a subclass may want fields that the trial's samples lack
@@ -70,11 +74,13 @@ def isolation_fault(
 
         def run(inputs: Arguments) -> Tensor:
             """The decoder's hidden states. The logits of a long row would be large."""
-            moved = {k: v.to(trial.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+            moved = {
+                name: value.to(trial.device) if torch.is_tensor(value) else value
+                for name, value in inputs.items()
+            }
             if inner.get_output_embeddings() is not None and inner._supports_logits_to_keep():
                 moved["logits_to_keep"] = 1
             found: list[Tensor] = []
-            decoder = inspection.nested_models(inner)[-1]
             with contextlib.ExitStack() as stack:
                 stack.callback(TRYING.reset, TRYING.set(True))
                 stack.enter_context(
@@ -90,10 +96,12 @@ def isolation_fault(
 
         def collated(samples: list[Tensor]) -> list[Tensor]:
             batch = collator(samples)
-            return collator.split(run({k: v for k, v in batch.items() if k != "labels"}), batch)
+            return collator.split(
+                run({name: value for name, value in batch.items() if name != "labels"}), batch
+            )
 
         def alone(samples: list[Tensor]) -> list[Tensor]:
-            return [run({"input_ids": each[None], "use_cache": False})[0] for each in samples]
+            return [run({"input_ids": sample[None], "use_cache": False})[0] for sample in samples]
 
         try:
             fault = trial.fault(collated, alone)
@@ -105,14 +113,17 @@ def isolation_fault(
             leak = "'s attention lets packed samples see each other"
             return _advice(inner, leak if fault == LEAK else _misplaced("in a packed row"))
         if row_length is not None:
-            widths = (aligned(len(each), row.align) for each in itertools.cycle(trial.samples))
+            widths = (aligned(len(sample), row.align) for sample in itertools.cycle(trial.samples))
             ends = enumerate(itertools.accumulate(widths), 1)
             count = next(count for count, end in ends if end >= row_length)
-            order = [at % len(trial.samples) for at in range(count)]
+            order = [index % len(trial.samples) for index in range(count)]
             with isolated(model):
-                found = collated([trial.samples[at] for at in order])
+                found = collated([trial.samples[index] for index in order])
                 singly = alone(trial.samples)
-            gaps = (distance([each], [singly[at]]) for each, at in zip(found, order, strict=True))
+            gaps = (
+                distance([output], [singly[index]])
+                for output, index in zip(found, order, strict=True)
+            )
             if not all(gap <= trial.tolerance for gap in gaps):
                 return _advice(inner, _misplaced(f"far along a row of {row_length:,}"))
     return None

@@ -1,4 +1,9 @@
-"""Whether a model's outputs depend on its rows' left padding, which shifts their positions."""
+"""Whether a model's outputs depend on its rows' left padding, which shifts their positions.
+
+Two rows with one prompt may be padded differently. They can share it only if the model reads the
+distances between positions, as rotary embeddings do, and never the positions themselves. We find
+that out by running a sample at a near and at a far position.
+"""
 
 import contextlib
 import functools
@@ -39,7 +44,11 @@ def ignores_left_padding(decoder: Model, device: torch.device) -> bool:
     trial = Trial(decoder, device)
     ids = trial.samples[0][None].to(device)
     is_half = trial.tolerance > 0.05
-    rotaries = [x for x in decoder.modules() if any("inv_freq" in name for name in x._buffers)]
+    rotaries = [
+        module
+        for module in decoder.modules()
+        if any("inv_freq" in name for name in module._buffers)
+    ]
     takes_positions = "position_ids" in decoder._argument_names
     if is_half and takes_positions and not rotaries:  # only full precision could tell
         return False
@@ -62,7 +71,9 @@ def ignores_left_padding(decoder: Model, device: torch.device) -> bool:
         most = getattr(decoder.config, "max_position_embeddings", None) or 2**17
         far = max(most - 2 * ids.shape[1], _NEAR)
         back = functools.partial(_shifted, -far)
-        found = run(far, *(x.register_forward_pre_hook(back, with_kwargs=True) for x in rotaries))
+        found = run(
+            far, *(module.register_forward_pre_hook(back, with_kwargs=True) for module in rotaries)
+        )
         if not distance(found, first) <= 4 * distance(run(0), first) + (1e-7 if rotaries else 1e-3):
             return False
         gaps = _gaps_by_layer(run, attention_layers(decoder), rotaries)
@@ -100,15 +111,15 @@ def _gaps_by_layer(
             gaps.append(math.inf)  # a form that we do not know
             return output
 
-        return (each.register_forward_hook(turn) for each in rotaries)
+        return (rotary.register_forward_hook(turn) for rotary in rotaries)
 
     with _UnevenScales():
         kept = (
-            each.register_forward_hook(lambda *given: outputs.append(given[2])) for each in layers
+            layer.register_forward_hook(lambda *given: outputs.append(given[2])) for layer in layers
         )
         run(0, *kept, *turned(1, 0))
         if not gaps:
-            run(_NEAR, *(each.register_forward_hook(compare) for each in layers), *turned(0, 1))
+            run(_NEAR, *(layer.register_forward_hook(compare) for layer in layers), *turned(0, 1))
     return gaps
 
 

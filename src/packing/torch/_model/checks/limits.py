@@ -58,6 +58,5 @@ def gap(found: Tensor, expected: Tensor, least_size: float = 0.0) -> float:
     if not expected.isfinite().all():
         return torch.nan
     distance = (found.to(expected) - expected).norm()
-    return float(
-        (distance / expected.norm().clamp(min=max(least_size, 1e-30))).nan_to_num(torch.inf)
-    )
+    size = expected.norm().clamp(min=max(least_size, 1e-30))
+    return float((distance / size).nan_to_num(torch.inf))

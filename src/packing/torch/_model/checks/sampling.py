@@ -1,4 +1,8 @@
-"""Runs a model on a few rows for a check, and takes a sample of its states and gradients."""
+"""Runs a model on a few rows for a check, and takes a sample of its states and gradients.
+
+A check runs in the middle of training, so it must be cheap and leave every `.grad` as it was. It
+keeps about a thousand values of each gradient, and none of its backward pass reaches the optimizer.
+"""
 
 import contextlib
 import functools
@@ -133,21 +137,24 @@ def _gradients(model: nn.Module, loss: Tensor, offsets: Tensor) -> list[Tensor]:
     if any(map(is_fsdp, model.modules())):
         # FSDP frees a layer only once its weights have their gradient.
         loss.backward()  # type: ignore[no-untyped-call]
-        weights = [offsets, *(each for each in model.parameters() if each.requires_grad)]
-        found = [offsets.new_zeros(0) if x.grad is None else local(x.grad) for x in weights]
+        weights = [offsets, *(weight for weight in model.parameters() if weight.requires_grad)]
+        nothing = offsets.new_zeros(0)
+        found = [nothing if weight.grad is None else local(weight.grad) for weight in weights]
     else:
         # DDP and ZeRO would keep whatever reached `.grad`.
         found = torch.autograd.grad(loss, [offsets, *_smallest(model)], materialize_grads=True)
-    steps = (gradient.numel() // _SAMPLED_VALUES | 1 for gradient in found)
-    return [
-        x.flatten()[::step].to(torch.float32, copy=True)
-        for x, step in zip(found, steps, strict=True)
-    ]
+    samples = []
+    for gradient in found:
+        step = gradient.numel() // _SAMPLED_VALUES | 1  # odd, so that it visits many columns
+        samples.append(gradient.flatten()[::step].to(torch.float32, copy=True))
+    return samples
 
 
 def _smallest(model: nn.Module) -> Iterator[nn.Parameter]:
     """The trained weights whose gradients fit in little memory. Under ZeRO-3, none."""
-    trained = [] if is_sharded(model) else [x for x in model.parameters() if x.requires_grad]
+    if is_sharded(model):
+        return
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     total = 0
     for weight in sorted(trained, key=Tensor.numel):
         total += weight.numel()

@@ -67,7 +67,8 @@ class Snapshot:
         elif rewind := _rewinder(value):
             self._generators.append(rewind)
         elif isinstance(value, dict | list | set | deque | tuple):
-            self._containers += [] if isinstance(value, tuple) else [(value, copy.copy(value))]
+            if not isinstance(value, tuple):
+                self._containers.append((value, copy.copy(value)))
             held = _items(value) if len(value) <= _MOST_ITEMS else ()
         elif isinstance(value, functools.partial):
             held = value.func, *value.args, *value.keywords.values()
@@ -76,7 +77,8 @@ class Snapshot:
         elif isinstance(value, FunctionType):
             held = self._variables(value) if is_foreign(value) else ()
         elif isinstance(value, nn.Module):
-            self._attributes += [(vars(value), _attributes(value))] if opens else []
+            if opens:
+                self._attributes.append((vars(value), _attributes(value)))
         elif _is_instance(value) and (opens or is_foreign(value)):
             self._containers.append((vars(value), dict(vars(value))))
             held = vars(value).values()
@@ -105,7 +107,8 @@ class Snapshot:
             if isinstance(now, dict):
                 pairs += [(value, then.get(key)) for key, value in now.items()]
             else:
-                pairs += zip(now, [*then, *[None] * len(now) * with_appended], strict=False)
+                blanks = [None] * len(now) if with_appended else []
+                pairs += zip(now, [*then, *blanks], strict=False)
         return [now for now, then in pairs if not is_same(now, then)]
 
     def take_changes(self, with_appended: bool) -> list[object]:
@@ -128,7 +131,9 @@ class Snapshot:
             scope.update(values)
         for scope, values in self._attributes:
             # A flag or a cache that was set on first use stays, with whatever came with it.
-            scope.update({k: v for k, v in values.items() if type(v) in (int, float, Tensor)})
+            for name, value in values.items():
+                if type(value) in (int, float, Tensor):
+                    scope[name] = value
         for now, then in self._containers:
             if len(now) != len(then) or any(map(_differs, _items(now), _items(then))):
                 now.clear()
@@ -175,8 +180,8 @@ def _numbers_in(value: Any) -> Iterator[object]:
     if isinstance(value, Tensor):
         yield value.detach().clone()
     elif isinstance(value, Mapping | list | set | deque | tuple):
-        for each in _items(value):
-            yield from _numbers_in(each)
+        for item in _items(value):
+            yield from _numbers_in(item)
     elif isinstance(value, int | float | np.ndarray | np.number):
         yield copy.copy(value)
 
@@ -184,7 +189,7 @@ def _numbers_in(value: Any) -> Iterator[object]:
 def holds(value: object, test: Callable[[object], bool]) -> bool:
     """Whether `test` is true of the value, or of anything in its containers."""
     if isinstance(value, Mapping | list | set | deque | tuple):
-        return any(holds(each, test) for each in _items(value))
+        return any(holds(item, test) for item in _items(value))
     return test(value)
 
 
@@ -195,7 +200,9 @@ def plain_attributes(holder: object) -> dict[str, Any]:
         value = vars(holder)[name]
         if type(value) in _PLAIN and _is_state(name):
             found[name] = value
-        elif type(value) in (list, dict, set) and all(type(x) in _PLAIN for x in _items(value)):
+        elif type(value) in (list, dict, set) and all(
+            type(item) in _PLAIN for item in _items(value)
+        ):
             found[name] = value.copy()
     return found
 

@@ -1,4 +1,9 @@
-"""The trial: do samples that run together give what they should, and stay apart?"""
+"""The trial: do samples that run together give what they should, and stay apart?
+
+`enable_packing` trusts no model by its name. It runs five short samples packed and untouched, and
+compares their outputs and gradients. The samples form two groups with no token id in common. A
+gradient from one group's outputs to the other's ids is a leak, which no rounding can hide.
+"""
 
 import contextlib
 from collections import Counter
@@ -95,7 +100,9 @@ class Trial:
         if not _is_finite(*result.outputs):
             raise PackingError(f"the untouched model gives NaN or infinite values{self._source()}")
         # A backward pass would disturb sharded weights, and keep all offloaded ones.
-        if not is_sharded(self.model) and not any(p.is_meta for p in self.model.parameters()):
+        if not is_sharded(self.model) and not any(
+            weight.is_meta for weight in self.model.parameters()
+        ):
             with contextlib.suppress(RuntimeError):  # some quantised layers have none
                 traced = self._run(run, True)
                 return traced if _is_finite(traced.gradients) else result
@@ -104,7 +111,7 @@ class Trial:
     def _source(self) -> str:
         """The first weight that holds such values, if this rank has them all."""
         weights = () if is_sharded(self.model) else self.model.named_parameters()
-        names = (name for name, each in weights if not each.is_meta and not _is_finite(each))
+        names = (name for name, weight in weights if not weight.is_meta and not _is_finite(weight))
         return next((f", and {name} holds some" for name in names), "")
 
     def _run(self, run: Runner, with_gradients: bool) -> _Result:
@@ -129,13 +136,13 @@ class Trial:
                     group, offsets, weights.to(group), retain_graph=True
                 )
         by_group = torch.stack(gradients)[:, 1:-1].reshape(2, 2, self.span, -1)
-        return _Result([each.detach() for each in outputs], by_group)
+        return _Result([output.detach() for output in outputs], by_group)
 
     def _leaks(self, run: Runner, found: _Result) -> bool:
         """By tests that rounding cannot hide: no gradient passes between samples, or no change."""
         if found.gradients is not None:
             return bool(found.gradients[0, 1].any() or found.gradients[1, 0].any())
-        changed = [each.clone() for each in self.samples]
+        changed = [sample.clone() for sample in self.samples]
         for sample in changed[:2]:  # but not where they branch, which would reorder a packed row
             sample[1:_SHARED] += self.span
             sample[_SHARED + 1 :] += self.span
@@ -148,7 +155,7 @@ class Trial:
 
 
 def _is_finite(*tensors: Tensor | None) -> bool:
-    return all(each.isfinite().all() for each in tensors if each is not None)
+    return all(tensor.isfinite().all() for tensor in tensors if tensor is not None)
 
 
 @contextlib.contextmanager
@@ -166,20 +173,22 @@ def isolated(model: Module, training: bool = False) -> Iterator[Traces]:
         stack.callback(torch.clear_autocast_cache)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        for each in (torch.no_grad(), reading(None), without_dropout(model), without_warnings()):
-            stack.enter_context(each)
+        for setting in (torch.no_grad(), reading(None), without_dropout(model), without_warnings()):
+            stack.enter_context(setting)
         yield stack.enter_context(leaving_no_trace(model))
 
 
 def _is_4_bit(module: Module) -> bool:
     """In evaluation mode on some CPUs, bitsandbytes repacks such weights, and they never train."""
-    return any(hasattr(each, "quant_state") for each in module.parameters(recurse=False))
+    return any(hasattr(weight, "quant_state") for weight in module.parameters(recurse=False))
 
 
 def tolerance(model: Module, device: torch.device) -> float:
     """Rows of another shape add up in another order. A GPU may multiply in TensorFloat-32."""
     is_half = outermost(model).get_input_embeddings().weight.element_size() < 4
-    is_wrapped = any("_original_forward" in vars(each) for each in model.modules())  # in autocast
+    is_wrapped = any(
+        "_original_forward" in vars(module) for module in model.modules()
+    )  # in autocast
     if is_half or is_wrapped or torch.is_autocast_enabled(device.type):
         return 0.1
     return 1e-4 if device.type == "cpu" else 1e-2

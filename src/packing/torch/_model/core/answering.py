@@ -1,4 +1,8 @@
-"""Takes over the calls of some modules for the length of a block."""
+"""Takes over the calls of some modules for the length of a block.
+
+This is how a trainer's loss gets values that were computed ahead of time. It calls its model as
+usual, and our function answers in the model's place. Hooks and `forward` stay untouched.
+"""
 
 import contextlib
 import functools

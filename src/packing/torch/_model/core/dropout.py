@@ -1,4 +1,8 @@
-"""Random draws in a forward pass: the same ones again, or none."""
+"""Random draws in a forward pass: the same ones again, or none.
+
+A slot that is replayed for its gradient must draw the dropout of its first run, so we save and
+restore the generators. A check compares two runs, so it sets every rate of dropout to zero.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,17 +17,18 @@ RandomState = dict[torch.device, Tensor]
 
 def devices_of(model: nn.Module, *others: torch.device) -> set[torch.device]:
     """All that may draw for a model, which a `device_map` spreads over several."""
-    found = {torch.device("cpu"), *others, *(each.device for each in model.parameters())}
-    return {each for each in found if each.type != "meta"}
+    found = {torch.device("cpu"), *others, *(weight.device for weight in model.parameters())}
+    return {device for device in found if device.type != "meta"}
 
 
 def random_state(devices: Iterable[torch.device]) -> RandomState:
-    return {
-        device: torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-        for device in devices
-    }
+    state = RandomState()
+    for device in devices:
+        if device.type == "cpu":
+            state[device] = torch.get_rng_state()
+        else:
+            state[device] = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def has_drawn(since: RandomState) -> bool:
@@ -42,11 +47,11 @@ def drawing_from(state: RandomState) -> Iterator[None]:
 
 
 def load_random_state(state: RandomState) -> None:
-    for device, each in state.items():
+    for device, saved in state.items():
         if device.type == "cpu":
-            torch.set_rng_state(each)
+            torch.set_rng_state(saved)
         else:
-            torch.get_device_module(device).set_rng_state(each, device)
+            torch.get_device_module(device).set_rng_state(saved, device)
 
 
 def drops(model: nn.Module) -> bool:
@@ -70,8 +75,8 @@ def _rates(holder: object) -> list[str]:
     """The names of those that are above zero."""
     numbers = (
         name
-        for name, each in getattr(holder, "__dict__", {}).items()
-        if type(each) in (float, int) and each
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if type(value) in (float, int) and value
     )
     return [name for name in numbers if _is_rate(holder, name)]
 

@@ -1,4 +1,8 @@
-"""What we know of particular model families. Any other takes the generic path and its trial."""
+"""What we know of particular model families. Any other takes the generic path and its trial.
+
+Most decoders number a batch's columns as Llama does, and leave attention to transformers. A family
+that differs gets a line in `FAMILIES`, under its config's `model_type`.
+"""
 
 import contextlib
 import math

@@ -1,9 +1,16 @@
-"""Finds a model's parts, and what would keep us from running it exactly."""
+"""Finds a model's parts, and what would keep us from running it exactly.
+
+transformers nests its models: a language model holds a decoder, perhaps inside a multimodal model,
+and PEFT or DDP may wrap all of that. We find these parts by their structure and not by their names,
+so that a new family works with no change here. A mixer is a layer, other than attention, through
+which tokens affect each other.
+"""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,7 +53,7 @@ def nested_models(model: Model) -> list[Any]:
 
     table = model.get_input_embeddings()
     models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return [each for each in models if any(module is table for module in each.modules())]
+    return [inner for inner in models if any(module is table for module in inner.modules())]
 
 
 def pad_id_of(model: Module) -> int:
@@ -64,14 +71,19 @@ def has_head(model: Module, heads: tuple[str, ...]) -> bool:
 
 def attention_layers(decoder: Module) -> list[Any]:
     """Those whose `forward` looks its attention up by name."""
-    codes = ((each, inspect.unwrap(type(each).forward).__code__) for each in decoder.modules())
-    return [module for module, code in codes if "ALL_ATTENTION_FUNCTIONS" in code.co_names]
+    return [module for module in decoder.modules() if "ALL_ATTENTION_FUNCTIONS" in _names(module)]
+
+
+def _names(module: Module) -> tuple[str, ...]:
+    """The globals and attributes that its class's `forward` names."""
+    code: CodeType = inspect.unwrap(type(module).forward).__code__
+    return code.co_names
 
 
 def is_causal(decoder: Model) -> bool:
     parts = decoder.config, *attention_layers(decoder)
     both_ways = getattr(decoder.config, "use_bidirectional_attention", None) in (True, "all")
-    return all(getattr(each, "is_causal", True) for each in parts) and not both_ways
+    return all(getattr(part, "is_causal", True) for part in parts) and not both_ways
 
 
 def find_mixers(module: Module) -> list[Any]:
@@ -82,7 +94,7 @@ def find_mixers(module: Module) -> list[Any]:
     larger = (GradientCheckpointingLayer, PreTrainedModel)
     found = []
     for child in module.children():
-        holds_layers = (isinstance(each, larger) for each in child.modules())
+        holds_layers = (isinstance(part, larger) for part in child.modules())
         if _mixes(child) and not any(holds_layers) and not attention_layers(child):
             found.append(child)
         else:
@@ -116,14 +128,13 @@ def has_odd_attention(decoder: Model) -> bool:
 def layers_around(decoder: Model, mixers: list[Layer]) -> list[Any]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    layers = (each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer))
+    layers = (layer for layer in decoder.modules() if isinstance(layer, GradientCheckpointingLayer))
     return [layer for layer in layers if not set(mixers).isdisjoint(layer.modules())]
 
 
 def builds_masks(model: Model) -> bool:
     """Whether the model makes attention masks itself."""
-    names = inspect.unwrap(type(model).forward).__code__.co_names
-    return any(name.startswith("create_") and "mask" in name for name in names)
+    return any(name.startswith("create_") and "mask" in name for name in _names(model))
 
 
 def stateful_layer(model: Model) -> str | None:
@@ -143,7 +154,7 @@ def refuse_by_structure(model: Model, share_prefixes: bool) -> None:
     decoder = nested_models(model)[-1]
     mixers = find_mixers(decoder)
     attention = attention_layers(decoder)
-    handled = {each for mixer in (*mixers, *attention) for each in mixer.modules()}
+    handled = {part for mixer in (*mixers, *attention) for part in mixer.modules()}
     for module in decoder.modules():
         if any(_carries_state(child) and child not in handled for child in module.children()):
             raise PackingError(
@@ -195,8 +206,10 @@ def refuse_foreign_attention(decoder: Model, hooks: list[object]) -> None:
 
 def adds_tokens(model: Module) -> bool:
     """Whether PEFT puts a soft prompt or a prefix before each row."""
-    wrappers = (each for each in model.modules() if type(each).__module__.startswith("peft."))
-    configs = (config for each in wrappers for config in getattr(each, "peft_config", {}).values())
+    wrappers = (module for module in model.modules() if type(module).__module__.startswith("peft."))
+    configs = (
+        config for wrapper in wrappers for config in getattr(wrapper, "peft_config", {}).values()
+    )
     return any(config.is_prompt_learning for config in configs)
 
 

@@ -1,4 +1,13 @@
-"""Index arrays that lay a packed row out for a mixer. All layers of a call share them."""
+"""Index arrays that lay a packed row out for a mixer. All layers of a call share them.
+
+A mixer, such as a convolution or a scan, carries state along its row. On a packed row, one sample
+would leak into the next. So the tokens are gathered into a safe layout first, and the outputs are
+put back afterwards. There are three layouts:
+
+- `paths` gives each sample a row of its own, as in the padded batch. It suits any mixer.
+- `stretches` cuts the prefix tree at its branches. A scan starts each from its parent's state.
+- `with_history` puts each run's last few ancestors before it, for a short convolution.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +20,9 @@ from torch import Tensor
 from packing._core.types import Int64s
 from packing.torch._model.core.packed_row import PackedRow, select, stretch_edges
 
-_MOST_PADDING = 1.25, 4  # a batch's rows times width over its tokens, on a CPU and on a GPU
+# A batch's rows times width, over its tokens. On a GPU, another call costs more than padding does.
+_MOST_CPU_PADDING = 1.25
+_MOST_GPU_PADDING = 4
 _CHUNK = 64  # scans work on no fewer tokens at a time
 
 
@@ -60,23 +71,16 @@ class MixerLayout:
         With `doubles`, a batch of one row that needs its mask has that row twice.
         """
         row = self.row
-        samples = self.row.samples
-        paths = []
-        inverse = row.host_inverse
-        for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
-            places = samples.indices[slice(*samples.offsets[sample : sample + 2])]
-            paths.append(np.full(places[-1] + 1 - samples.starts[sample], len(row)))
-            paths[-1][places - samples.starts[sample]] = inverse[places]
-        for token, index in enumerate(row.indices[len(row.distinct) :].tolist(), len(row.distinct)):
-            paths.append(np.append(np.full(index % samples.shape[1], len(row)), token))
-        paths.sort(key=len, reverse=True)
+        paths = sorted(_whole_paths(row), key=len, reverse=True)
+        least_width = len(paths[0]) if same_width else 0
         grids = []
-        least = len(paths[0]) * same_width
         while paths:
-            count = max(most // max(len(paths[0]), least), 1)
-            grids.append(_padded(paths[:count], len(row), least))
-            if doubles and len(grids[-1]) == 1 and grids[-1].max() >= len(row.distinct):
-                grids[-1] = grids[-1].repeat(2, axis=0)
+            count = max(most // max(len(paths[0]), least_width), 1)
+            grid = _padded(paths[:count], len(row), least_width)
+            has_padding = grid.max() >= len(row.distinct)
+            grids.append(
+                grid.repeat(2, axis=0) if doubles and len(grid) == 1 and has_padding else grid
+            )
             del paths[:count]
         batches = [Batch(*_on(device, grid, grid < len(row.distinct))) for grid in grids]
         return Batches(batches, *_on(device, _places(grids, len(row))))
@@ -89,20 +93,22 @@ class MixerLayout:
         edges = stretch_edges(self.row.ends)
         parents = edges.searchsorted(self.row.parents[edges[:-1]], "right") - 1
         levels = np.zeros_like(parents)
-        for at in np.flatnonzero(parents >= 0):
-            levels[at] = levels[parents[at]] + 1
+        for stretch in np.flatnonzero(parents >= 0):
+            levels[stretch] = levels[parents[stretch]] + 1
         grids = []
         batches = []
-        states = dict[int, int]()
+        states = dict[int, int]()  # by stretch that forks: the place of its final state
         lengths = np.diff(edges)
         forks = np.isin(np.arange(len(parents)), parents)
         for level in range(levels.max() + 1):
             found = np.flatnonzero(levels == level)
-            most = _MOST_PADDING[device.type != "cpu"]
+            most = _MOST_CPU_PADDING if device.type == "cpu" else _MOST_GPU_PADDING
             for chosen in [found] if is_varlen else _alike(found, lengths, most):
-                rows = [np.arange(*edges[at : at + 2]) for at in chosen]
+                rows = [np.arange(*edges[stretch : stretch + 2]) for stretch in chosen]
                 grids.append(_padded([np.concatenate(rows)] if is_varlen else rows, len(self.row)))
-                above = np.array([states[at] for at in parents[chosen]]) if level else None
+                above = (
+                    np.array([states[stretch] for stretch in parents[chosen]]) if level else None
+                )
                 offsets = np.append(0, lengths[chosen].cumsum()) if is_varlen else None
                 tokens, above, offsets = _on(device, grids[-1], above, offsets)
                 batch = Batch(tokens, None, above, bool(forks[chosen].any()), offsets)
@@ -121,6 +127,21 @@ class MixerLayout:
         tokens = np.insert(np.arange(count), starts.repeat(reach), history.ravel())
         places = np.arange(count) + reach * starts.searchsorted(np.arange(count), "right")
         return tuple(_on(device, tokens, places))
+
+
+def _whole_paths(row: PackedRow) -> Iterator[Int64s]:
+    """The tokens of each sample that adds any, by column. Padding is `len(row)`."""
+    samples = row.samples
+    starts = samples.starts
+    for sample in np.unique(samples.offsets.searchsorted(row.distinct, "right")) - 1:
+        places = samples.indices[samples.offsets[sample] : samples.offsets[sample + 1]]
+        path = np.full(places[-1] + 1 - starts[sample], len(row))
+        path[places - starts[sample]] = row.host_inverse[places]
+        yield path
+    # Padding that is computed too stands alone, in its own column.
+    real_tokens = len(row.distinct)
+    for token, index in enumerate(row.indices[real_tokens:].tolist(), real_tokens):
+        yield np.append(np.full(index % samples.shape[1], len(row)), token)
 
 
 def _alike(items: Int64s, lengths: Int64s, most: float) -> Iterator[Int64s]:
@@ -142,14 +163,14 @@ def _padded(rows: list[Int64s], fill: int, least_width: int = 0) -> Int64s:
 
 def _places(grids: list[Int64s], count: int) -> Int64s:
     """Where each of `count` tokens first stands in the grids."""
-    tokens = np.concatenate([each.ravel() for each in grids])
+    tokens = np.concatenate([grid.ravel() for grid in grids])
     return np.unique(tokens, return_index=True)[1][:count]
 
 
 def _on(device: torch.device, *arrays: Any) -> list[Any]:
     return [
-        None if each is None else torch.from_numpy(each).to(device, non_blocking=True)
-        for each in arrays
+        None if array is None else torch.from_numpy(array).to(device, non_blocking=True)
+        for array in arrays
     ]
 
 
@@ -163,5 +184,5 @@ def gather(values: Tensor, tokens: Tensor) -> Tensor:
 
 def scatter(outputs: list[Tensor], places: Tensor) -> Tensor:
     """Batches' `[rows, width, ...]` to `[1, row, ...]`."""
-    flat = [each.flatten(0, 1) for each in outputs]
+    flat = [output.flatten(0, 1) for output in outputs]
     return (torch.cat(flat) if len(flat) > 1 else flat[0]).index_select(0, places)[None]

@@ -1,4 +1,14 @@
-"""The packed row: which of a batch's tokens it holds, and the way back to the padded shape."""
+"""The packed row: which of a batch's tokens it holds, and the way back to the padded shape.
+
+The decoder runs one row in place of the batch. It has no padding, and holds a shared prefix once:
+
+    batch:   a b c .      row:      a b c d e
+             a b d e      depths:   0 1 2 2 3
+                          inverse:  0 1 2 5 / 0 1 3 4
+
+A run is the tokens that one sample adds, here `a b c` and `d e`. A token's depth is its position in
+its sample. `inverse` brings the outputs back, and has 5, the row's length, for padding.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -57,9 +67,8 @@ class PackedRow:
             first = samples.indices.searchsorted(samples.indices[distinct] - back)
             last = samples.indices.searchsorted(samples.indices[distinct] + ahead, "right") - 1
         if ahead:
-            last = np.minimum(
-                last, samples.offsets[samples.offsets.searchsorted(distinct, "right")] - 1
-            )
+            sample_ends = samples.offsets[samples.offsets.searchsorted(distinct, "right")]
+            last = np.minimum(last, sample_ends - 1)
         seen = np.zeros((2, len(self)), np.int64)
         seen[:, : len(distinct)] = np.maximum(first - starts, 0), last - starts
         return seen
@@ -84,6 +93,7 @@ def plan_row(
     depths = np.zeros_like(indices)
     depths[: len(distinct)] = distinct - samples.offsets[:-1].repeat(samples.lengths)[distinct]
     ends, parents = branches(cu_seqlens, depths)
+    unattended = torch.arange(len(indices), device=device) >= len(distinct) if len(read) else None
     return PackedRow(
         samples=samples,
         host_inverse=inverse,
@@ -93,9 +103,7 @@ def plan_row(
         depths=depths,
         parents=parents,
         ends=ends,
-        unattended=torch.arange(len(indices), device=device) >= len(distinct)
-        if len(read)
-        else None,
+        unattended=unattended,
     )
 
 

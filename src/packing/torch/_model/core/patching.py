@@ -1,4 +1,9 @@
-"""Stands in for a module's `forward` or its attention, and leaves no trace afterwards."""
+"""Stands in for a module's `forward` or its attention, and leaves no trace afterwards.
+
+We patch instances and never classes, so other models in the process stay as they are. A patched
+model must still be copied, pickled, compiled and wrapped by other libraries, and most of the care
+here is for that.
+"""
 
 import contextlib
 import copy
@@ -18,7 +23,9 @@ from packing.torch._model.core.types import Config, Layer
 @functools.cache
 def argument_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     found = inspect.signature(forward).parameters.values()
-    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+    return tuple(
+        parameter.name for parameter in found if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    )[1:]
 
 
 def patch(module: Layer, forward: Callable[..., Any]) -> None:
@@ -68,7 +75,7 @@ def _autocasts_in(function: Any) -> Iterator[torch.autocast]:
     """Those that a chain of decorators has put around a partial."""
     while not isinstance(function, functools.partial | None):
         cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-        yield from (each for each in cells if isinstance(each, torch.autocast))
+        yield from (value for value in cells if isinstance(value, torch.autocast))
         function = getattr(function, "__wrapped__", None)
 
 
@@ -102,7 +109,7 @@ def _calls_ours(forward: object, seen: set[int]) -> bool:
     inner = [getattr(forward, name, None) for name in ("__wrapped__", "func")]
     inner += [*getattr(forward, "args", ()), *getattr(forward, "keywords", {}).values()]
     inner += [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
-    return any(_calls_ours(each, seen) for each in inner)
+    return any(_calls_ours(function, seen) for function in inner)
 
 
 def unpatch(module: Any) -> None:

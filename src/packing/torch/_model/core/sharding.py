@@ -1,4 +1,8 @@
-"""Models whose weights are sharded, and how to call one outside its training loop."""
+"""Models whose weights are sharded, and how to call one outside its training loop.
+
+Under FSDP and DeepSpeed's ZeRO-3, each layer gathers its weights from all ranks as it runs. So
+every rank must make the same calls, in the same order, or they hang.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +42,9 @@ def find_ddp(model: Module) -> DistributedDataParallel | None:
 
 def is_sharded(model: Module) -> bool:
     by_deepspeed = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    return by_deepspeed or any(hasattr(m, "_is_fsdp_managed_module") for m in model.modules())
+    return by_deepspeed or any(
+        hasattr(module, "_is_fsdp_managed_module") for module in model.modules()
+    )
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -76,7 +82,7 @@ def _reduction_switches(model: Module) -> Iterator[tuple[object, tuple[str, ...]
 
 def runs_in_pieces(module: Module) -> bool:
     """Not if each call of it gathers weights, since ranks would make different numbers of calls."""
-    by_deepspeed = any(hasattr(each, "ds_id") for each in module.parameters())
+    by_deepspeed = any(hasattr(weight, "ds_id") for weight in module.parameters())
     return not by_deepspeed and not any(map(is_fsdp, list(module.modules())[1:]))
 
 

@@ -1,4 +1,9 @@
-"""What the patched modules of one model share: its settings, and the call that is running."""
+"""What the patched modules of one model share: its settings, and the call that is running.
+
+A call passes through the outer model, the decoder and the head, whose signatures we cannot change.
+They leave notes for each other in a `PackedCall`, which the model's `ModelPacking` holds until the
+call ends.
+"""
 
 import contextlib
 import contextvars
@@ -173,8 +178,23 @@ def unpacked(*models: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def find_packing(model: Any) -> ModelPacking | None:
-    found = (vars(each).get("_packing") for each in model.modules())
-    return next((each for each in found if each is not None and each.is_on), None)
+    """The state of a packed model, in any wrappers. None if it is not packed, or switched off."""
+    for module in model.modules():
+        packing: ModelPacking | None = vars(module).get("_packing")
+        if packing is not None and packing.is_on:
+            return packing
+    return None
+
+
+def stats_of(counts: Counter[str] | None, *, reset: bool) -> dict[str, int]:
+    """What `packing_stats` gives for a model's counts, or raises for a model with none."""
+    if counts is None:
+        raise PackingError("this model does not pack; call enable_packing on it first")
+    stats = {f"{name}_tokens": counts[name] for name in ("padded", "real", "computed")}
+    stats["saved_tokens"] = counts["padded"] - counts["computed"]
+    if reset:
+        counts.clear()
+    return stats
 
 
 class NoCache:

@@ -32,7 +32,7 @@ from packing.torch._model.core.state import (
 )
 from packing.torch._model.core.types import Arguments, Model
 from packing.torch._model.forward.prefill import may_be_prefill, prefill
-from packing.torch._model.forward.row_plan import RowPlan, plan_call
+from packing.torch._model.forward.row_plan import RowPlan, is_collated, plan_call
 from packing.torch._model.mixers.layers import laid_out
 
 
@@ -91,15 +91,19 @@ class _DecoderPass:
             decoder._packing.ignores_left_padding = found
         self.masks = given.get("attention_mask")
         padding = padding_of(self.masks, decoder.config._attn_implementation)
-        given = given if padding is self.masks else {**given, "attention_mask": padding}
+        if padding is not self.masks:
+            given = {**given, "attention_mask": padding}
         stand_in = one_token_for_no_rows(given)
         self.is_empty = stand_in is not None
-        self.masks = None if stand_in else self.masks
+        if stand_in:
+            self.masks = None
         self.given = self.arguments = {**self.call.boundaries, **(stand_in or given)}
         self.plan = plan_call(decoder, self.given, self.call, requests_in(self.masks))
         if self.plan is None and requests_in(self.masks):
             name = decoder.config._attn_implementation or "eager"
-            masks = replaced(self.masks, lambda each: each.fulfilled(name), lambda other: other)
+            masks = replaced(
+                self.masks, lambda request: request.fulfilled(name), lambda other: other
+            )
             self.arguments = {**self.given, "attention_mask": masks}
         if self.plan is None and self.call.caches:
             self.arguments = {**self.arguments, "use_cache": True}
@@ -110,9 +114,8 @@ class _DecoderPass:
         if "use_cache" in self.decoder._argument_names:
             self.arguments["use_cache"] = False
         samples = plan.inputs.samples
-        is_collated = len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in self.given
         lengths = self.given.get("seq_lengths", samples.lengths)
-        width = int(lengths.max()) if is_collated and len(lengths) else 0
+        width = int(lengths.max()) if is_collated(self.given, samples) and len(lengths) else 0
         stretch = len(plan.row) / (width or samples.shape[1])
         config = self.decoder.config
         packing = self.decoder._packing
@@ -121,7 +124,7 @@ class _DecoderPass:
         if plan.seen:
             masks = replaced(
                 self.masks,
-                lambda each: PackedMask(plan.row, config, name, plan.seen[each]),
+                lambda request: PackedMask(plan.row, config, name, plan.seen[request]),
                 lambda _: None,
             )
         if isinstance(masks, dict):
@@ -161,28 +164,27 @@ class _DecoderPass:
     def _scored(self, scoring: StateChooser, output: Any) -> Any:
         """Only the states that predict a target. The routers' logits stay packed, too."""
         scoring.router_logits = output.get("router_logits")
-        return type(output)(
-            last_hidden_state=scoring.choose(output.last_hidden_state, self.call.row)
-        )
+        states = scoring.choose(output.last_hidden_state, self.call.row)
+        return type(output)(last_hidden_state=states)
 
     def _fields(self, plan: RowPlan, output: Any) -> Arguments:
         """The outputs in the padded shape."""
         if self.call.has_head and not self.is_empty:
             self.decoder._packing.head_skips = True
-        return {k: self._spread(plan, v) for k, v in output.items() if k != "pooler_output"}
+        names = [name for name in output if name != "pooler_output"]
+        return {name: self._spread(plan, output[name]) for name in names}
 
     def _spread(self, plan: RowPlan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""
         row = plan.row
         zeros = self.decoder._packing.caller.is_known
         if isinstance(value, tuple | list):
-            return type(value)(self._spread(plan, each) for each in value)
+            return type(value)(self._spread(plan, item) for item in value)
         if value is None:
             return None
         if torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, len(row)):
-            return repad(value.squeeze(0), row.inverse, zeros).view(
-                *row.samples.shape, *value.shape[2:]
-            )
+            spread = repad(value.squeeze(0), row.inverse, zeros)
+            return spread.view(*row.samples.shape, *value.shape[2:])
         if torch.is_tensor(value) and value.ndim == 2 and len(value) == len(row):
             return repad(value, row.inverse, zeros)
         raise PackingError(f"{type(self.decoder).__name__} has an output that is not per token")
@@ -202,5 +204,5 @@ def _without_rows(output: Any) -> Any:
     if torch.is_tensor(output):
         return output[:0]
     if isinstance(output, Mapping):
-        return type(output)(**{name: _without_rows(each) for name, each in output.items()})
+        return type(output)(**{name: _without_rows(value) for name, value in output.items()})
     return type(output)(map(_without_rows, output)) if isinstance(output, tuple | list) else output

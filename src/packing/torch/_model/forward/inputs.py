@@ -1,4 +1,8 @@
-"""Reads one call of a decoder: which tokens are real, and what stands at each."""
+"""Reads one call of a decoder: which tokens are real, and what stands at each.
+
+Any tensor with the batch's shape has a value for each token. Two tokens are merged only if they
+agree in all such tensors, and the packed call gets each of them in the row's order.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -32,7 +36,7 @@ class Inputs:
         return replace(self, positions=self.positions - shifts)
 
     def keys(self, call: PackedCall) -> list[torch.Tensor]:
-        spread = {str(at): self._spread(each) for at, each in enumerate(self.by_image_token)}
+        spread = {str(at): self._spread(layer) for at, layer in enumerate(self.by_image_token)}
         given = {**self.by_token, **spread, "position_ids": self.positions}
         return token_keys(given, self._origins(call))
 
@@ -47,7 +51,7 @@ class Inputs:
             return []
         if ids.shape != self.samples.shape or (call.given and call.media is None):
             return []
-        return [ids, *(each.origins() for each in call.media or ())]
+        return [ids, *(kind.origins() for kind in call.media or ())]
 
     def _spread(self, values: torch.Tensor) -> torch.Tensor:
         spread = values.new_zeros(*self.samples.shape, values.shape[-1])
@@ -56,13 +60,13 @@ class Inputs:
 
     def arguments(self, row: PackedRow) -> dict[str, Any]:
         """The same call on the packed row."""
-        packed: dict[str, Any] = {name: row.unpad(each) for name, each in self.by_token.items()}
+        packed: dict[str, Any] = {name: row.unpad(tensor) for name, tensor in self.by_token.items()}
         positions = row.unpad(self.positions)
         packed["position_ids"] = positions.movedim(2, 0) if positions.ndim == 3 else positions
         if self.by_image_token:
             numbers = self.by_token[IMAGE_TOKENS].flatten().cumsum(0).view(self.samples.shape) - 1
             kept = row.unpad(numbers)[packed[IMAGE_TOKENS]]
-            packed[BY_IMAGE_TOKEN] = [each[kept.to(each.device)] for each in self.by_image_token]
+            packed[BY_IMAGE_TOKEN] = [layer[kept.to(layer.device)] for layer in self.by_image_token]
         # A mask of ones keeps transformers from looking for samples in the positions.
         packed["attention_mask"] = positions.new_ones(1, len(row), dtype=torch.long)
         return {**self.others, **packed}
@@ -89,7 +93,9 @@ def odd_argument(decoder: Model, given: Mapping[str, Any]) -> str | None:
 def read_inputs(decoder: Model, given: Mapping[str, Any], is_causal: bool) -> Inputs:
     samples = read_samples(given, is_causal)
     family = family_of(decoder)
-    others = {name: each for name, each in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)}
+    others = {
+        name: value for name, value in given.items() if name not in (*BOUNDARY_FIELDS, *CACHES)
+    }
     mask = others.pop("attention_mask", None)
     positions = others.pop("position_ids", None)
     if "logits_to_keep" in decoder._argument_names:  # Gemma 4 would drop the row's first tokens

@@ -1,4 +1,9 @@
-"""The `forward` of the models around a decoder, which tells it what only they can see."""
+"""The `forward` of the models around a decoder, which tells it what only they can see.
+
+The decoder gets neither the labels nor, in a multimodal model, the ids and the images. It needs
+them to tell which outputs are read and which tokens are the same. So each outer model notes them in
+the `PackedCall`, and then runs its own `forward`.
+"""
 
 import contextlib
 from typing import Any
@@ -81,7 +86,8 @@ def _prepare(model: Model, given: Arguments, call: PackedCall, is_outermost: boo
         call.caches = True
     call.logits_to_keep = given.get("logits_to_keep", call.logits_to_keep)
     if not given.get("use_cache"):  # a vision tower would take these for its own
-        call.boundaries = call.boundaries | {k: given.pop(k) for k in BOUNDARY_FIELDS if k in given}
+        boundaries = {name: given.pop(name) for name in BOUNDARY_FIELDS if name in given}
+        call.boundaries = call.boundaries | boundaries
     if builds_masks(model):
         given = _with_samples_marked(given, call)
         call.deferral.enter_context(deferring_masks(model.config.get_text_config()))
@@ -189,12 +195,18 @@ def _one_row_per_sample(model: Model, given: Arguments) -> Arguments:
 
     def padded(values: Tensor, fill: int = 0) -> Tensor:
         flat = values.flatten(0, 1)
-        parts = [flat[start : start + n] for start, n in zip(starts, lengths, strict=False)]
+        parts = [
+            flat[start : start + length] for start, length in zip(starts, lengths, strict=False)
+        ]
         return pad_sequence(parts, batch_first=True, padding_value=fill)
 
     ids = given["input_ids"]
     labels = given.get("labels")
-    rest = {k: v for k, v in given.items() if k not in (*BOUNDARY_FIELDS, "position_ids")}
+    rest = {
+        name: value
+        for name, value in given.items()
+        if name not in (*BOUNDARY_FIELDS, "position_ids")
+    }
     if given.get("token_type_ids") is not None:
         rest["token_type_ids"] = padded(given["token_type_ids"])
     if labels is not None:  # those of a whole row are the collator's default, which are tokens

@@ -50,7 +50,7 @@ def _can_share(decoder: Model, name: str, cache: Any) -> bool:
     if layers is None or cache.is_compileable or packing.caller.is_other_thread:
         return False
     held = tree_leaves([vars(layer) for layer in layers])
-    if any(torch.is_tensor(each) and each.ndim and each.numel() for each in held):
+    if any(torch.is_tensor(value) and value.ndim and value.numel() for value in held):
         return False
     if drops(decoder) or adapts_by_row(pre_hooks(decoder)):
         return False
@@ -88,12 +88,12 @@ def _on_distinct_rows(decoder: Model, name: str, given: Arguments) -> Any:
     if by_row is None or (equal := _equal_rows(tree_leaves(by_row))) is None:
         return decoder._unpacked_forward(**given)
     firsts, copies = equal
-    distinct = tree_map_only(Tensor, lambda each: each[firsts.to(each.device)], by_row)
+    distinct = tree_map_only(Tensor, lambda tensor: tensor[firsts.to(tensor.device)], by_row)
     if "position_ids" in distinct and distinct["position_ids"].ndim == 3:
         distinct["position_ids"] = distinct["position_ids"].transpose(0, 1)
     if BY_IMAGE_TOKEN in distinct:
         places = distinct[IMAGE_TOKENS]
-        distinct[BY_IMAGE_TOKEN] = [each[places] for each in distinct[BY_IMAGE_TOKEN]]
+        distinct[BY_IMAGE_TOKEN] = [layer[places] for layer in distinct[BY_IMAGE_TOKEN]]
     output = decoder._unpacked_forward(**given | distinct)
     given[name].reorder_cache(copies)
 
@@ -111,7 +111,7 @@ def _by_row(given: Arguments, count: int) -> Arguments | None:
     """The tensors with an entry for each row, rows first. None if we cannot tell for some."""
     found = Arguments()
     for key, value in given.items():
-        tensors = [each for each in tree_leaves(value) if torch.is_tensor(each)]
+        tensors = [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf)]
         if key in CACHES or key == "cache_position" or not tensors:
             continue
         if key == "position_ids" and value.shape[-2] == 1:  # all rows have the same
@@ -119,8 +119,10 @@ def _by_row(given: Arguments, count: int) -> Arguments | None:
         if key == "position_ids" and value.ndim == 3:
             value = value.transpose(0, 1)
         elif key == BY_IMAGE_TOKEN:
-            value = [_spread(each, given[IMAGE_TOKENS]) for each in value]
-        if not all(x.ndim > 1 and len(x) == count for x in tree_leaves(value) if x is not None):
+            value = [_spread(layer, given[IMAGE_TOKENS]) for layer in value]
+        if not all(
+            leaf.ndim > 1 and len(leaf) == count for leaf in tree_leaves(value) if leaf is not None
+        ):
             return None
         found[key] = value
     # Routers' logits have no axis for the rows.
@@ -135,7 +137,7 @@ def _spread(values: Tensor, places: Tensor) -> Tensor:
 
 def _equal_rows(tensors: list[Tensor | None]) -> tuple[Tensor, Tensor] | None:
     """The first of each set of equal rows, and each row's set. None if no two are equal."""
-    keys = [each for each in tensors if each is not None]
+    keys = [tensor for tensor in tensors if tensor is not None]
     hashes = np.zeros(len(keys[0]), np.int64)
     for by_token in hash_by_token(keys):
         by_token = by_token.reshape(len(hashes), -1)
@@ -143,7 +145,9 @@ def _equal_rows(tensors: list[Tensor | None]) -> tuple[Tensor, Tensor] | None:
         hashes = mixed(hashes, [mixed(by_token, [columns, columns]).sum(axis=1)])
     _, firsts, copies = np.unique(hashes, return_index=True, return_inverse=True)
     originals = torch.from_numpy(firsts[copies])
-    if len(firsts) == len(hashes) or not all(x.equal(x[originals.to(x.device)]) for x in keys):
+    if len(firsts) == len(hashes) or not all(
+        key.equal(key[originals.to(key.device)]) for key in keys
+    ):
         return None
     return torch.from_numpy(firsts), torch.from_numpy(copies)
 

@@ -1,6 +1,10 @@
-"""Decides how one call of a decoder runs: as which packed row, or as it is."""
+"""Decides how one call of a decoder runs: as which packed row, or as it is.
 
-from typing import Any, NamedTuple
+A call runs as it is if packing would change its result or save nothing. Either way its tokens are
+counted, and checked against any cap under which its batch was planned.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +21,7 @@ from packing.torch._model.core.families import scales_by_width
 from packing.torch._model.core.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.core.packed_row import PackedRow, plan_row
 from packing.torch._model.core.state import Caller, ModelPacking, PackedCall, has_several_samples
-from packing.torch._model.core.types import Model
+from packing.torch._model.core.types import Arguments, Model
 from packing.torch._model.core.warning import warn
 from packing.torch._model.forward.inputs import Inputs, odd_argument, read_inputs
 
@@ -32,7 +36,7 @@ class RowPlan(NamedTuple):
 
 
 def plan_call(
-    decoder: Model, given: dict[str, Any], call: PackedCall, requests: list[MaskRequest]
+    decoder: Model, given: Arguments, call: PackedCall, requests: list[MaskRequest]
 ) -> RowPlan | None:
     """None if the call is to run as it is. Counts its tokens either way."""
     packing = decoder._packing
@@ -57,19 +61,18 @@ def plan_call(
         _as_it_is(packing, given, call, "labels or a pooling that read outputs at padding")
         return None
     if len(samples.indices):
-        seen = {each: _seen(each, samples) for each in requests}
+        seen = {request: _seen(request, samples) for request in requests}
         if packing.ignores_left_padding and is_causal:
             inputs = inputs.from_position_zero()
         keys = inputs.keys(call) if packing.share_prefixes and is_causal else []
-        keys += _other_keys(decoder, samples, keys, seen) if keys else []
-        unread = _farthest_padding(inputs) if scales_by_width(decoder.config) else _NONE
+        if keys:
+            keys += _other_keys(decoder, samples, keys, seen)
+        if scales_by_width(decoder.config):
+            unread = _farthest_padding(inputs)
         row = plan_row(samples, keys, inputs.positions.device, read, unread)
-        # A collated row of one sample may still need other positions, as RoBERTa's does.
-        is_plain = len(samples.lengths) == samples.shape[0] and "cu_seq_lens_q" not in given
-        # On a GPU, the gathers cost more than a few tokens do. A planned call must keep its cap.
-        saves_any = inputs.positions.is_cpu or call.scoring or has_caps()
-        if is_plain and len(row) >= samples.size * (1 if saves_any else _MOST_KEPT):
+        if not is_collated(given, samples) and not _pays(row, call):
             row = None
+
     computed = samples.size if row is None else len(row)
     why = "it does not share prefixes; call enable_packing(model, share_prefixes=True)"
     if packing.share_prefixes:
@@ -81,19 +84,31 @@ def plan_call(
     return None if row is None else RowPlan(inputs, row, seen)
 
 
+def is_collated(given: Arguments, samples: Samples) -> bool:
+    """Such a row always runs packed. With one sample, it may still need other positions."""
+    return len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in given
+
+
+def _pays(row: PackedRow, call: PackedCall) -> bool:
+    """On a GPU, the gathers cost more than a few tokens do. A planned call must keep its cap."""
+    any_token_counts = row.indices.is_cpu or call.scoring or has_caps()
+    return len(row) < row.samples.size * (1 if any_token_counts else _MOST_KEPT)
+
+
 def _must_run_as_it_is(
-    decoder: Model, given: dict[str, Any], call: PackedCall, samples: Samples
+    decoder: Model, given: Arguments, call: PackedCall, samples: Samples
 ) -> bool:
     """Whether code that we do not know could tell a packed call from a padded one."""
     caller: Caller = decoder._packing.caller
-    is_collated = len(samples.lengths) > samples.shape[0] or "cu_seq_lens_q" in given
-    if caller.is_known or is_collated or call.scoring or call.pools:
+    if caller.is_known or is_collated(given, samples) or call.scoring or call.pools:
         return False
     # A loss may pass a row twice, to compare two draws of dropout.
     if decoder._packing.share_prefixes and has_equal_rows(call.given or given) and drops(decoder):
         return True
     shows_padding = len(samples.indices) < samples.size and not call.hides_padding
-    has_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in decoder.parameters())
+    has_gradients = torch.is_grad_enabled() and any(
+        weight.requires_grad for weight in decoder.parameters()
+    )
     return shows_padding and (caller.reads_padding or not has_gradients)
 
 
@@ -112,14 +127,18 @@ def _other_keys(
     decoder: Model, samples: Samples, keys: list[torch.Tensor], seen: dict[MaskRequest, Seen]
 ) -> list[torch.Tensor]:
     """What else a token's outputs depend on: the rest of its image, and its left padding."""
-    found = [samples.ahead(keys, each[1]) for each in seen.values() if not isinstance(each, tuple)]
+    found = []
+    for spans in seen.values():
+        if not isinstance(spans, tuple):  # a window looks no further ahead than the token itself
+            _, lasts = spans
+            found.append(samples.ahead(keys, lasts))
     padding = samples.indices[samples.offsets[:-1]] - samples.starts
     if padding.any() and reads_columns(decoder):
         found.append(samples.as_key(padding.repeat(samples.lengths)))
     return found
 
 
-def _as_it_is(packing: ModelPacking, given: dict[str, Any], call: PackedCall, cause: str) -> None:
+def _as_it_is(packing: ModelPacking, given: Arguments, call: PackedCall, cause: str) -> None:
     edges = given.get("cu_seq_lens_q")
     if has_several_samples(given) or (edges is not None and len(edges) > 2):
         raise PackingError(
@@ -139,7 +158,7 @@ def _as_it_is(packing: ModelPacking, given: dict[str, Any], call: PackedCall, ca
     )
 
 
-def _signatures(given: dict[str, Any], call: PackedCall, *others: object) -> list[object]:
+def _signatures(given: Arguments, call: PackedCall, *others: object) -> list[object]:
     return [call.given.get("input_ids"), *map(given.get, ("input_ids", "attention_mask")), *others]
 
 

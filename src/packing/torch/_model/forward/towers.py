@@ -1,7 +1,13 @@
-"""Sends each distinct image, video or clip of a call through its tower once."""
+"""Sends each distinct image, video or clip of a call through its tower once.
+
+The responses to one prompt each bring a copy of its images. We wrap the model's encoder, give it
+the first copy of each, and repeat its outputs for the others. If those outputs cannot be told apart
+by item, the encoder runs on everything, as it would have.
+"""
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -44,20 +50,18 @@ def encoding_once(model: Model, found: list[Media]) -> Iterator[None]:
 def _encoder_of(model: Model, media: Media) -> str | None:
     """verl's `forward` goes around the methods, straight to the tower."""
     is_direct = type(model).forward.__module__.startswith("verl.") and _grid_of(media) is not None
-    return next(
-        (x for x in (("visual",) if is_direct else _ENCODERS[media.name]) if hasattr(model, x)),
-        None,
-    )
+    names = ("visual",) if is_direct else _ENCODERS[media.name]
+    return next((name for name in names if hasattr(model, name)), None)
 
 
 def _grid_of(media: Media) -> Tensor | None:
-    return next((each for name, each in media.fields.items() if name.endswith("grid_thw")), None)
+    return next((grid for name, grid in media.fields.items() if name.endswith("grid_thw")), None)
 
 
 def _mixes_items(model: Model) -> bool:
     return any(
-        each.training and isinstance(each, torch.nn.modules.batchnorm._BatchNorm)
-        for each in model.modules()
+        module.training and isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+        for module in model.modules()
     )
 
 
@@ -72,7 +76,8 @@ def _encode(
 ) -> Any:
     patches = media.offsets[media.name]
     values = [*args, *kwargs.values()]
-    if not any(torch.is_tensor(x) and x.ndim and len(x) == patches[-1] for x in values):
+    tensors = [value for value in values if torch.is_tensor(value) and value.ndim]
+    if not any(len(tensor) == patches[-1] for tensor in tensors):
         return encode(*args, **kwargs)  # the model has rearranged them
     if kwargs.get("grid_thw", grid := _grid_of(media)) is not grid:
         return encode(*args, **kwargs)  # one tower takes both images and videos
@@ -83,11 +88,11 @@ def _encode(
                 return _take(value, offsets, firsts)
         return value
 
-    output = encode(*map(distinct, args), **{k: distinct(v) for k, v in kwargs.items()})
+    output = encode(*map(distinct, args), **{name: distinct(kwargs[name]) for name in kwargs})
     tokens = np.bincount(media.items[media.items >= 0], minlength=len(copies))
     # An output has one entry for each item, for each of its tokens, or for each of its patches.
     sizes = [np.ones_like(firsts), tokens[firsts], np.diff(patches)[firsts]]
-    layouts = [np.append(0, each.cumsum()) for each in sizes]
+    layouts = [np.append(0, counts.cumsum()) for counts in sizes]
 
     def repeated(value: Any, is_by_layer: bool = False) -> Any:
         if is_by_layer and isinstance(value, list | tuple):
@@ -102,7 +107,7 @@ def _encode(
     if not isinstance(output, Mapping):
         return encode(*args, **kwargs)
     main = "pooler_output" if "pooler_output" in output else "last_hidden_state"
-    fields = {k: repeated(v, k not in ("pooler_output", main)) for k, v in output.items()}
+    fields = {name: repeated(value, is_by_layer=name != main) for name, value in output.items()}
     if _size(fields[main]) <= _size(output[main]):  # its items cannot be told apart
         return encode(*args, **kwargs)
     for name, value in fields.items():
@@ -119,5 +124,5 @@ def _size(value: Any) -> int:
 
 
 def _take(value: Any, offsets: Int64s, items: Int64s) -> Any:
-    parts = [value[offsets[at] : offsets[at + 1]] for at in items]
-    return torch.cat(parts) if torch.is_tensor(value) else type(value)(x for y in parts for x in y)
+    parts = [value[offsets[item] : offsets[item + 1]] for item in items]
+    return torch.cat(parts) if torch.is_tensor(value) else type(value)(itertools.chain(*parts))

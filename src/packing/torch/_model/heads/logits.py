@@ -1,4 +1,9 @@
-"""Hooks on a packed model's head, so that it and the loss skip padding and repeated tokens."""
+"""Hooks on a packed model's head, so that it and the loss skip padding and repeated tokens.
+
+The decoder gives its states back in the padded shape, since the model's own code expects that. A
+hook before the head picks each distinct state once, and a hook after it spreads the logits out
+again. The usual cross-entropy then reads the distinct logits only.
+"""
 
 import functools
 from collections.abc import Callable
@@ -122,9 +127,9 @@ def _cross_entropy(
     scores = logits.log_softmax(dim=-1, dtype=torch.float32)
     found = scores[inverse.clamp(max=len(logits) - 1), targets.where(counted, 0)]
     count = counted.sum() if num_items_in_batch is None else num_items_in_batch
-    return -found.where(counted, 0).sum() / (
-        count.to(found.device) if torch.is_tensor(count) else count
-    )
+    if torch.is_tensor(count):
+        count = count.to(found.device)
+    return -found.where(counted, 0).sum() / count
 
 
 @functools.cache
@@ -136,10 +141,10 @@ def _is_cross_entropy(function: Callable[..., Tensor]) -> bool:
     try:
         return all(
             torch.allclose(
-                function(logits=logits, labels=labels, vocab_size=7, **each),
-                _cross_entropy(logits.flatten(0, 1), inverse, labels, **each),
+                function(logits=logits, labels=labels, vocab_size=7, **options),
+                _cross_entropy(logits.flatten(0, 1), inverse, labels, **options),
             )
-            for each in tried
+            for options in tried
         )
     except Exception:  # it takes other arguments, or is a kernel for GPUs
         return False

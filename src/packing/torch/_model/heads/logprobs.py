@@ -1,4 +1,8 @@
-"""`token_logprobs`."""
+"""`token_logprobs`: each token's log-probability, with no logits kept.
+
+RL needs one number for each response token, while logits take a whole vocabulary for each. This
+file checks the arguments and finds the wanted tokens. `scoring.py` runs the head on them.
+"""
 
 import math
 from numbers import Real
@@ -113,9 +117,9 @@ def _check(
 ) -> None:
     if not torch.is_tensor(ids) or ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
         raise bad_argument("input_ids", "is not [rows, tokens]", "give a padded tensor of ids")
-    for name, each in (("attention_mask", attention_mask), ("mask", mask)):
-        if each is not None and (not torch.is_tensor(each) or each.shape != ids.shape):
-            found = f"has shape {list(each.shape)}" if torch.is_tensor(each) else "is no tensor"
+    for name, given in (("attention_mask", attention_mask), ("mask", mask)):
+        if given is not None and (not torch.is_tensor(given) or given.shape != ids.shape):
+            found = f"has shape {list(given.shape)}" if torch.is_tensor(given) else "is no tensor"
             raise bad_argument(name, found, f"give it the shape of input_ids, {list(ids.shape)}")
     check_temperature(temperature)
     for name in _NOT_TAKEN:

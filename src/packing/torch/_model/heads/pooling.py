@@ -45,8 +45,8 @@ def _passes_text(model: Model, packing: ModelPacking) -> bool:
         mask = torch.ones_like(ids).triu(diagonal=2)
         with isolated(model):
             whole, alone = (
-                each(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
-                for each in (model.base_model, nested_models(model)[-1])
+                part(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+                for part in (model.base_model, nested_models(model)[-1])
             )
         packing.passes_text = distance([alone], [whole]) <= 1e-6
     return bool(packing.passes_text)

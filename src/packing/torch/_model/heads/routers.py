@@ -1,4 +1,8 @@
-"""The load-balancing loss of a mixture of experts, from totals that add up over rows."""
+"""The load-balancing loss of a mixture of experts, from totals that add up over rows.
+
+That loss belongs to a micro-batch as a whole, and regrouping takes the micro-batch apart. So each
+row takes its own totals home, where the loss of the original micro-batch is worked out from them.
+"""
 
 from collections.abc import Sequence
 
@@ -22,7 +26,8 @@ def router_totals(
     assert isinstance(by_token, Tensor)
     places = real.flatten().nonzero()[:, 0]
     spread = by_token.index_select(0, places if tokens is None else tokens.to(real.device)[places])
-    return torch.stack([each.sum(dim=0) for each in spread.split(real.sum(dim=1).tolist())])  # type: ignore[no-untyped-call]
+    rows = torch.split(spread, real.sum(dim=1).tolist())
+    return torch.stack([row.sum(dim=0) for row in rows])
 
 
 def router_loss(totals: Tensor, top: int) -> Tensor:

@@ -27,7 +27,8 @@ from packing.torch._model.core.sharding import is_fsdp, runs_in_pieces
 from packing.torch._model.core.state import find_packing, open_call
 from packing.torch._model.core.types import Arguments, Model
 
-_SMALL, _LARGE = 2.0**-10, 2.0**20  # where a probe shows the tail's scale, and its cap
+_SMALL = 2.0**-10  # a probe's value that shows the tail's scale
+_LARGE = 2.0**20  # and one that shows its cap
 
 
 class Tail(NamedTuple):
@@ -42,6 +43,7 @@ class Tail(NamedTuple):
         return logits if self.scale == temperature else logits * (self.scale / temperature)
 
     def turns(self, probe: Tensor, found: Tensor) -> bool:
+        """Whether this tail turns `probe` into `found`, as the model did."""
         if found.shape != probe.shape or found.requires_grad:
             return False
         return torch.allclose(self(probe).to(found.device), found.float(), rtol=1e-5, atol=0)
@@ -90,9 +92,8 @@ class Scoring:
         places = places if row is None else row.host_inverse[places]
         distinct, self.rows = np.unique(places, return_inverse=True)
         self.tokens = None if row is None else row.inverse
-        return select(
-            hidden.flatten(0, 1), torch.from_numpy(places if self.by_target else distinct)
-        )[None]
+        chosen = torch.from_numpy(places if self.by_target else distinct)
+        return select(hidden.flatten(0, 1), chosen)[None]
 
     def score(
         self, head: Callable[[Tensor], Tensor], values: Tensor, tail: Tail, size: int
@@ -121,12 +122,12 @@ class Scoring:
         rows = torch.from_numpy(self.rows[order] % size).to(values.device, non_blocking=True)
         targets = self.targets[torch.from_numpy(order)]
         pieces = zip(values.split(size), rows.split(counts), targets.split(counts), strict=True)  # type: ignore[no-untyped-call]
-        found = [
-            checkpoint(piece, *each, use_reentrant=False)
-            if torch.is_grad_enabled()
-            else piece(*each)
-            for each in pieces
-        ]
+        found = []
+        for arguments in pieces:
+            if torch.is_grad_enabled():
+                found.append(checkpoint(piece, *arguments, use_reentrant=False))
+            else:
+                found.append(piece(*arguments))
         self.probe = probes[0] if self.probe is None else self.probe
         return torch.cat(found, dim=1)[:, torch.from_numpy(order.argsort())]
 
@@ -210,7 +211,9 @@ def _head_forward(
     if scoring.thread != threading.get_ident():
         return forward(hidden)
     hidden = scoring.choose(hidden) if scoring.rows is None else hidden
-    if hasattr(head, "_hf_tp_plan") or any(hasattr(p, "placements") for p in head.parameters()):
+    if hasattr(head, "_hf_tp_plan") or any(
+        hasattr(weight, "placements") for weight in head.parameters()
+    ):
         scoring.tail = None  # each rank has a part of the vocabulary
     if scoring.tail is None:
         return forward(hidden)

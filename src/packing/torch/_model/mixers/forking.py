@@ -51,12 +51,13 @@ def _scan(layout: MixerLayout, tensors: list[Tensor], run: Kernel, is_varlen: bo
     for batch in made.batches:
         state = None if batch.parents is None else select(torch.cat(states), batch.parents)
         if is_varlen:
-            taken = [select(each[0], batch.tokens[0])[None] for each in tensors]
+            taken = [select(tensor[0], batch.tokens[0])[None] for tensor in tensors]
         else:
-            taken = [gather(each, batch.tokens) for each in tensors]
+            taken = [gather(tensor, batch.tokens) for tensor in tensors]
         output, last = run(state, batch, *taken)
         outputs.append(output)
-        states += [last] if batch.forks else []
+        if batch.forks:
+            states.append(last)
     return scatter(outputs, made.places)
 
 
@@ -67,11 +68,13 @@ def _delta_rule(
 
     def run(state: Tensor | None, batch: Batch, *tensors: Tensor) -> Any:
         settings = {**options, "initial_state": state, "output_final_state": batch.forks}
-        settings |= {} if batch.cu_seqlens is None else {"cu_seqlens": batch.cu_seqlens}
-        return function(*tensors[:3], g=tensors[3], beta=tensors[4], **settings)
+        if batch.cu_seqlens is not None:
+            settings["cu_seqlens"] = batch.cu_seqlens
+        query, key, value, decay, step = tensors
+        return function(query, key, value, g=decay, beta=step, **settings)
 
     tensors = [*given, g, beta]
-    key = function, g.device, *((each.dtype, each.shape[2:]) for each in tensors)
+    key = function, g.device, *((tensor.dtype, tensor.shape[2:]) for tensor in tensors)
     if key not in _TAKES_CU_SEQLENS:
         _TAKES_CU_SEQLENS[key] = _takes_cu_seqlens(run, tensors)
     return _scan(layout, tensors, run, _TAKES_CU_SEQLENS[key]), None
@@ -80,23 +83,26 @@ def _delta_rule(
 @torch.no_grad()
 def _takes_cu_seqlens(run: Kernel, like: list[Tensor]) -> bool:
     """Whether two sequences in one row give what they give in two, from states of their own."""
-    tensors = [
-        torch.arange(8 * x[0, 0].numel(), device=x.device).sin().view(2, 4, *x.shape[2:]).to(x)
-        for x in like
-    ]
-    tensors[3:] = -tensors[3].abs() / 8, tensors[4].abs()
-    in_rows = Batch(tensors[0], forks=True)
+
+    def made_up(real: Tensor) -> Tensor:
+        values = torch.arange(8 * real[0, 0].numel(), device=real.device).sin()
+        return values.view(2, 4, *real.shape[2:]).to(real)
+
+    query, key, value, decay, step = map(made_up, like)
+    tensors = [query, key, value, -decay.abs() / 8, step.abs()]
+    in_rows = Batch(query, forks=True)
     offsets = torch.arange(3, device=like[0].device) * 4
     try:
         state = run(None, in_rows, *tensors)[1]
         expected = run(state, in_rows, *tensors)
-        joined = (each.flatten(0, 1)[None] for each in tensors)
+        joined = (tensor.flatten(0, 1)[None] for tensor in tensors)
         found = run(state, in_rows._replace(cu_seqlens=offsets), *joined)
     except (RuntimeError, TypeError, ValueError):
         return False
     return all(
-        x.numel() == y.numel() and (x.flatten() - y.flatten()).norm() <= 0.02 * y.norm()
-        for x, y in zip(found, expected, strict=True)
+        ours.numel() == theirs.numel()
+        and (ours.flatten() - theirs.flatten()).norm() <= 0.02 * theirs.norm()
+        for ours, theirs in zip(found, expected, strict=True)
     )
 
 
@@ -112,7 +118,7 @@ def _mamba2(
 ) -> Tensor:
     """The time steps are worked out first, so that the padding's can be zero."""
     bias = options.pop("dt_bias", None)
-    (least, most) = options.pop("dt_limit", (0.0, torch.inf))
+    least, most = options.pop("dt_limit", (0.0, torch.inf))
     dt = dt.float() if bias is None else dt.float() + bias.float()
     dt = torch.nn.functional.softplus(dt) if options.pop("dt_softplus", False) else dt
 
@@ -153,9 +159,9 @@ def ignores_left_padding(mixer: Layer) -> bool:
     """Whether masked tokens leave the state at zero. Mamba also masks its convolution's output."""
     masks_twice = "mamba2_chunk_scan" in _globals(mixer)
     return not any(
-        torch.is_tensor(getattr(each, "bias", None))
-        for each in mixer.modules()
-        if not (masks_twice and isinstance(each, torch.nn.Conv1d))
+        torch.is_tensor(getattr(module, "bias", None))
+        for module in mixer.modules()
+        if not (masks_twice and isinstance(module, torch.nn.Conv1d))
     )
 
 
@@ -184,10 +190,11 @@ def by_forking(mixer: Layer, layout: MixerLayout, given: Arguments) -> Any:
     with _SWAPPING:
         names, kernels = _kernels(mixer)
         expected = kernels.keys() - {_FUSED}
-        scans = any(hasattr(each, "A_log") for each in mixer.modules())  # the state's decay
+        scans = any(hasattr(module, "A_log") for module in mixer.modules())  # the state's decay
         if _CONVOLUTION in expected and len(expected) > scans:
             before = {name: names[name] for name in kernels}
-            names.update({k: functools.partial(stand_in, k, v) for k, v in kernels.items()})
+            for name, function in kernels.items():
+                names[name] = functools.partial(stand_in, name, function)
             try:
                 output = mixer._unpacked_forward(**given)
             finally:

@@ -1,4 +1,9 @@
-"""The `forward` of a decoder layer that has a mixer, which it need not pass its keywords."""
+"""Brings the layout of a packed row to the mixers inside a decoder layer.
+
+A layer need not pass its keywords on to its mixer, so we leave the layout in the model's state
+while the layer runs. Gradient checkpointing runs the layer again after the call has ended, and so
+that run must set it too.
+"""
 
 import contextlib
 import functools

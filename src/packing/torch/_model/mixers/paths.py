@@ -47,19 +47,22 @@ def by_paths(
 ) -> Any:
     """Calls `run(arguments, real)` with the per-token ones of `given` laid out as paths."""
     count = len(layout.row)
-    (leaves, structure) = _pytree.tree_flatten(given)
-    chosen = [at for at, x in enumerate(leaves) if torch.is_tensor(x) and x.shape[:2] == (1, count)]
+    leaves, structure = _pytree.tree_flatten(given)
+    chosen = []  # the places of the arguments that have a value for each token
+    for place, leaf in enumerate(leaves):
+        if torch.is_tensor(leaf) and leaf.shape[:2] == (1, count):
+            chosen.append(place)
     if not chosen:
         raise PackingError(f"{type(mixer).__name__} takes no input of shape [batch, tokens, ...]")
     packing = mixer._packing
-    tensors = [leaves[at] for at in chosen]
+    tensors = [leaves[place] for place in chosen]
 
     def run_batch(batch: Batch, *tensors: Tensor) -> Any:
         assert batch.real is not None
-        spread = dict(zip(chosen, (gather(each, batch.tokens) for each in tensors), strict=True))
-        inputs = _pytree.tree_unflatten(
-            [spread.get(at, x) for at, x in enumerate(leaves)], structure
-        )
+        spread = list(leaves)
+        for place, tensor in zip(chosen, tensors, strict=True):
+            spread[place] = gather(tensor, batch.tokens)
+        inputs = _pytree.tree_unflatten(spread, structure)
         with overriding(packing, layout=None):  # for any mixers within this one
             return run(masked(mixer, inputs, batch.real), batch.real)
 
@@ -67,10 +70,12 @@ def by_paths(
     is_free = runs_in_pieces(mixer)
     most = count if is_free else 2**62
     made = layout.get("paths", tensors[0].device, most, same_width, ignores_one_rows_mask())
-    is_large = sum(each.tokens.numel() for each in made.batches) > 1.5 * count
+    is_large = sum(batch.tokens.numel() for batch in made.batches) > 1.5 * count
     if is_free and is_large and torch.is_grad_enabled():
         # Autograd would save the padding, and a shared prefix once for each of its samples.
-        outputs = [checkpoint(run_batch, x, *tensors, use_reentrant=False) for x in made.batches]
+        outputs = [
+            checkpoint(run_batch, batch, *tensors, use_reentrant=False) for batch in made.batches
+        ]
     else:
         outputs = [run_batch(batch, *tensors) for batch in made.batches]
 
@@ -80,5 +85,5 @@ def by_paths(
         return scatter(list(parts), made.places)
 
     if isinstance(outputs[0], tuple) and same_width:  # attention weights may pass for such values
-        outputs = [(each[0], None, *each[2:]) for each in outputs]
+        outputs = [(output[0], None, *output[2:]) for output in outputs]
     return _pytree.tree_map(joined, *outputs)

@@ -1,4 +1,8 @@
-"""A mixer's `forward`, with its choice between forking and whole paths."""
+"""A mixer's `forward`, with its choice between forking and whole paths.
+
+Forking computes a shared prefix once, but needs a family that we know, and samples whose padding
+changes nothing. Whole paths are exact in every other case.
+"""
 
 from typing import Any
 

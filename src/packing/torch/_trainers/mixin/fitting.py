@@ -79,7 +79,9 @@ def measure(dataset: Any, must_load: bool) -> Int64s | None:
         return None
     count_tokens(first, 0)
     if not in_arrow:
-        return np.array([count_tokens(dataset[at], at) for at in range(len(dataset))], np.int64)
+        return np.array(
+            [count_tokens(dataset[index], index) for index in range(len(dataset))], np.int64
+        )
     tables = dataset.select_columns("input_ids").with_format("arrow").iter(10_000)
     parts = [chunk.value_lengths() for table in tables for chunk in table[0].chunks]
     return np.concatenate(parts).astype(np.int64)
@@ -99,7 +101,9 @@ def fitted(sampler: PackedBatchSampler, dataset: Sized, collator: Collate) -> Pa
     changes = _padding_options(collator, **options)
     if real is not None and (real > lengths).any():
         shaping = {**options, "PrefixTree": config.tree, "loss_tokens": None}.items()
-        if by_item := [k for k, v in shaping if isinstance(v, Sized) and not isinstance(v, str)]:
+        if by_item := [
+            k for k, value in shaping if isinstance(value, Sized) and not isinstance(value, str)
+        ]:
             raise PackingError(
                 f"the trainer has reordered or changed the samples, so batch_sampler's lengths "
                 f"and {by_item[0]} no longer fit them; make it from trainer.train_dataset, and "

@@ -1,4 +1,9 @@
-"""`PackedTrainerMixin`. transformers is not imported until it is used."""
+"""`PackedTrainerMixin`: gives a `Trainer` our sampler and our collator.
+
+Unlike `pack_trainer`, this changes the batches: each holds as many samples as fit the cap. Its base
+classes mend what `Trainer` assumes of batches of one size, in the loss, in evaluation and in
+checkpoints. transformers is not imported until it is used.
+"""
 
 from typing import Any
 
@@ -124,7 +129,8 @@ class PackedTrainerMixin(Resuming, AsUnpacked, PaddedEvaluation):
 
     def _inner_training_loop(self, batch_size: Any = None, **kwargs: Any) -> object:
         """One attempt. After running out of memory, Trainer tries a smaller `batch_size`."""
-        self._logged, self._is_checked = "", False  # `model_init` makes a new model
+        self._logged = ""
+        self._is_checked = False  # `model_init` makes a new model
         if self.args.auto_find_batch_size and batch_size < self.args.train_batch_size:
             self._fitted = None
             share = batch_size / self.args.train_batch_size

@@ -115,7 +115,8 @@ def check_model(
             return False
         if packing is None:
             raise _unchecked(error) from error
-        packing.needs_trial, fault = True, None  # that one runs within the real call
+        packing.needs_trial = True  # that one runs within the real call
+        return True
     if fault:
         raise PackingError("; ".join(fault))
     return True

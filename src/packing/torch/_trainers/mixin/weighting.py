@@ -62,7 +62,7 @@ class LossWeighting(TrainerPart):
         # Without a count, the model gives each batch's mean, and Trainer the mean of those.
         averages = labels is None and not getattr(self, "loss_is_scaled_for_ga", False)
         counted = batches if averages or hasattr(self, "_metrics") else []
-        if counts := [each for each in map(self._count_labels, counted) if each is not None]:
+        if counts := [count for count in map(self._count_labels, counted) if count is not None]:
             totals = self._sum_over_ranks(torch.stack(counts))
             weight = len(batches) / totals.sum().clamp(min=1)
             self._label_weight = weight * self.accelerator.num_processes if averages else None
@@ -79,7 +79,7 @@ class LossWeighting(TrainerPart):
         if labels is None:
             return result
         if self._shares:
-            (share, *self._shares) = self._shares
+            share, *self._shares = self._shares
             logged = self._metrics["train"]
             for name in filter(logged.get, _MEANS):
                 logged[name][-1] *= share
