@@ -101,9 +101,12 @@ def fitted(sampler: PackedBatchSampler, dataset: Sized, collator: Collate) -> Pa
     changes = _padding_options(collator, **options)
     if real is not None and (real > lengths).any():
         shaping = {**options, "PrefixTree": config.tree, "loss_tokens": None}.items()
-        if by_item := [
-            k for k, value in shaping if isinstance(value, Sized) and not isinstance(value, str)
-        ]:
+        by_item = [
+            name
+            for name, value in shaping
+            if isinstance(value, Sized) and not isinstance(value, str)
+        ]
+        if by_item:
             raise PackingError(
                 f"the trainer has reordered or changed the samples, so batch_sampler's lengths "
                 f"and {by_item[0]} no longer fit them; make it from trainer.train_dataset, and "
