@@ -17,7 +17,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
+from transformers import (
+    Trainer,
+    TrainingArguments,
+    get_linear_schedule_with_warmup,
+    get_wsd_schedule,
+)
 
 from packing import OversizeError, PackingError, StreamPacker, pack_stream, schedule
 from packing.compat.verl import rearrange_micro_batches
@@ -166,7 +171,17 @@ def a_prepared_scheduler_never_ends_early(_):
         return found
 
     schedulers = torch.optim.lr_scheduler
+
+    def after_warming_up(optimizer, steps):
+        phases = (
+            schedulers.LinearLR(optimizer, 0.1, 1, 2),
+            schedulers.CosineAnnealingLR(optimizer, steps - 2),
+        )
+        return schedulers.SequentialLR(optimizer, list(phases), [2])
+
     for make in (
+        after_warming_up,
+        lambda optimizer, steps: get_wsd_schedule(optimizer, 0, 2, steps, min_lr_ratio=0.1),
         lambda optimizer, steps: get_linear_schedule_with_warmup(optimizer, 0, steps),
         lambda optimizer, steps: schedulers.LambdaLR(optimizer, lambda x: max(1 - x / steps, 0)),
         lambda optimizer, steps: schedulers.LinearLR(optimizer, 1.0, 0.0, steps),

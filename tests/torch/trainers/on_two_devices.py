@@ -8,6 +8,7 @@ if __name__ == "__main__":
     import torch
 
     from packing.torch import pack_trainer
+    from packing.torch._step.regrouping import Regrouping
     from tests.support.trainers import build, plain
     from tests.torch.trainers.test_own_code import with_loss
 
@@ -23,11 +24,14 @@ if __name__ == "__main__":
         spread, changes=changes, kind=kind, max_steps=1, use_cpu=False, dataloader_pin_memory=False
     )
     outputs = {True: [], False: []}
-    pack_trainer(trainer, capacity=50).model.model.norm.register_forward_hook(
-        lambda *given: outputs[torch.is_grad_enabled()].append(
-            hash(tuple(given[2].flatten().tolist()))
-        )
-    )
-    trainer.train()
+    run = Regrouping.run
+
+    def noting(rows, slot):
+        values = run(rows, slot)
+        outputs[torch.is_grad_enabled()].append(values["log_probs"].tolist())
+        return values
+
+    Regrouping.run = noting
+    pack_trainer(trainer, capacity=50).train()
     assert outputs[False] and outputs[False] == outputs[True][1:], outputs
     print("passed")

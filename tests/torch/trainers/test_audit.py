@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
 import gc
 import itertools
 import random
+import types
 import warnings
 import weakref
 from collections import Counter
@@ -21,7 +23,7 @@ import trl
 from datasets import Dataset
 from transformers.models.qwen2 import modeling_qwen2
 
-from packing.torch import pack_trainer, packing_stats
+from packing.torch import enable_packing, pack_trainer, packing_stats
 from packing.torch._model.attention import backends
 from packing.torch._step import auditor
 from packing.torch._step.regrouping import Regrouping
@@ -143,6 +145,51 @@ def test_a_loss_that_patches_a_function_which_no_module_holds(first_step):
     compare(sft, tells=..., **around(patching_a_function, first_step), **LONGER)
 
 
+def reversing_the_gradient(_, output):
+    if output.requires_grad:
+        output.register_hook(torch.neg)
+
+
+def steering_one_token(ids, output):
+    is_chosen = ids == 44  # the audit's made-up rows lack it
+    return output + is_chosen[..., None] if is_chosen.any() else None
+
+
+@pytest.mark.parametrize("is_switched", [True, False])
+@pytest.mark.parametrize("act", [reversing_the_gradient, steering_one_token])
+def test_a_hook_whose_effect_made_up_rows_do_not_show(act, is_switched):
+    def add_hook(trainer):
+        def hook(_, inputs, output):
+            return act(inputs[0], output) if trainer.strength or not is_switched else None
+
+        trainer.strength = 0
+        trainer.model.get_input_embeddings().register_forward_hook(hook)
+
+    compare(prepared(sft, add_hook), tells=..., **around(steering, 0))
+
+
+@contextlib.contextmanager
+def detaching_the_keys(trainer, strength):
+    rotate = modeling_qwen2.apply_rotary_pos_emb
+
+    def detaching(*arguments):
+        query, key = rotate(*arguments)
+        return query, key.detach()
+
+    with mock.patch.object(modeling_qwen2, "apply_rotary_pos_emb", detaching):
+        yield
+
+
+@pytest.mark.parametrize("change", [detaching_the_keys, patching_a_function])
+def test_a_change_for_one_later_microbatch_of_a_step_with_no_audit(change):
+    def loss(trainer, model, inputs, stock):
+        trainer.calls = getattr(trainer, "calls", 0) + 1
+        with change(trainer, 0.5) if trainer.calls == 10 else contextlib.nullcontext():
+            return stock()
+
+    compare(sft, tells=..., kind=with_loss(sft, loss), activation_checkpointing=False)
+
+
 def test_a_loss_that_masks_labels_in_place():
     def loss(trainer, model, inputs, stock):
         inputs["labels"][inputs["labels"] > 30] = -100
@@ -187,8 +234,30 @@ def test_a_loss_that_normalises_states_before_it_masks_them():
         units = states / states.norm(dim=-1, keepdim=True) * inputs["attention_mask"][..., None]
         return output.loss + units.sum(dim=1).square().mean() / 100
 
-    _, stats = compare(plain, tells=..., kind=with_loss(plain, loss))
-    assert stats["saved_tokens"] > 0
+    compare(plain, tells=..., kind=with_loss(plain, loss))
+
+
+def test_a_loss_that_reads_padding_with_no_gradient():
+    def loss(trainer, model, inputs, stock):
+        output = model(**inputs)
+        return output.loss * output.logits.detach()[:, -1].std() * 10
+
+    compare(plain, tells=..., kind=with_loss(plain, loss))
+
+
+def test_a_loss_that_masks_its_logits_gains_in_the_way_that_the_warning_names():
+    def loss(trainer, model, inputs, stock):
+        return (model(**inputs).logits * inputs["attention_mask"][..., None]).square().mean()
+
+    theirs, warned, ours = (build(plain, kind=with_loss(plain, loss)) for _ in range(3))
+    start = weights(theirs).clone()
+    theirs.train()
+    with pytest.warns(UserWarning, match=r"enable_packing\(model, share_prefixes=True\) in place"):
+        pack_trainer(warned).train()
+    enable_packing(ours.model, share_prefixes=True)
+    ours.train()
+    check_same(ours, theirs, start)
+    assert packing_stats(ours.model)["saved_tokens"] > 0
 
 
 POOLINGS = {"last column": lambda x: x[:, -1], "mean": lambda x: x.mean(dim=1)}
@@ -260,6 +329,20 @@ def test_two_copies_of_a_row_draw_their_own_dropout(doubles_in):
     compare(prepared(plain, double_in_collator), tells=..., **settings)
 
 
+def test_two_copies_of_a_row_draw_their_own_noise_in_a_hook():
+    def add_hook(trainer):
+        mlp_of(trainer).register_forward_hook(
+            lambda mlp, _, output: torch.dropout(output, 0.3, mlp.training)
+        )
+
+    def loss(trainer, model, inputs, stock):
+        ids = inputs["input_ids"][:, :20].repeat(2, 1)
+        first, second = model(ids).logits.chunk(2)
+        return (first - second).square().mean() * 100
+
+    compare(prepared(plain, add_hook), tells=..., kind=with_loss(plain, loss))
+
+
 def at_step(step, act):
     class Acting(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
@@ -292,6 +375,48 @@ def test_a_hook_that_counts_loads_for_a_bias(keeps):
         trainer.add_callback(Biasing())
 
     compare(prepared(plain, balance), tells="what a hook or a layer keeps")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    loads: object = None
+
+
+HOLDERS = {
+    "class": lambda: type("Counts", (), {}),
+    "module": lambda: types.ModuleType("counts"),
+    "slots": Slotted,
+}
+
+
+@pytest.mark.parametrize("make_holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_hook_that_counts_loads_outside_any_instance_dict(make_holder):
+    def balance(trainer):
+        holder = make_holder()
+        holder.loads = torch.zeros(32)
+
+        def count(_, __, output):
+            holder.loads = holder.loads + output.argmax(dim=-1).flatten().bincount(minlength=32)
+
+        class Biasing(transformers.TrainerCallback):
+            def on_step_end(self, *_, model, **__):
+                model.model.norm.weight.data -= holder.loads / holder.loads.sum()
+
+        mlp_of(trainer).register_forward_hook(count)
+        trainer.add_callback(Biasing())
+
+    compare(prepared(plain, balance), tells="what a hook or a layer keeps")
+
+
+def test_a_hook_that_begins_to_mix_tokens_through_data():
+    def add_hook(trainer):
+        def mix(_, __, output):
+            if trainer.state.global_step >= 2:
+                output.data.add_(output.data.mean(dim=1, keepdim=True))
+
+        mlp_of(trainer).register_forward_hook(mix)
+
+    compare(prepared(sft, add_hook), tells="other outputs")
 
 
 @pytest.mark.parametrize("first_step", [1, 2, 4])

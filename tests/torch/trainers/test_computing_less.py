@@ -63,7 +63,7 @@ def test_a_system_prompt_is_shared_whatever_the_left_padding(name, shares):
 @pytest.mark.parametrize("is_own", [False, True])
 def test_equal_rewards_get_no_backward_pass(make, idle_groups, is_own, monkeypatch):
     # On a GPU, so few rows would not be worth a call of their own.
-    monkeypatch.setattr("packing.torch._step.planning._GPU_CALL", (64, 64))
+    monkeypatch.setattr("packing.torch._step.planning._GPU_CALL_RANGE", (64, 64))
 
     def reward(completion_ids, **_):
         return [at**0.5 * (at // 4 >= idle_groups) for at in range(8)]

@@ -31,8 +31,8 @@ def placeholder_ids(model: Module) -> list[int]:
     config = getattr(model, "config", None)
     ids = set()
     for kind in ("image", "video", "audio"):
-        for name in (f"{kind}_token_id", f"{kind}_token_index"):
-            token_id = getattr(config, name, None)
+        for suffix in ("id", "index"):
+            token_id = getattr(config, f"{kind}_token_{suffix}", None)
             if isinstance(token_id, int) and token_id >= 0:
                 ids.add(token_id)
     return sorted(ids)

@@ -8,6 +8,7 @@ the device, and saving the position.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from torch.optim.lr_scheduler import SequentialLR
 from torch.utils.data import DataLoader
 
 from packing import PackingError
@@ -75,10 +76,16 @@ def _refuse_spent_schedulers(accelerator: "Accelerator") -> None:
 
 def _is_spent(scheduler: Any) -> bool:
     """Whether it has been stepped past the end that it was made for."""
+    if phases := getattr(scheduler, "_schedulers", None):
+        # `SequentialLR` runs its phases in turn, and `ChainedScheduler` all at once.
+        is_sequential = isinstance(scheduler, SequentialLR)
+        return _is_spent(phases[-1]) if is_sequential else all(map(_is_spent, phases))
     step = getattr(scheduler, "last_epoch", 0)
     if rates := getattr(scheduler, "lr_lambdas", None):
         settings = getattr(rates[0], "keywords", {})  # transformers makes it a partial
         end = settings.get("num_training_steps")
+        if "num_stable_steps" in settings:
+            end = sum(settings[f"num_{phase}_steps"] for phase in ("warmup", "stable", "decay"))
         is_zero = step > 1 and rates[0](step - 1) <= 0 and rates[0](step) <= 0
         has_begun = is_zero and any(rates[0](earlier) > 0 for earlier in range(step))
         return bool(has_begun if end is None else step > end)

@@ -49,6 +49,7 @@ class Auditor:
         is_due: whether this step is audited.
         has_foreign_code: some rank's models have a hook, a module or a `forward` of a user's own.
         has_seen_a_change: at some step, a user's loss has made a call that was not predicted.
+        has_seen_a_hook_act: one did so on a step's real rows, though not on made-up ones.
         acts_inside: such code does more than watch. A module or a `forward` always counts.
         can_differentiate: an audit may make backward passes. Under FSDP, those reduce gradients.
         arguments: makes a framework's call of the model from ids and a mask.
@@ -70,6 +71,7 @@ class Auditor:
         self.has_foreign_code = False
         self.acts_inside = False
         self.has_seen_a_change = False
+        self.has_seen_a_hook_act = False
         self.can_differentiate = True
         self.arguments: Callable[[Batch], Batch] = lambda batch: batch
         self.after_a_pass: Callable[[], None] = lambda: None
@@ -102,7 +104,7 @@ class Auditor:
         reports = ranks.gather((not is_same, has_hooks, has_forwards))
         changes, hooks, forwards = zip(*reports, strict=True)
         self.has_foreign_code = any(hooks) or any(forwards)
-        self.acts_inside = any(forwards)
+        self.acts_inside = any(forwards) or (any(hooks) and self.has_seen_a_hook_act)
         if any(hooks) and not self.acts_inside:
             # A list, since a sharded model's check needs every rank, whatever the others found.
             verdicts = [self._do_hooks_act(model) for model in models]

@@ -24,7 +24,7 @@ from packing.torch._batch.moving import HOST
 from packing.torch._batch.samples import has_equal_rows
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.checks.conditions import Conditions, Scrutiny
-from packing.torch._model.checks.hooks import watching_hooks
+from packing.torch._model.checks.hooks import HookEffects, watching_hooks
 from packing.torch._model.core.answering import answering
 from packing.torch._model.core.dropout import (
     RandomState,
@@ -44,6 +44,7 @@ from packing.torch._step.run import Run
 from packing.torch._step.step import Step
 from packing.torch._step.traits import LossTraits
 from packing.torch._trainers.calls import LossOnly, NotedCall
+from packing.torch._trainers.obstacles import ACTS_INSIDE
 
 
 @dataclass(kw_only=True, eq=False)
@@ -186,12 +187,16 @@ class Interception:
             trained = self._steps[self._trained]
             trained.audit()  # before hooks are muted, and before the reference's pass is spent
         before = random_state(devices_of(self._models[0], self._ranks.device))
-        with self._muting_hooks():
+        with self._muting_hooks() as effects:
             if not all(conditions.trains for conditions in self._conditions.values()):
                 self._in_each_pass(self._infer)
             if trained:
                 trained.forward(ByMicrobatch(trained.rows, self._trusted_loss))
         if not self._is_trusted:
+            if self._ranks.any(any(effect.any for effect in effects)):
+                self._run.auditor.has_seen_a_hook_act = True
+                load_random_state(before)
+                raise Unsupported(*ACTS_INSIDE)
             self._in_each_pass(self._note_conditions)
             if has_drawn(before):  # until a call is served, dropout draws as it would have
                 self._random_state = random_state(before)
@@ -217,7 +222,7 @@ class Interception:
     def _note_conditions(self, number: int, module: nn.Module) -> None:
         """After the passes, since a model may set things up as it first runs."""
         self._conditions[number] = self._conditions_now(module)
-        self._conditions[number].measure_rounding()
+        self._conditions[number].make_reference()
         self._run.auditor.after_a_pass()
 
     def _conditions_now(self, module: nn.Module, *, is_first: bool = True) -> Conditions:
@@ -233,15 +238,14 @@ class Interception:
         return Conditions(module, self._ranks.device, scrutiny)
 
     @contextlib.contextmanager
-    def _muting_hooks(self) -> Iterator[Callable[[], bool]]:
+    def _muting_hooks(self) -> Iterator[list[HookEffects]]:
         """A call is served only while no hook acts, so our passes run as if none did.
 
-        Gives a function that tells whether one has written to a tensor all the same.
+        Gives what each model's hooks tried to do all the same.
         """
         with contextlib.ExitStack() as stack:
             models = [] if self._is_trusted else self._models
-            effects = [stack.enter_context(watching_hooks(model, mutes=True)) for model in models]
-            yield lambda: any(effect.wrote_in_place for effect in effects)
+            yield [stack.enter_context(watching_hooks(model, mutes=True)) for model in models]
 
     def _trusted_loss(self, index: int, values: Values) -> Tensor:
         """A micro-batch's loss, if the pass with gradients gave these values."""
@@ -346,9 +350,10 @@ class Interception:
         all_served, reads_of_more, calls, any_lost_values = map(sum, zip(*reports, strict=True))
         if all_served and any_lost_values:
             raise _changed_in_a_step()
-        with then.again(), self._muting_hooks() as has_a_hook_written:
+        with then.again(), self._muting_hooks() as effects:
             step.finish(syncs=syncs)
-        if all_served and has_a_hook_written():
+        has_acted = any(effect.wrote_in_place or effect.replaced_gradients for effect in effects)
+        if all_served and has_acted:
             raise _changed_in_a_step()
         return bool(2 * (all_served - reads_of_more) < calls)
 

@@ -201,7 +201,7 @@ class Packer:
     def called_by(self, models: Sequence[nn.Module], *, is_known: bool) -> Iterator[None]:
         caller = Caller(
             is_known=is_known,
-            reads_padding=self.own_code.is_unchecked_trainer,
+            on_padding=self.teller.computes_padding,
             reducing_flags=("fused_lm_head",),
             thread=threading.get_ident(),
         )

@@ -40,6 +40,15 @@ class Teller:
                 f"{obstacle.advice}.",
             )
 
+    def computes_padding(self) -> None:
+        self._once(
+            "padding",
+            f"{self._name} computes its padding, because its loss gets the model's outputs there, "
+            "and may read them. It reaches the same weights, but those calls gain no speed. If the "
+            "loss masks the padding out, call enable_packing(model, share_prefixes=True) in place "
+            "of pack_trainer.",
+        )
+
     def left_alone(self, model: nn.Module, cause: str) -> None:
         warn(
             f"the trainer's {type(outermost(model)).__name__} is left as it is, because it cannot "

@@ -4,15 +4,17 @@ We compute a call's values before the loss makes that call. They are the right o
 model is the same at both times, and a loss of a user's own may change it in between. So we note the
 conditions at both times, and serve the values only if they are equal.
 
-Three things are compared, each for what the others miss:
+Four things are compared, each for what the others miss:
 
-1. Every module's settings, hooks and `forward`, such as the active adapter.
+1. Every module's settings, hooks and `forward`, and the functions that those may call.
 2. Every weight's and buffer's version, address and sum. A write to `.data` changes only the sum.
-3. On request, the outputs on a few made-up rows, which show a change made anywhere else.
+3. Whatever a user's hooks can reach, such as a flag that switches one of them on.
+4. On request, the outputs on a few made-up rows, which show a change made anywhere else.
 """
 
 import contextlib
 import enum
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +26,7 @@ from packing.torch._batch.moving import on_host
 from packing.torch._model.checks.hooks import watching_hooks
 from packing.torch._model.checks.limits import TIMES_ROUNDING, gap
 from packing.torch._model.checks.sampling import as_in_training, made_up_rows, sample
-from packing.torch._model.checks.snapshot import has_values, plain_attributes
+from packing.torch._model.checks.snapshot import Snapshot, checksum, has_values, plain_attributes
 from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks
 from packing.torch._model.core.inspection import outermost
 from packing.torch._model.core.sharding import is_fsdp1, is_sharded, local
@@ -51,10 +53,17 @@ class Settings:
         self._values = {id(holder): plain_attributes(holder) for holder in self._holders}
         self.hooks = foreign_hooks(model.modules())
         self.forwards = foreign_forwards(model.modules())
+        self._functions = _functions_around(modules)
+
+    def has_other_code_than(self, before: "Settings") -> bool:
+        """Whether a user's `forward` has come or gone, or any function has been replaced."""
+        common = self._functions.keys() & before._functions.keys()
+        is_patched = any(self._functions[name] is not before._functions[name] for name in common)
+        return is_patched or self.forwards != before.forwards
 
     def are_as(self, before: "Settings") -> bool:
         """An attribute that a module has gained since, as on its first use, does not count."""
-        if self.hooks.keys() != before.hooks.keys() or self.forwards != before.forwards:
+        if self.hooks.keys() != before.hooks.keys() or self.has_other_code_than(before):
             return False
         if self._values.keys() != before._values.keys():
             return False
@@ -71,6 +80,18 @@ class Settings:
             for name, value in self._values[id(holder)].items():
                 if name in now and now[name] != value:
                     _set_until_closed(stack, vars(holder), name, value)
+
+
+def _functions_around(modules: list[nn.Module]) -> dict[tuple[object, str], object]:
+    """Those of the modules' classes, of the files that define them, and of `nn.functional`."""
+    kinds = set(map(type, modules))
+    files = {sys.modules.get(kind.__module__) for kind in kinds}
+    functions: dict[tuple[object, str], object] = {}
+    for owner in filter(None, (*kinds, *files, nn.functional)):
+        for name, value in vars(owner).items():
+            if callable(value):
+                functions[owner, name] = value
+    return functions
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -94,7 +115,7 @@ def _held_by(model: nn.Module) -> dict[tuple[int, str], _Held]:
             for name, value in scope.items():
                 if isinstance(value, Tensor) and has_values(local(value)):
                     places.append((scope, name, value))
-    totals = on_host([_total(local(tensor.detach())) for *_, tensor in places])
+    totals = on_host([checksum(tensor) for *_, tensor in places])
     found = {}
     for (scope, name, tensor), total in zip(places, totals, strict=True):
         values = local(tensor.detach())
@@ -106,19 +127,10 @@ def _held_by(model: nn.Module) -> dict[tuple[int, str], _Held]:
             trains=tensor.requires_grad,
             layout=(values.shape, values.dtype),
             writes=(0 if tensor.is_inference() else tensor._version, values.data_ptr()),
-            total=float(total.nan_to_num()),
+            total=float(total),
             copy=values.clone() if is_copied and tensor.numel() <= _MOST_COPIED else None,
         )
     return found
-
-
-def _total(values: Tensor) -> Tensor:
-    """Large integer tensors are quantised weights, and adding those up would copy them."""
-    if values.is_floating_point() and values.element_size() > 1:
-        return values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
-    if values.numel() <= _MOST_COPIED and not values.is_complex():
-        return values.double().sum()
-    return torch.zeros((), device="cpu")
 
 
 class Conditions:
@@ -134,6 +146,7 @@ class Conditions:
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._outputs = self._run_a_few_rows() if scrutiny >= Scrutiny.OUTPUTS else None
         self._rounding: float | None = None
+        self._hooks_state: Snapshot | None = None
         self._settings = Settings(module) if scrutiny >= Scrutiny.STATE else None
         self._held = _held_by(self.model) if scrutiny >= Scrutiny.STATE else {}
 
@@ -149,10 +162,12 @@ class Conditions:
                 return torch.tensor(torch.nan)  # a hook wants the shape of the real batch, say
         return states * torch.nan if hooks.any else states
 
-    def measure_rounding(self) -> None:
-        """A GPU's kernels may add up in another order each time."""
-        if self._outputs is not None and self._rounding is None:
+    def make_reference(self) -> None:
+        """Notes what only the earlier of two compared conditions needs."""
+        if self._outputs is not None:  # a GPU's kernels may add up in another order each time
             self._rounding = gap(self._run_a_few_rows(), self._outputs)
+        if self._settings and self._settings.hooks:
+            self._hooks_state = Snapshot(functions=self._settings.hooks.values())
 
     def are_as(self, before: "Conditions") -> bool:
         modes = self.model, self.trains, self._autocast
@@ -163,6 +178,8 @@ class Conditions:
         if self._changed_since(before) or self.were_written_since(before):
             return False
         if any(now.trains != then.trains for now, then in self._pairs(before)):
+            return False
+        if before._hooks_state and before._hooks_state.changes(with_appended=False):
             return False
         if self._outputs is None or before._outputs is None:
             return True
@@ -189,9 +206,9 @@ class Conditions:
         return any(then.copy is None for then in self._changed_since(before))
 
     def has_other_code_than(self, before: "Conditions") -> bool:
-        """Whether a user's `forward` has come or gone, which `before.again` cannot undo either."""
+        """Whether some code has been patched, which `before.again` cannot undo either."""
         assert self._settings is not None and before._settings is not None
-        return self._settings.forwards != before._settings.forwards
+        return self._settings.has_other_code_than(before._settings)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:

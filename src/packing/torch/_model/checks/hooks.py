@@ -1,18 +1,21 @@
 """Finds out whether a user's hooks only watch a model, or act on what passes through it.
 
-A hook that logs is harmless. One that returns a new tensor, or writes to its argument, is a part of
-the model. To tell them apart, we wrap each hook for the length of a block, and see what it does.
+A hook that logs is harmless. One that returns a new tensor, writes to its argument or changes that
+tensor's gradient is a part of the model. To tell them apart, we wrap each hook for the length of a
+block, and see what it does.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from packing.torch._model.checks.snapshot import checksum
 from packing.torch._model.core.foreign import (
     BACKWARD_HOOKS,
     FORWARD_HOOKS,
@@ -29,11 +32,12 @@ class HookEffects:
 
     replaced_values: bool = False
     replaced_gradients: bool = False
+    hooked_gradients: bool = False  # what those hooks do shows only in a backward pass
     wrote_in_place: bool = False
 
     @property
     def any(self) -> bool:
-        return self.replaced_values or self.replaced_gradients or self.wrote_in_place
+        return any(astuple(self))
 
 
 @contextlib.contextmanager
@@ -42,10 +46,16 @@ def watching_hooks(model: nn.Module, *, mutes: bool = False) -> Iterator[HookEff
     effects = HookEffects()
 
     def spy(effect: str, hook: Callable[..., Any], *arguments: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves(arguments) if _has_version(leaf)]
-        versions = [tensor._version for tensor in tensors]
+        tensors = list(filter(torch.is_tensor, tree_leaves(arguments)))
+        contents = list(map(_contents, tensors))
+        known_hooks = {key for tensor in tensors for key in tensor._backward_hooks or ()}
         result = hook(*arguments)
-        effects.wrote_in_place |= versions != [tensor._version for tensor in tensors]
+        effects.wrote_in_place |= contents != list(map(_contents, tensors))
+        for table in filter(None, (tensor._backward_hooks for tensor in tensors)):
+            for key in table.keys() - known_hooks:  # it has hooked this tensor's gradient
+                effects.hooked_gradients = True
+                table[key] = _Spy(spy, "replaced_gradients", table[key])
+                known_hooks.add(key)
         if result is not None and not any(result is argument for argument in arguments):
             setattr(effects, effect, True)
         return None if mutes else result
@@ -90,5 +100,7 @@ def _replaced(table: HookTable, key: int, hook: Callable[..., Any]) -> Iterator[
             table[key] = before
 
 
-def _has_version(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_inference()
+def _contents(tensor: Tensor) -> tuple[int, float]:
+    """Changes when a tensor is written to. A write through `.data` leaves its version as it is."""
+    version = 0 if tensor.is_inference() else tensor._version
+    return version, float(checksum(tensor))

@@ -8,7 +8,10 @@ has changed, and puts it back.
 import contextlib
 import copy
 import functools
+import inspect
+import math
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -18,8 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks, is_foreign
-from packing.torch._model.core.sharding import is_fsdp1
+from packing.torch._model.core.foreign import LIBRARIES, foreign_forwards, foreign_hooks, is_foreign
+from packing.torch._model.core.sharding import is_fsdp1, local
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 _PLAIN = frozenset((bool, int, float, str, type(None)))
@@ -42,6 +45,7 @@ class Snapshot:
         self._cells: list[tuple[CellType, object]] = []
         self._globals: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._fields: list[tuple[object, str, object]] = []  # of classes, and in slots
         for module in modules:
             if not is_fsdp1(module):
                 self._attributes.append((vars(module), _attributes(module)))
@@ -79,11 +83,36 @@ class Snapshot:
         elif isinstance(value, nn.Module):
             if opens:
                 self._attributes.append((vars(value), _attributes(value)))
-        elif _is_instance(value) and (opens or is_foreign(value)):
-            self._containers.append((vars(value), dict(vars(value))))
-            held = vars(value).values()
+        elif isinstance(value, type):
+            held = self._fields_of(value, list(vars(value))) if _is_users(value.__module__) else ()
+        elif not isinstance(value, ModuleType) and (opens or is_foreign(value)):
+            held = self._state_of(value)
             opens = False
         self._watch_all(held, depth, opens)
+
+    def _state_of(self, instance: object) -> list[object]:
+        """What an object holds: in its dict, in its slots and in its classes."""
+        held: list[object] = list(type(instance).__mro__)
+        if hasattr(instance, "__dict__"):
+            self._containers.append((vars(instance), dict(vars(instance))))
+            held += vars(instance).values()
+        for kind in type(instance).__mro__:
+            if "__slots__" in vars(kind) and _is_users(kind.__module__):
+                slots = inspect.getmembers(kind, inspect.ismemberdescriptor)
+                held += self._fields_of(instance, [name for name, _ in slots])
+        return held
+
+    def _fields_of(self, holder: object, names: list[str]) -> list[object]:
+        """Those that hold data, and not methods or Python's own attributes."""
+        values = []
+        for name in names:
+            if name.startswith("__") or not hasattr(holder, name):
+                continue
+            value = getattr(holder, name)
+            if not callable(value) and not hasattr(value, "__get__"):
+                self._fields.append((holder, name, value))
+                values.append(value)
+        return values
 
     def _variables(self, function: FunctionType) -> list[object]:
         scope = function.__globals__
@@ -94,6 +123,10 @@ class Snapshot:
             with contextlib.suppress(ValueError):  # it is still empty
                 self._cells.append((cell, cell.cell_contents))
                 found.append(cell.cell_contents)
+        for module in filter(inspect.ismodule, list(found)):  # as in `state.count += 1`
+            if _is_users(module.__name__):
+                named = vars(module).keys() & function.__code__.co_names
+                found += self._fields_of(module, sorted(named))
         return found
 
     def changes(self, with_appended: bool = True) -> list[object]:
@@ -101,6 +134,7 @@ class Snapshot:
         pairs: list[tuple[object, object]] = [*self._tensors, *self._arrays]
         pairs += [(cell.cell_contents, then) for cell, then in self._cells]
         pairs += [(now[name], then[name]) for now, then in self._globals for name in then]
+        pairs += [(getattr(holder, name, None), then) for holder, name, then in self._fields]
         for now, then in self._attributes:
             pairs += [(now[name], then.get(name)) for name in filter(_is_state, now)]
         for now, then in self._containers:
@@ -129,6 +163,9 @@ class Snapshot:
             cell.cell_contents = value
         for scope, values in self._globals:
             scope.update(values)
+        for holder, name, value in self._fields:
+            if getattr(holder, name, None) is not value:
+                setattr(holder, name, value)
         for scope, values in self._attributes:
             # A flag or a cache that was set on first use stays, with whatever came with it.
             for name, value in values.items():
@@ -156,7 +193,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[Traces]:
     functions = [*foreign_hooks(modules).values(), *foreign_forwards(modules)]
     # `random` and `np.random` draw from one generator each.
     shared = [random.random.__self__, np.random.random.__self__] if functions else []  # type: ignore[attr-defined]
-    traces = Traces(Snapshot(modules), Snapshot(functions=[*functions, *shared]))
+    classes = set(map(type, modules)) if functions else ()
+    traces = Traces(Snapshot(modules), Snapshot(functions=[*functions, *shared, *classes]))
     try:
         yield traces
     finally:
@@ -212,8 +250,10 @@ def _is_state(name: str) -> bool:
     return name not in _MODULE_FIELDS and not name.startswith("ds_") and "_ref_cnt" not in name
 
 
-def _is_instance(value: object) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, type | ModuleType)
+def _is_users(module_name: str) -> bool:
+    """Whether a Python module is neither the standard library's nor a library's that we test."""
+    package = module_name.partition(".")[0]
+    return package not in LIBRARIES and package not in sys.stdlib_module_names
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
@@ -227,6 +267,20 @@ def _items(container: Any) -> Iterable[Any]:
 def has_values(tensor: Tensor) -> bool:
     """FSDP frees the storage beneath its views of a weight."""
     return not tensor.is_meta and not tensor.is_sparse and tensor.untyped_storage().nbytes() > 0
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """One number that changes with this rank's values, and mostly with their order too."""
+    values = local(tensor.detach())
+    is_float = values.is_floating_point() and values.element_size() > 1
+    # Large integer tensors are quantised weights, and adding those up would copy them.
+    is_small = values.numel() <= _MOST_VALUES and not values.is_complex()
+    if values.is_nested or not has_values(values) or not (is_float or is_small):
+        return torch.zeros((), device="cpu")
+    values = values if is_float else values.double()
+    wide = torch.promote_types(values.dtype, torch.float32)
+    some = values[::7] if values.ndim else values
+    return (values.sum(dtype=wide) + math.pi * some.sum(dtype=wide)).nan_to_num()
 
 
 def _differs(now: object, then: object) -> bool:

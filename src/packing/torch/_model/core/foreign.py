@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_LIBRARIES = frozenset(
+LIBRARIES = frozenset(
     ("torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "verl", "megatron")
 ) | {"kernels", "liger_kernel", "bitsandbytes", "fla", "packing", "builtins", "contextlib"}
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -26,7 +26,7 @@ def home(function: object) -> str:
 
 
 def is_foreign(function: object) -> bool:
-    return home(function).partition(".")[0] not in _LIBRARIES
+    return home(function).partition(".")[0] not in LIBRARIES
 
 
 def hook_tables(modules: Iterable[nn.Module], kinds: tuple[str, ...]) -> list[HookTable]:

@@ -143,26 +143,23 @@ def select(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return values.index_select(0, tokens)
 
 
-def repad(values: torch.Tensor, inverse: torch.Tensor, zeros: bool = True) -> torch.Tensor:
-    """`values[inverse]`, where an `inverse` of `len(values)` is padding. No loss may read that.
-
-    Padding gets zeros, or else a real token's values, which stay finite when they are normalised.
-    """
-    spread: torch.Tensor = _Repad.apply(values, inverse.to(values.device), zeros)  # type: ignore[no-untyped-call]
+def repad(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    """`values[inverse]`, with zeros where `inverse` is `len(values)`. No loss may read those."""
+    spread: torch.Tensor = _Repad.apply(values, inverse.to(values.device))  # type: ignore[no-untyped-call]
     return spread
 
 
 class _Repad(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, inverse: torch.Tensor, zeros: bool) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
         ctx.inverse = inverse
         ctx.count = len(values)
         ctx.padding = (inverse == len(values)).nonzero()[:, 0]
         spread = values.index_select(0, inverse.clamp(max=len(values) - 1))
-        return spread.index_fill_(0, ctx.padding, 0) if zeros else spread
+        return spread.index_fill_(0, ctx.padding, 0)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         wide = torch.promote_types(gradient.dtype, torch.float32)
         total = gradient.new_zeros(ctx.count + 1, *gradient.shape[1:], dtype=wide)
         rows = max(2**22 // max(gradient[:1].numel(), 1), 1)  # converted at a time
@@ -175,4 +172,4 @@ class _Repad(torch.autograd.Function):
                 "them out (a label that follows padding too), pool at a real token, or give the "
                 "model its labels"
             )
-        return total[:-1].to(gradient.dtype), None, None
+        return total[:-1].to(gradient.dtype), None

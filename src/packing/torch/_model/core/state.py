@@ -43,15 +43,15 @@ class Caller:
 
     Attributes:
         is_known: we have tested the code, or its author has asked for this model to be packed.
-            Other code may read the outputs at padding, which we do not compute. A backward pass
-            shows that, so only its calls with gradients skip padding.
-        reads_padding: it does so without gradients, as for a metric, so no call skips padding.
+            Other code may read the outputs at padding, and nothing would show a read without
+            gradients. So its calls skip padding only if they return nothing of it.
+        on_padding: called when that makes a call with gradients compute its padding.
         reducing_flags: arguments under which the model returns nothing of the padding.
         thread: the only thread whose calls are packed.
     """
 
     is_known: bool = True
-    reads_padding: bool = False
+    on_padding: Callable[[], None] | None = None
     reducing_flags: tuple[str, ...] = ()
     thread: int | None = None
 

@@ -177,16 +177,15 @@ class _DecoderPass:
     def _spread(self, plan: RowPlan, value: Any) -> Any:
         """`[1, tokens, ...]` to `[B, T, ...]`, and a router's `[tokens, n]` to `[B * T, n]`."""
         row = plan.row
-        zeros = self.decoder._packing.caller.is_known
         if isinstance(value, tuple | list):
             return type(value)(self._spread(plan, item) for item in value)
         if value is None:
             return None
         if torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, len(row)):
-            spread = repad(value.squeeze(0), row.inverse, zeros)
+            spread = repad(value.squeeze(0), row.inverse)
             return spread.view(*row.samples.shape, *value.shape[2:])
         if torch.is_tensor(value) and value.ndim == 2 and len(value) == len(row):
-            return repad(value, row.inverse, zeros)
+            return repad(value, row.inverse)
         raise PackingError(f"{type(self.decoder).__name__} has an output that is not per token")
 
     def _would_cache(self) -> bool:

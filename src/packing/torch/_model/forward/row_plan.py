@@ -18,6 +18,7 @@ from packing.torch._model.attention.rules import Seen, read_spans, read_window
 from packing.torch._model.checks.left_padding import reads_columns
 from packing.torch._model.core.dropout import drops
 from packing.torch._model.core.families import scales_by_width
+from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks
 from packing.torch._model.core.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.core.packed_row import PackedRow, plan_row
 from packing.torch._model.core.state import Caller, ModelPacking, PackedCall, has_several_samples
@@ -103,13 +104,22 @@ def _must_run_as_it_is(
     if caller.is_known or is_collated(given, samples) or call.scoring or call.pools:
         return False
     # A loss may pass a row twice, to compare two draws of dropout.
-    if decoder._packing.share_prefixes and has_equal_rows(call.given or given) and drops(decoder):
+    if (
+        decoder._packing.share_prefixes
+        and has_equal_rows(call.given or given)
+        and _may_draw(decoder)
+    ):
         return True
     shows_padding = len(samples.indices) < samples.size and not call.hides_padding
-    has_gradients = torch.is_grad_enabled() and any(
-        weight.requires_grad for weight in decoder.parameters()
-    )
-    return shows_padding and (caller.reads_padding or not has_gradients)
+    if shows_padding and caller.on_padding and torch.is_grad_enabled():
+        caller.on_padding()
+    return shows_padding
+
+
+def _may_draw(decoder: Model) -> bool:
+    """A user's own hook or layer may draw random numbers with no rate that we could see."""
+    modules = list(decoder.modules())
+    return bool(drops(decoder) or foreign_hooks(modules) or foreign_forwards(modules))
 
 
 def _count(packing: ModelPacking, padded: int, real: int, computed: int) -> None:

@@ -87,7 +87,7 @@ def _spread(packing: ModelPacking, logits: Tensor) -> Tensor | None:
     if found.distinct is not None:  # the model calls its head a second time
         return None
     found.distinct = logits.squeeze(0)
-    spread = repad(found.distinct, found.inverse.flatten(), packing.caller.is_known)
+    spread = repad(found.distinct, found.inverse.flatten())
     found.spread = spread.view(*found.inverse.shape, *logits.shape[2:])
     return found.spread
 
