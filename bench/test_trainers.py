@@ -1,6 +1,9 @@
 """`pack_trainer` against the same TRL trainer without it, over a whole optimizer step."""
 
+import json
 import re
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -15,7 +18,7 @@ pytest.importorskip("trl")
 
 from bench import trainer as command
 from bench.training.models import DEVICE, VOCABULARY, make_model
-from bench.training.trainers import GROUP, GRPO, difference, generated, grpo, measure, sampling
+from bench.training.trainers import GROUP, GRPO, difference, generated, grpo, measure, sampling, sft
 from packing.torch import pack_trainer, packing_stats
 from tests.support.trainers import tokens_with_gradients
 
@@ -78,7 +81,8 @@ def test_real_groups(benchmark, name, batch, family):
     }
     pack_trainer(trainers["ours"])
     tokens = tokens_with_gradients(trainers["ours"])
-    turns = 8 if name == NO_GAIN else 2 if name == "rl_video" else 4  # more where noise hides more
+    # The third step is the first with no audit. Where the gain is small, noise needs more turns.
+    turns = {NO_GAIN: 8, "rl_video": TURNS}.get(name, 6)
     found = run_once(benchmark, partial(measure, trainers, turns))
     distinct = PrefixTree([prompt + each for prompt, rest in groups for each in rest]).tokens()
     computed = sum(tokens) / turns
@@ -105,6 +109,32 @@ def test_generated_groups(benchmark, trainer, against, prompt, response):
     found = run_once(benchmark, partial(command.compare, made, TURNS), kind="command", **case)
     benchmark.extra_info.update(found, device=DEVICE)
     assert found["gradient_difference"] < _TOLERANCE
+
+
+@pytest.mark.parametrize("make", [sft, grpo], ids=["SFT", "GRPO"])
+@pytest.mark.parametrize("name", ["rl_video", "rl_dapo", "rl_search_r1"])
+def test_estimate(benchmark, name, make, tmp_path):
+    """`packing estimate` on a step's token ids, against what a hook counts in that step."""
+    groups = real_groups(name)
+    rows = [{"input_ids": prompt + each} for prompt, responses in groups for each in responses]
+    log = tmp_path / "step.jsonl"
+    log.write_text("\n".join(map(json.dumps, rows)))
+    command = [sys.executable, "-m", "packing", "estimate", log, "--json"]
+    estimated = json.loads(subprocess.check_output(command))
+
+    def counted(packs):
+        trainer = make(make_model("padded"), groups)
+        tokens = tokens_with_gradients(pack_trainer(trainer) if packs else trainer)
+        trainer.train()
+        return sum(tokens)
+
+    case = {"kind": "estimate", "workload": name, "trainer": make.__name__.upper()}
+    untouched, packed = run_once(benchmark, lambda: (counted(False), counted(True)), **case)
+    benchmark.extra_info.update(
+        padded=estimated["padded_tokens"] / untouched,
+        sorted=estimated["sorted_tokens"] / untouched,
+        shared=estimated["distinct_tokens"] / packed,
+    )
 
 
 def test_two_ranks(benchmark):

@@ -14,8 +14,8 @@ from tests.loopback import ROOT
 
 pytestmark = [pytest.mark.resolving, pytest.mark.long]
 EXTRAS = "torch,transformers,trl,datasets,ray,tune,plot"
-WATCHED = ("vllm", "sglang", "unsloth", "verl", "trl", "transformers", "torch")
-SHARED = (*WATCHED, "numba", "numpy", "datasets", "accelerate")
+ENGINES = ("vllm", "sglang", "unsloth", "verl")
+SHARED = (*ENGINES, "trl", "transformers", "torch", "numba", "numpy", "datasets", "accelerate")
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def resolved(*requirements):
 )
 def test_an_installed_stack_keeps_its_versions(theirs, extras):
     alone = resolved(theirs)
-    installed = [f"{name}=={alone[name]}" for name in WATCHED if name in alone]
+    installed = [f"{name}=={alone[name]}" for name in SHARED if name in alone]
     together = resolved(theirs, f".[{extras}]", *installed)
     assert {name: together[name] for name in SHARED if name in alone}.items() <= alone.items()
 

@@ -1,4 +1,4 @@
-"""The section on `forward_backward`."""
+"""The sections on `forward_backward` and on `packing estimate`."""
 
 from bench.report.results import Results, section, table
 
@@ -14,3 +14,12 @@ def loop(results: Results) -> str:
         f"{results.one('loop_ranks').excess:.2f} times its share of the distinct tokens. From the "
         f"plan alone, all ranks together compute {plans} ranks what one rank would."
     )
+
+
+@section
+def estimate(results: Results) -> str:
+    rows = []
+    for case in results.all("estimate"):
+        ratios = (f"{ratio:.2f}" for ratio in (case.padded, case.sorted, case.shared))
+        rows.append([case.workload, case.trainer, *ratios])
+    return table(["Groups", "Trainer", "Padded", "Sorted", "Shared"], rows, 2)

@@ -74,7 +74,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "ALGORITHMS",
     "MAX_ITEMS",

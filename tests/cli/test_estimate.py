@@ -109,6 +109,9 @@ def test_lengths_show_only_padding(capsys):
     Path("uneven.txt").write_text("100\n" + "10\n" * 7)
     found = report(capsys, "estimate", "uneven.txt")
     assert (found["padded_tokens"], found["distinct_tokens"]) == (800, 170)
+    Path("mixed.txt").write_text("100\n10\n" * 16)
+    found = report(capsys, "estimate", "mixed.txt")
+    assert (found["padded_tokens"], found["sorted_tokens"]) == (3200, 1760)
 
 
 def test_size_and_schedule_with_shared_prefixes(capsys):

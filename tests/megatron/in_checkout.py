@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from packing.compat._sharing import INIT_PATH
-from tests.megatron.models import VOCABULARY, assert_close, make_chunks, parallel
+from tests.megatron.models import VOCABULARY, make_chunks, parallel
 from tests.megatron.two_ranks import EXPERTS, PIPELINE, TENSOR, telling
+from tests.support.closeness import assert_close
 
 CAP, PADDING = 128, 16
 

@@ -65,8 +65,3 @@ def make_chunks(vocabulary=VOCABULARY, positions="rope", **settings):
 
 def gradient_of(chunks):
     return torch.cat([x.main_grad.flatten().float() for each in chunks for x in each.parameters()])
-
-
-def assert_close(found, expected, tolerance=1e-4):
-    assert expected.norm() > 0
-    assert (gap := (found - expected).norm() / expected.norm()) <= tolerance, gap

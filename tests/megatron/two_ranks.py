@@ -3,7 +3,8 @@
 import random
 import warnings
 
-from tests.megatron.models import VOCABULARY, assert_close, gradient_of, make_chunks, parallel
+from tests.megatron.models import VOCABULARY, gradient_of, make_chunks, parallel
+from tests.support.closeness import assert_close
 
 # isort: split
 import pytest

@@ -12,9 +12,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from packing.torch import forward, forward_backward
 from tests.support import trainers
 from tests.support.architectures import small
+from tests.support.closeness import assert_close
 from tests.support.sizes import tiny
 from tests.support.trainers import compare, dpo, grpo, plain, sft
-from tests.torch.loop.plain import assert_close, loss_fn, padded, plain_outputs, samples
+from tests.torch.loop.plain import loss_fn, padded, plain_outputs, samples
 from tests.torch.trainers.two_ranks import (
     SPLIT,
     idle_rows_leave_the_ranks_level,

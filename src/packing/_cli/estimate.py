@@ -11,6 +11,7 @@ from packing._cli.display import print_json, print_table, progress_bar, say
 from packing._cli.reading import LengthsFile, name_of
 from packing._cli.reading.conversations import TextFile, find_text, tokenized
 from packing._core.inputs import whole_number
+from packing._core.types import Int64s
 
 SUMMARY = "Count the tokens that padding, packing and sharing would compute on your own data."
 _LITTLE = 1.1  # times the speed
@@ -25,6 +26,7 @@ _LOOP = (
 @dataclass
 class Tokens:
     padded: int = 0
+    sorted: int = 0  # padded too, but in batches of rows of like length
     real: int = 0
     distinct: int = 0
 
@@ -56,23 +58,31 @@ def run(arguments: argparse.Namespace) -> None:
             "Lengths alone do not show what rows share, so sharing is not counted. Give token ids, "
             "text with --tokenizer, or --column PROMPT --column RESPONSE --group-column GROUP."
         )
-    over_padded, over_packed = tokens.padded / tokens.distinct, tokens.real / tokens.distinct
+    over_padded = tokens.padded / tokens.distinct
+    over_sorted = tokens.sorted / tokens.distinct
+    over_packed = tokens.real / tokens.distinct
     if arguments.json:
         counts = {f"{kind}_tokens": count for kind, count in vars(tokens).items()}
-        gains = {"gain_over_padded": over_padded, "gain_over_packed": over_packed}
+        gains = {
+            "gain_over_padded": over_padded,
+            "gain_over_sorted": over_sorted,
+            "gain_over_packed": over_packed,
+        }
         print_json({"rows": rows, "steps": steps, **counts, **gains}, notes)
         return
     for line in (f"{name}: {rows:,} rows in {steps:,} step{'s' * (steps != 1)}", *notes):
         say(line)
     ways = {
         f"padded, {batch_size:,} rows a batch": tokens.padded,
+        "padded, sorted by length": tokens.sorted,
         "packed, with no padding": tokens.real,
         **({} if file.tree is None else {"shared, each prefix once": tokens.distinct}),
     }
     print_table(["way", "tokens computed"], ([way, f"{count:,}"] for way, count in ways.items()))
     say(
-        f"Modelled gain in the update: {over_padded:.1f}x over padded batches, and "
-        f"{over_packed:.1f}x over packed ones. It counts tokens, and leaves out generation."
+        f"Modelled gain in the update: {over_padded:.1f}x over padded batches, "
+        f"{over_sorted:.1f}x over sorted ones, and {over_packed:.1f}x over packed ones. TRL's GRPO "
+        "is usually between the first two. This counts tokens, and leaves out generation."
     )
     _advise(over_padded, over_packed, file, text)
 
@@ -95,15 +105,22 @@ def _read(arguments: argparse.Namespace) -> tuple[LengthsFile, TextFile | None]:
 
 def _count(file: LengthsFile, batch_size: int) -> tuple[Tokens, int, int]:
     """The tokens, the rows and the steps."""
-    lengths = file.lengths if file.counts is None else file.lengths.repeat(file.counts)
+    lengths = file.item_lengths()
     steps = [np.arange(len(lengths))] if file.counts is not None else source.steps_of(file)
-    tokens, random = Tokens(real=int(lengths.sum())), np.random.default_rng(0)
+    tokens = Tokens(real=int(lengths.sum()))
+    random = np.random.default_rng(0)
     for rows in filter(len, steps):
-        starts = np.arange(0, len(rows), batch_size)
-        widths = np.maximum.reduceat(random.permutation(lengths[rows]), starts)
-        tokens.padded += int(widths @ np.diff(starts, append=len(rows)))
+        tokens.padded += _padded_tokens(random.permutation(lengths[rows]), batch_size)
+        tokens.sorted += _padded_tokens(np.sort(lengths[rows]), batch_size)
         tokens.distinct += int(lengths[rows].sum() if file.tree is None else file.tree.tokens(rows))
     return tokens, len(lengths), len(steps)
+
+
+def _padded_tokens(lengths: Int64s, batch_size: int) -> int:
+    """For batches of the rows in this order, each padded to its longest."""
+    starts = np.arange(0, len(lengths), batch_size)
+    widths = np.maximum.reduceat(lengths, starts)
+    return int(widths @ np.diff(starts, append=len(lengths)))
 
 
 def _advise(

@@ -72,7 +72,9 @@ def _baseline(
         )
         fixed = {**settings, **given.options, "min_cp": size, "max_cp": size}
         try:
-            static = stepping.plan_step(given.lengths(), plan.capacity, plan.ranks, **fixed)
+            static = stepping.plan_step(
+                given.file.item_lengths(), plan.capacity, plan.ranks, **fixed
+            )
         except packing.PackingError:  # too few items for groups of one size
             return {}
         return {f"all groups of {size}": static._timeline(_plots)}
@@ -82,7 +84,7 @@ def _baseline(
     if tree is None:
         name, bins = (
             "first-fit",
-            packing.first_fit(given.lengths(), given.capacity, **given.options),
+            packing.first_fit(given.file.item_lengths(), given.capacity, **given.options),
         )
         by_item = cost(aligned(bins.sizes, given.options["align"]))
         costs = np.bincount(bins.bin_of[bins.indices], by_item)

@@ -173,14 +173,8 @@ class Source:
     capacity: int
     options: dict[str, Any]
 
-    def lengths(self) -> Int64s:
-        """One length per item, with a histogram written out."""
-        if self.file.counts is None:
-            return self.file.lengths
-        return self.file.lengths.repeat(self.file.counts)
-
     def planned(self) -> Int64s | PrefixTree:
-        return self.lengths() if self.file.tree is None else self.file.tree
+        return self.file.item_lengths() if self.file.tree is None else self.file.tree
 
     def part(self, rows: Int64s) -> tuple[Int64s | PrefixTree, dict[str, Any]]:
         """What `planned` and `options` are for these rows alone."""

@@ -59,8 +59,3 @@ def take_gradient(model):
     gradient = torch.cat([getattr(x, "_local_tensor", x).flatten() for x in found])
     model.zero_grad()
     return gradient
-
-
-def assert_close(found, expected, tolerance=1e-4):
-    assert expected.norm() > 0
-    assert (gap := (found - expected).norm() / expected.norm()) <= tolerance, gap

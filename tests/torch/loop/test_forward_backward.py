@@ -13,9 +13,9 @@ from packing import PackingError, PrefixTree
 from packing.torch import forward, forward_backward, token_logprobs
 from tests.loopback import on_two_ranks
 from tests.support.architectures import image_sample, padded_images, small
+from tests.support.closeness import assert_close
 from tests.support.models import VISION_MODELS, tiny_vision_model
 from tests.torch.loop.plain import (
-    assert_close,
     loss_fn,
     padded,
     plain_outputs,

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from packing import PackingError, PrefixTree
 from packing.torch import forward, forward_backward
 from tests.support.architectures import image_sample, padded_images, small
+from tests.support.closeness import assert_close
 from tests.support.models import tiny_vision_model
 from tests.torch.loop.plain import (
-    assert_close,
     loss_fn,
     padded,
     plain_outputs,

@@ -54,6 +54,10 @@ class LengthsFile:
     tree: PrefixTree | None = None
     steps: list[str] | None = None  # from a column, or else the places of several files
 
+    def item_lengths(self) -> Int64s:
+        """One length per item, with a histogram written out."""
+        return self.lengths if self.counts is None else self.lengths.repeat(self.counts)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
