@@ -1,5 +1,6 @@
 """slime's own training step on Megatron, with and without us. See `make bench-megatron`."""
 
+import importlib.util
 import json
 import os
 import re
@@ -63,7 +64,8 @@ def measure(name):
     import torch
 
     from packing.torch._step.measuring import measuring
-    from tests.megatron.models import assert_close, make_chunks, parallel
+    from tests.megatron.models import make_chunks, parallel
+    from tests.support.closeness import assert_close
 
     torch.distributed.init_process_group("gloo")
     checkout = Checkout("slime")
@@ -93,6 +95,7 @@ def measure(name):
 
 @pytest.mark.skipif("PACKING_SLIME" not in os.environ, reason="set PACKING_SLIME to a checkout")
 @pytest.mark.parametrize("name", [*GROUPS, NO_GAIN])
+@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="run make bench-megatron")
 def test_update(benchmark, name):
     pairs_of(name)  # skips here if the data is absent
     command = "-m", "bench.test_megatron", name
