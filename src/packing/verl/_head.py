@@ -134,7 +134,8 @@ class VerlHead(Head):
             ids = batch["input_ids"]
             columns = torch.arange(ids.shape[1], device=ids.device)
             given["position_ids"] = columns.repeat(*self._position_axes, len(ids), 1)
-            if self._placeholders:
+            # A model whose vocabulary lacks the placeholder can have no images.
+            if self._placeholders and self.inner.config.image_token_id < self.config.vocab_size:
                 given |= self._smallest_image(ids)
         if self._settings["use_fused_kernels"]:
             given |= {_TEMPERATURE: self._temperature, "return_dict": True}
