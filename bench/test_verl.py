@@ -1,5 +1,6 @@
 """verl's command and its worker on two ranks, with and without us. See `make bench-verl`."""
 
+import contextlib
 import json
 import re
 import sys
@@ -62,7 +63,7 @@ def load_model(family):
 
 
 def measure(name, family, turns):
-    """On each rank. The first turn has our checks, and is not timed."""
+    """On each rank. The first turn counts tokens, and is not timed. The third has no audit."""
     import torch
     import torch.distributed as dist
 
@@ -81,18 +82,18 @@ def measure(name, family, turns):
     for turn in range(1 + turns):
         for kind in least:
             for way, worker in workers.items():
-                if not turn and way == "verl":
-                    continue
                 worker.set_loss_fn(policy_loss("gpg"))
                 data = make_batch(samples, compute_loss=False, **split)
                 dist.barrier()
-                with counting(worker) as tokens:
+                # A new hook would bring on an audit in every turn.
+                with contextlib.nullcontext([]) if turn else counting(worker) as tokens:
                     start = time.perf_counter()
                     getattr(worker, kind)(data)
                     found = torch.tensor([time.perf_counter() - start, sum(tokens)])
                 dist.all_reduce(found, dist.ReduceOp.MAX)
                 least[kind][way] = min(least[kind][way], found[0].item()) if turn else np.inf
-                excess[way] = found[1].item() / (distinct / 2)
+                if not turn:
+                    excess[way] = found[1].item() / (distinct / 2)
     theirs, ours = (each.gradient for each in workers.values())
     return {
         "least": least,
@@ -104,7 +105,7 @@ def measure(name, family, turns):
 @pytest.mark.parametrize(("name", "family"), CASES)
 def test_two_ranks(benchmark, name, family):
     real_samples(name)  # skips here if the data is absent
-    command = "-m", "bench.test_verl", name, family, 1 if family == "Qwen3.5" else 3
+    command = "-m", "bench.test_verl", name, family, 2 if family == "Qwen3.5" else 5
     info = {"kind": "verl", "workload": name, "family": family}
     output = run_once(benchmark, lambda: on_two_ranks(*command), **info)
     benchmark.extra_info.update(json.loads(re.search(r"found (.*)", output)[1]))
