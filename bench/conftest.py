@@ -6,7 +6,6 @@ import pytest
 from bench.measure import QUALITIES
 from packing import warmup
 from packing._comparison import duration
-from packing._kernels.jit import stop_interpreting
 
 _ROW = "{:28}{:>10}{:>9}{:>13}{:>9}{:>11}"
 
@@ -50,9 +49,3 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def compiled_kernels():
-    """A process's first small calls are interpreted. `test_resources.py` measures those."""
-    stop_interpreting()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from packing._core.options import aligned
 from packing.megatron._patches import own_part, run, take, whole
 from packing.megatron._row import merge
 from packing.torch._model.checks.audit import side_effect, what_differs
@@ -75,7 +76,7 @@ def _sample(
     device = (next(model.parameters()) if weight is None else weight).device
     random = np.random.default_rng(seed)
     ranks = config.tensor_model_parallel_size
-    length = _LENGTH + -_LENGTH % ranks
+    length = aligned(_LENGTH, ranks)
     samples = random.integers(_WORDS, size=(len(_PROMPTS), length))
     for sample, prompt in zip(samples, _PROMPTS, strict=True):
         sample[:prompt] = samples[0, :prompt]

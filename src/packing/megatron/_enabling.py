@@ -21,7 +21,7 @@ from packing.megatron._patches import attend, run, take
 from packing.megatron._row import SharedRow, merge
 from packing.torch._model.core.foreign import foreign_hooks
 from packing.torch._model.core.patching import patch, unpatch
-from packing.torch._model.core.state import stats_of
+from packing.torch._model.core.state import by_name, stats_of
 from packing.torch._model.core.warning import Obstacle, warn_once
 from packing.torch._step.auditor import is_scheduled
 
@@ -135,7 +135,7 @@ def _audited(chunk: Any) -> Obstacle | None:
 def _forward(model: Any, /, *args: Any, **options: Any) -> Any:
     if (sharing := sharing_of(model)) is None:  # another library has wrapped this since
         return model._unpacked_forward(*args, **options)
-    call = dict(zip(model._argument_names, args, strict=False)) | options
+    call = by_name(model, args, options)
     wanted = sharing.wanted
     sharing.wanted = None
     _audit_if_due(model, sharing)

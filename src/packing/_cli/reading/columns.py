@@ -23,6 +23,7 @@ _NO_COUNT = re.compile(r".*(id|idx|index|step|score|reward|label)")
 _SAVED_INDEX = re.compile(r"(unnamed\d+|index|level0)?")
 # Rewards may be named for what they measure, as `reward_len` and `length_penalty` are.
 _REWARD = re.compile(r".*(reward|score|penalt|bonus|advantage).*")
+_HINTS_AT_TOKENS = ".*(len|tok|ids).*"
 _STEP = re.compile(r"(global|train|training)?step")
 
 
@@ -109,7 +110,7 @@ def _named(free: dict[int, str], names: Sequence[str], flags: Flags) -> dict[str
         return {"length": tokens[0], "stated": lengths[0]}
     found = [*lengths, *tokens]
     if not found and any("." not in names[at] for at in like(_QUALIFIED)):
-        found = like(".*(len|tok|ids).*")
+        found = like(_HINTS_AT_TOKENS)
     is_log = any(map(names_steps, names))  # of any figure
     if not found and len(free) == 1 and not like(_COUNT) and not is_log:
         found = list(free)
@@ -154,7 +155,7 @@ def _listed(names: Sequence[str]) -> str:
 
     def unlikeliness(name: str) -> list[bool]:
         own = folded(name.rpartition(".")[2])
-        patterns = _LENGTH, _TOKEN_IDS, _QUALIFIED, ".*(len|tok|ids).*"
+        patterns = _LENGTH, _TOKEN_IDS, _QUALIFIED, _HINTS_AT_TOKENS
         return [not re.fullmatch(pattern, own) for pattern in patterns]
 
     names = sorted(names, key=unlikeliness) if len(names) > 20 else names

@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 
 from packing import PackingError
-from packing.torch._batch.names import TOKEN_KINDS
+from packing.torch._batch.names import IMAGE, TOKEN_KINDS, VIDEO
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _AXIS_FIELDS = frozenset(("position_ids", *_GRIDS))
@@ -70,7 +70,7 @@ def vision_position_ids(model: Module, sample: Mapping[str, Any]) -> torch.Tenso
     if sample.get(TOKEN_KINDS) is None:
         images = tokens == getattr(model.config, "image_token_id", -1)
         videos = tokens == getattr(model.config, "video_token_id", -1)
-        given[TOKEN_KINDS] = images + 2 * videos
+        given[TOKEN_KINDS] = IMAGE * images + VIDEO * videos
     else:
         given[TOKEN_KINDS] = torch.as_tensor(sample[TOKEN_KINDS]).reshape(1, -1)
     positions: torch.Tensor = rope_index(tokens, **given)[0]

@@ -16,7 +16,7 @@ from packing._private_names import missing
 from packing.torch._batch.moving import on_host
 from packing.torch._distributed.exchange import Ranks
 from packing.torch._model.core.answering import answering
-from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks, is_foreign
+from packing.torch._model.core.foreign import foreign_hooks, has_foreign_code, is_foreign
 from packing.torch._model.core.inspection import pools
 from packing.torch._model.core.sharding import is_sharded
 from packing.torch._model.core.state import find_packing, unpacked
@@ -127,10 +127,8 @@ def evaluating(
     models = models_of(trainer)
     is_online = hasattr(trainer, LOG_PROBS)
     is_padded = isinstance(inputs, Mapping) and inputs.get("attention_mask") is not None
-    modules = [module for held in models for module in held.modules()]
     # No audit runs here, and a user's loss may read what a user's hook or layer has kept.
-    has_foreign_code = bool(foreign_hooks(modules) or foreign_forwards(modules))
-    is_unsafe = packer.own_code.has_users_loss and ranks.any(has_foreign_code)
+    is_unsafe = packer.own_code.has_users_loss and ranks.any(has_foreign_code(*models))
     with contextlib.ExitStack() as stack:
         stack.enter_context(packer.as_audited(trainer, inputs))
         # Whoever gets the logits may read those at padding.

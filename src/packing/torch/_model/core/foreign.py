@@ -59,6 +59,12 @@ def foreign_forwards(modules: Iterable[nn.Module]) -> list[Any]:
     return found
 
 
+def has_foreign_code(*models: nn.Module) -> bool:
+    """Whether any has a hook, a module or a `forward` of a user's own."""
+    modules = [module for model in models for module in model.modules()]
+    return bool(foreign_hooks(modules) or foreign_forwards(modules))
+
+
 def gradient_hooks(weight: Tensor) -> list[tuple[HookTable, int]]:
     """The hooks on a weight's gradient that no back end added, as a layerwise optimizer's."""
     tables = filter(None, (weight._backward_hooks, weight._post_accumulate_grad_hooks))

@@ -18,7 +18,7 @@ from packing.torch._model.attention.rules import Seen, read_spans, read_window
 from packing.torch._model.checks.left_padding import reads_columns
 from packing.torch._model.core.dropout import drops
 from packing.torch._model.core.families import scales_by_width
-from packing.torch._model.core.foreign import foreign_forwards, foreign_hooks
+from packing.torch._model.core.foreign import has_foreign_code
 from packing.torch._model.core.inspection import adapts_by_row, pre_hooks, refuse_foreign_attention
 from packing.torch._model.core.packed_row import PackedRow, plan_row
 from packing.torch._model.core.state import Caller, ModelPacking, PackedCall, has_several_samples
@@ -118,8 +118,7 @@ def _must_run_as_it_is(
 
 def _may_draw(decoder: Model) -> bool:
     """A user's own hook or layer may draw random numbers with no rate that we could see."""
-    modules = list(decoder.modules())
-    return bool(drops(decoder) or foreign_hooks(modules) or foreign_forwards(modules))
+    return drops(decoder) or has_foreign_code(decoder)
 
 
 def _count(packing: ModelPacking, padded: int, real: int, computed: int) -> None:
